@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "graph/shard.h"
+
+namespace partita {
+
+// What the user's job settles about a model before its graph can be built.
+struct ModelOptions {
+  std::optional<int64_t> batch;
+  std::optional<int64_t> sequence;      // The symbolic second dimension of the inputs.
+  std::map<std::string, int64_t> dims;  // Other symbolic dimensions, by name.
+  // The shapes of the data's tensors, rows first. They settle dimensions that are still open.
+  std::map<std::string, Shape> data_shapes;
+  // For reports: a dimension that is still open takes a small value, with a warning.
+  bool assume_open_dims = false;
+
+  bool training = true;  // If not, dropout is off and BatchNorm uses its running statistics.
+  std::optional<double> dropout;
+  bool fuse_attention = true;
+  std::vector<std::string> freeze;  // Globs; one that matches nothing is an error.
+  std::vector<std::string> unfreeze;
+};
+
+// Gives one shard of a parameter, in any float type, holding no more than that shard in memory.
+// Throws InputError, naming the file and the tensor.
+using WeightReader = std::function<Array(const std::string& name, const Shard& shard)>;
+
+// The normal distribution that a parameter starts from when there are no weights.
+struct Initialization {
+  double mean = 0;
+  double deviation = 0;
+};
+
+// A float tensor that the model stores.
+struct StoredTensorNote {
+  std::string name;
+  Shape shape;
+  bool trained = false;
+  std::string reason;
+};
+
+struct Model {
+  std::string path;  // As the user gave it.
+  // Inputs have their rows first, floats are float32, and constants are folded.
+  Graph graph;
+  // The same for every batch size and set of weight values; different for another architecture.
+  std::string fingerprint;
+  std::vector<StoredTensorNote> stored;
+  std::vector<std::string> warnings;
+  std::map<std::string, Initialization> initializations;  // For each parameter of the graph.
+  // Opens files only when called. Empty if the model is meant to start from `initializations`.
+  WeightReader weights;
+};
+
+}  // namespace partita
