@@ -1,0 +1,128 @@
+#include "runtime/comm/mpi_world.h"
+
+#include <mpi.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <exception>
+#include <stdexcept>
+#include <string_view>
+#include <thread>
+
+#include "graph/error.h"
+#include "runtime/comm/local_world.h"
+#include "runtime/comm/transport_world.h"
+
+namespace partita {
+namespace {
+
+void Check(int status, std::string_view call) {
+  if (status == MPI_SUCCESS) return;
+  char text[MPI_MAX_ERROR_STRING];
+  int length = 0;
+  MPI_Error_string(status, text, &length);
+  throw std::runtime_error(fmt::format("{} failed: {}", call, std::string_view(text, length)));
+}
+
+class MpiTransfer final : public Transfer {
+ public:
+  // `expected_bytes` is 0 for a send.
+  MpiTransfer(MPI_Request request, int expected_bytes, int& unfinished)
+      : request_(request), expected_bytes_(expected_bytes), unfinished_(unfinished) {
+    ++unfinished_;
+  }
+
+  bool Done() override {
+    if (request_ == MPI_REQUEST_NULL) return true;
+    int done = 0;
+    MPI_Status status;
+    Check(MPI_Test(&request_, &done, &status), "MPI_Test");
+    if (done == 0) return false;
+    int bytes = 0;
+    if (expected_bytes_ > 0) Check(MPI_Get_count(&status, MPI_BYTE, &bytes), "MPI_Get_count");
+    if (bytes != expected_bytes_) {
+      throw std::runtime_error(fmt::format("rank {} sent {} bytes where {} were expected",
+                                           status.MPI_SOURCE, bytes, expected_bytes_));
+    }
+    --unfinished_;
+    return true;
+  }
+
+ private:
+  MPI_Request request_;
+  int expected_bytes_;
+  int& unfinished_;
+};
+
+class MpiTransport final : public Transport {
+ public:
+  MpiTransport() {
+    int started = 0;
+    Check(MPI_Initialized(&started), "MPI_Initialized");
+    PARTITA_CHECK(started == 0);
+    int threading = 0;
+    Check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading), "MPI_Init_thread");
+    PARTITA_CHECK(threading >= MPI_THREAD_SERIALIZED);
+    Check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    Check(MPI_Comm_rank(MPI_COMM_WORLD, &place_.rank), "MPI_Comm_rank");
+    Check(MPI_Comm_size(MPI_COMM_WORLD, &place_.size), "MPI_Comm_size");
+    MPI_Comm node = MPI_COMM_NULL;
+    Check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node),
+          "MPI_Comm_split_type");
+    Check(MPI_Comm_rank(node, &place_.local_rank), "MPI_Comm_rank");
+    Check(MPI_Comm_size(node, &place_.local_size), "MPI_Comm_size");
+    Check(MPI_Comm_free(&node), "MPI_Comm_free");
+  }
+
+  // MPI_Finalize waits for every rank, and after an error the others may be waiting for this one.
+  ~MpiTransport() override {
+    if (std::uncaught_exceptions() == 0 && unfinished_ == 0) MPI_Finalize();
+  }
+
+  Place place() const override { return place_; }
+
+  std::unique_ptr<Transfer> Send(const std::byte* data, int bytes, int rank, int tag) override {
+    MPI_Request request = MPI_REQUEST_NULL;
+    Check(MPI_Isend(data, bytes, MPI_BYTE, rank, tag, MPI_COMM_WORLD, &request), "MPI_Isend");
+    return std::make_unique<MpiTransfer>(request, 0, unfinished_);
+  }
+
+  std::unique_ptr<Transfer> Receive(std::byte* data, int bytes, int rank, int tag) override {
+    MPI_Request request = MPI_REQUEST_NULL;
+    Check(MPI_Irecv(data, bytes, MPI_BYTE, rank, tag, MPI_COMM_WORLD, &request), "MPI_Irecv");
+    return std::make_unique<MpiTransfer>(request, bytes, unfinished_);
+  }
+
+  // Yielding alone leaves a waiting rank on its core while busy ranks share another, so a long
+  // wait sleeps, for a small share of the time that it has already taken.
+  bool Idle(std::chrono::duration<double> waited) override {
+    constexpr std::chrono::duration<double> kLongWait = std::chrono::milliseconds(1);
+    constexpr std::chrono::duration<double> kLongestSleep = std::chrono::microseconds(250);
+    if (waited < kLongWait) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::min(waited / 32, kLongestSleep));
+    }
+    return true;
+  }
+
+  void EndOthers(int status) override { MPI_Abort(MPI_COMM_WORLD, status); }
+
+ private:
+  Place place_;
+  int unfinished_ = 0;
+};
+
+// mpirun sets the first, and every PMIx launcher, such as Slurm's srun, the second.
+bool WasLaunched() {
+  return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr || std::getenv("PMIX_RANK") != nullptr;
+}
+
+}  // namespace
+
+std::unique_ptr<World> JoinMpiWorld(const TrafficLimits& limits) {
+  return WasLaunched() ? MakeWorld(std::make_unique<MpiTransport>(), limits)
+                       : MakeSoloWorld(limits);
+}
+
+}  // namespace partita

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/comm/traffic_limits.h"
+#include "runtime/comm/world.h"
+
+namespace partita {
+
+// The ranks that mpirun, or another PMIx launcher, started. Call it once in a process. MPI is
+// finalised when the world and its communicators are gone, unless an exception is under way: then
+// the launcher ends the other ranks when this process exits.
+//
+// A process that no launcher started is a world of one, and never starts MPI.
+std::unique_ptr<World> JoinMpiWorld(const TrafficLimits& limits = {});
+
+}  // namespace partita

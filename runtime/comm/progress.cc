@@ -1,0 +1,106 @@
+#include "runtime/comm/progress.h"
+
+#include <fmt/format.h>
+
+#include <exception>
+#include <stdexcept>
+#include <utility>
+
+namespace partita {
+
+class Progress::Handle final : public Request {
+ public:
+  Handle(std::shared_ptr<Progress> progress, Operation operation)
+      : progress_(std::move(progress)), running_{std::move(operation)} {
+    progress_->unfinished_.push_back(&running_);
+  }
+
+  ~Handle() override {
+    if (running_.done) return;
+    if (std::uncaught_exceptions() > 0) {
+      progress_->GiveUp();
+      return;
+    }
+    try {
+      Wait();
+    } catch (const std::exception&) {
+      progress_->GiveUp();
+    }
+  }
+
+  void Wait() override { progress_->Wait(running_); }
+
+ private:
+  std::shared_ptr<Progress> progress_;
+  Running running_;
+};
+
+std::unique_ptr<Request> Progress::Start(Operation operation) {
+  ThrowIfGivenUp();
+  auto handle = std::make_unique<Handle>(shared_from_this(), std::move(operation));
+  Advance();
+  return handle;
+}
+
+bool Progress::IsQueued(const Running& running) const {
+  if (running.started || running.operation.queue == nullptr) return false;
+  for (const Running* earlier : unfinished_) {
+    if (earlier == &running) break;
+    if (earlier->operation.queue == running.operation.queue) return true;
+  }
+  return false;
+}
+
+bool Progress::Advance() {
+  bool moved = false;
+  for (auto next = unfinished_.begin(); next != unfinished_.end();) {
+    Running& running = **next;
+    if (!IsQueued(running)) {
+      running.started = true;
+      while (!running.done && (running.transfers.empty() || running.transfers.front()->Done())) {
+        if (!running.transfers.empty()) {
+          running.transfers.pop_front();
+        } else {
+          running.done = !running.operation.next_round(running.transfers);
+        }
+        moved = true;
+      }
+    }
+    next = running.done ? unfinished_.erase(next) : std::next(next);
+  }
+  return moved;
+}
+
+void Progress::Wait(const Running& running) {
+  using Clock = std::chrono::steady_clock;
+  auto last_move = Clock::now();
+  while (!running.done) {
+    ThrowIfGivenUp();
+    if (Advance()) {
+      last_move = Clock::now();
+      continue;
+    }
+    const std::chrono::duration<double> waited = Clock::now() - last_move;
+    if (waited > timeout_) {
+      throw std::runtime_error(fmt::format(
+          "rank {} waited {:g} seconds for {}: look for a rank that has stopped or a broken link",
+          transport_->place().rank, timeout_.count(), running.operation.describe()));
+    }
+    if (!transport_->Idle(waited)) {
+      throw std::runtime_error(fmt::format("deadlock: rank {} waits for {}, and no rank can go on",
+                                           transport_->place().rank, running.operation.describe()));
+    }
+  }
+}
+
+void Progress::GiveUp() {
+  given_up_ = true;
+  for (Running* running : unfinished_) running->transfers.clear();
+  unfinished_.clear();
+}
+
+void Progress::ThrowIfGivenUp() const {
+  if (given_up_) throw std::runtime_error("this rank gave up its traffic after an earlier error");
+}
+
+}  // namespace partita
