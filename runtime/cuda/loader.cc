@@ -1,0 +1,118 @@
+#include "runtime/cuda/loader.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <stdexcept>
+#include <system_error>
+
+#include "graph/error.h"
+#include "runtime/cuda/entry.h"
+
+namespace partita {
+namespace {
+
+// From the driver's interface, cuda.h, which a build without the toolkit does not have.
+constexpr int kSuccess = 0;
+constexpr int kErrorNoDevice = 100;
+constexpr int kComputeCapabilityMajor = 75;
+
+// The kernels are built for sm_80 and later.
+constexpr int kOldestComputeCapability = 8;
+
+template <typename Function>
+Function* Symbol(void* library, const char* name) {
+  void* address = dlsym(library, name);
+  if (address == nullptr) throw std::runtime_error(dlerror());
+  return reinterpret_cast<Function*>(address);
+}
+
+template <typename... Args>
+void CallDriver(void* driver, const char* name, Args... args) {
+  const int status = Symbol<int(Args...)>(driver, name)(args...);
+  if (status == kSuccess) return;
+  if (status == kErrorNoDevice) {
+    throw std::runtime_error("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES");
+  }
+  throw std::runtime_error(fmt::format(
+      "the NVIDIA driver answered {} with error {}; see whether nvidia-smi works", name, status));
+}
+
+std::filesystem::path FindLibrary() {
+  const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  for (const auto& place : {folder, folder.parent_path() / "lib"}) {
+    std::error_code ignored;
+    if (auto path = place / "libpartita_cuda.so"; std::filesystem::exists(path, ignored))
+      return path;
+  }
+  throw std::runtime_error(fmt::format(
+      "libpartita_cuda.so is not in {} or ../lib; build with CUDA_HOME naming a CUDA toolkit that "
+      "has cuDNN and NCCL",
+      folder.string()));
+}
+
+// Throws with the reason if there is nothing to use.
+CudaProbe AskDriver() {
+  // Never closed: the driver does not support being unloaded.
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (driver == nullptr) {
+    throw std::runtime_error("no NVIDIA driver (libcuda.so.1) was found; install one to use a GPU");
+  }
+  CallDriver(driver, "cuInit", 0U);
+  CudaProbe probe;
+  CallDriver(driver, "cuDeviceGetCount", &probe.devices);
+  if (probe.devices == 0) {
+    throw std::runtime_error("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES");
+  }
+  for (int ordinal = 0; ordinal < probe.devices; ++ordinal) {
+    int device = 0;
+    int major = 0;
+    size_t bytes = 0;
+    std::array<char, 256> name{};
+    CallDriver(driver, "cuDeviceGet", &device, ordinal);
+    CallDriver(driver, "cuDeviceGetName", name.data(), static_cast<int>(name.size()) - 1, device);
+    CallDriver(driver, "cuDeviceGetAttribute", &major, kComputeCapabilityMajor, device);
+    CallDriver(driver, "cuDeviceTotalMem_v2", &bytes, device);
+    if (major < kOldestComputeCapability) {
+      throw std::runtime_error(
+          fmt::format("GPU {} ({}) is older than compute capability {}.0; hide it with "
+                      "CUDA_VISIBLE_DEVICES",
+                      ordinal, name.data(), kOldestComputeCapability));
+    }
+    if (ordinal == 0) probe.device_name = name.data();
+    probe.memory_bytes = ordinal == 0 ? bytes : std::min<int64_t>(probe.memory_bytes, bytes);
+  }
+  return probe;
+}
+
+}  // namespace
+
+CudaProbe ProbeCuda() {
+  try {
+    CudaProbe probe = AskDriver();
+    FindLibrary();
+    return probe;
+  } catch (const std::exception& error) {
+    return {.why_none = error.what()};
+  }
+}
+
+std::unique_ptr<Backend> MakeCudaBackend(int local_rank, int local_size) {
+  if (const CudaProbe probe = ProbeCuda(); probe.devices == 0) {
+    throw InputError("cannot use CUDA: {}. Or pass --device cpu", probe.why_none);
+  }
+  // Never closed: the back end's code lives in it.
+  void* library = dlopen(FindLibrary().c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    throw InputError(
+        "cannot load the CUDA back end: {}. Put the CUDA toolkit's libraries on LD_LIBRARY_PATH, "
+        "or pass --device cpu",
+        dlerror());
+  }
+  auto* make = Symbol<decltype(PartitaMakeCudaBackend)>(library, "PartitaMakeCudaBackend");
+  return std::unique_ptr<Backend>(make(local_rank, local_size));
+}
+
+}  // namespace partita
