@@ -37,6 +37,7 @@ using WeightReader = std::function<Array(const std::string& name, const Shard& s
 struct Initialization {
   double mean = 0;
   double deviation = 0;
+  std::optional<int64_t> zero_row;  // Of a table: the padding token's.
 };
 
 // A float tensor that the model stores.
@@ -56,7 +57,10 @@ struct Model {
   std::vector<StoredTensorNote> stored;
   std::vector<std::string> warnings;
   std::map<std::string, Initialization> initializations;  // For each parameter of the graph.
-  // Opens files only when called. Empty if the model is meant to start from `initializations`.
+  // Other names under which a file of weights may hold a parameter, best first.
+  std::map<std::string, std::vector<std::string>> aliases;
+  // Reads values, and reports bad files, only when called. Empty if the model is meant to start
+  // from `initializations`.
   WeightReader weights;
 };
 

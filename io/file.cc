@@ -18,8 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-
 std::string LastError() { return std::generic_category().message(errno); }
 
 [[noreturn]] void FailWrite(const std::string& path) {

@@ -6,6 +6,9 @@
 
 namespace partita {
 
+// UTF-8's, which some editors put at the start of a text.
+inline constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
 // A regular file, open for reading. Any number of threads may read at once.
 class InputFile {
  public:

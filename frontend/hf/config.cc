@@ -1,0 +1,110 @@
+#include "frontend/hf/config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "graph/error.h"
+#include "io/file.h"
+#include "io/json.h"
+
+namespace partita::hf {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr int64_t kMaxConfigBytes = 16 << 20;
+
+}  // namespace
+
+Config::Config(std::string path)
+    : path_(std::move(path)),
+      values_(
+          std::make_shared<Json>(ParseJsonObject(ReadTextFile(path_, kMaxConfigBytes), path_))) {}
+
+bool Config::Flag(const char* key, bool fallback) const {
+  const Json* value = Find(key);
+  if (value == nullptr) return fallback;
+  if (!value->is_boolean()) Refuse(key, "it must be true or false");
+  return value->get<bool>();
+}
+
+int64_t Config::Integer(const char* key, int64_t fallback, int64_t least, int64_t most) const {
+  const double value = Number(key, fallback);
+  if (value < least || value > most || value != std::floor(value)) {
+    Refuse(key, fmt::format("it must be a whole number from {} to {}", least, most));
+  }
+  return value;
+}
+
+double Config::Positive(const char* key, std::optional<double> fallback) const {
+  const double value = Number(key, fallback.value_or(0));
+  if (value <= 0) Refuse(key, "it must be a number above 0");
+  return value;
+}
+
+double Config::NotNegative(const char* key, double fallback) const {
+  const double value = Number(key, fallback);
+  if (value < 0) Refuse(key, "it must not be negative");
+  return value;
+}
+
+double Config::Rate(const char* key, double fallback) const {
+  const double value = Number(key, fallback);
+  if (value < 0 || value >= 1) Refuse(key, "it must be at least 0 and below 1");
+  return value;
+}
+
+std::string Config::Text(const char* key, std::string_view fallback) const {
+  const Json* value = Find(key);
+  if (value == nullptr) return std::string(fallback);
+  if (!value->is_string()) Refuse(key, "it must be a string");
+  return value->get<std::string>();
+}
+
+std::vector<std::string> Config::Texts(const char* key) const {
+  const Json* value = Find(key);
+  if (value == nullptr) return {};
+  if (!value->is_array() || !std::ranges::all_of(*value, &Json::is_string)) {
+    Refuse(key, "it must be a list of strings");
+  }
+  return value->get<std::vector<std::string>>();
+}
+
+Config Config::Section(const char* key) const {
+  const Json* value = Find(key);
+  if (value != nullptr && !value->is_object()) Refuse(key, "it must be an object");
+  Config section = *this;
+  section.section_ += fmt::format("{}.", key);
+  section.values_ = value != nullptr ? std::shared_ptr<const Json>(values_, value)
+                                     : std::make_shared<const Json>();
+  return section;
+}
+
+void Config::Refuse(const char* key, std::string_view remedy) const {
+  const Json* value = Find(key);
+  throw InputError("{}: \"{}{}\" is {}; {}", path_, section_, key,
+                   value != nullptr ? Describe(*value) : "not set", remedy);
+}
+
+void Config::RefuseAsLacking(const char* key) const {
+  Refuse(key, "partita does not build that, so export the model to ONNX");
+}
+
+const Json* Config::Find(const char* key) const {
+  const auto found = values_->find(key);
+  if (found == values_->end() || found->is_null() || (found->is_object() && found->empty())) {
+    return nullptr;
+  }
+  return &*found;
+}
+
+double Config::Number(const char* key, double fallback) const {
+  const Json* value = Find(key);
+  if (value == nullptr) return fallback;
+  if (!value->is_number()) Refuse(key, "it must be a number");
+  return value->get<double>();
+}
+
+}  // namespace partita::hf

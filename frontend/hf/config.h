@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace partita::hf {
+
+// Above any real width or vocabulary, and low enough that products of two fit with room to spare.
+inline constexpr int64_t kMaxWidth = 1 << 24;
+inline constexpr int64_t kMaxLayers = 10'000;
+
+// A config.json, or an object within one. A key that is absent, null or an empty object takes
+// the fallback; a value of the wrong kind throws InputError, naming the file and the key.
+class Config {
+ public:
+  explicit Config(std::string path);
+
+  const std::string& path() const { return path_; }
+  bool Has(const char* key) const { return Find(key) != nullptr; }
+
+  bool Flag(const char* key, bool fallback) const;
+  int64_t Integer(const char* key, int64_t fallback, int64_t least, int64_t most) const;
+  int64_t Count(const char* key, int64_t fallback, int64_t most = kMaxWidth) const {
+    return Integer(key, fallback, 1, most);
+  }
+  // With no fallback, the key is required.
+  double Positive(const char* key, std::optional<double> fallback) const;
+  double NotNegative(const char* key, double fallback) const;
+  // From 0 up to but not including 1.
+  double Rate(const char* key, double fallback) const;
+  std::string Text(const char* key, std::string_view fallback) const;
+  std::vector<std::string> Texts(const char* key) const;
+  // Empty if the key is absent.
+  Config Section(const char* key) const;
+
+  [[noreturn]] void Refuse(const char* key, std::string_view remedy) const;
+  // For a setting that changes the model in a way that is not built here.
+  [[noreturn]] void RefuseAsLacking(const char* key) const;
+
+ private:
+  const nlohmann::json* Find(const char* key) const;
+  double Number(const char* key, double fallback) const;
+
+  std::string path_;
+  std::string section_;  // Such as "rope_scaling.".
+  std::shared_ptr<const nlohmann::json> values_;
+};
+
+}  // namespace partita::hf

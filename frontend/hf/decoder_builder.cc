@@ -1,0 +1,130 @@
+#include "frontend/hf/decoder_builder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "frontend/input_shapes.h"
+#include "frontend/stable_hash.h"
+#include "ops_info/ops/functions.h"
+
+namespace partita::hf {
+namespace {
+
+constexpr const char* kInput = "input_ids";
+constexpr const char* kHeadWeight = "lm_head.weight";
+constexpr int64_t kMaxAssumedSequence = 1024;
+constexpr int64_t kMaxTokens = int64_t{1} << 32;
+constexpr double kMaxScores = 0x1p56;
+
+}  // namespace
+
+Activation ActivationOf(const Config& config, const char* key, std::string_view fallback) {
+  const std::string name = config.Text(key, fallback);
+  if (name == "gelu" || name == "gelu_python") return [](Value x) { return Unary("Gelu", x); };
+  if (name == "gelu_new" || name == "gelu_fast" || name == "gelu_accurate" ||
+      name == "gelu_pytorch_tanh" || name == "gelu_python_tanh") {
+    return [](Value x) { return Unary("GeluTanh", x); };
+  }
+  if (name == "quick_gelu") return [](Value x) { return x * Unary("Sigmoid", x * 1.702); };
+  if (name == "silu" || name == "swish") return [](Value x) { return Unary("Silu", x); };
+  if (name == "relu") return [](Value x) { return Unary("Relu", x); };
+  if (name == "relu2") return [](Value x) { return x * Unary("Relu", x); };
+  if (name == "mish") return [](Value x) { return x * Unary("Tanh", Unary("Softplus", x)); };
+  if (name == "sigmoid") return [](Value x) { return Unary("Sigmoid", x); };
+  if (name == "tanh") return [](Value x) { return Unary("Tanh", x); };
+  if (name == "linear") return [](Value x) { return x; };
+  config.RefuseAsLacking(key);
+}
+
+DecoderBuilder::Module::Module(DecoderBuilder& builder, std::string_view name)
+    : builder_(builder), outer_(builder.module_) {
+  builder.Enter(fmt::format("{}{}{}", outer_, outer_.empty() ? "" : ".", name));
+}
+
+DecoderBuilder::DecoderBuilder(const Config& config, const ModelOptions& options,
+                               std::string_view prefix)
+    : config_(config), options_(options), prefix_(prefix) {
+  if (options.dropout && !(*options.dropout >= 0 && *options.dropout < 1)) {
+    throw InputError("--dropout is {}; it must be at least 0 and below 1", *options.dropout);
+  }
+}
+
+Value DecoderBuilder::InputIds(int64_t positions) {
+  ModelOptions options = options_;
+  if (options.assume_open_dims && !options.sequence && !options.dims.contains("sequence") &&
+      !options.data_shapes.contains(kInput)) {
+    options.sequence = std::min(positions, kMaxAssumedSequence);
+    Warn(fmt::format("the sequence length is taken as {}; --seq N sets it", *options.sequence));
+  }
+  const DeclaredInput input{kInput, {{.symbol = "batch"}, {.symbol = "sequence"}}};
+  const Shape shape = ResolveInputShapes(config_.path(), {input}, options, model_.warnings)[0];
+  if (NumElements(shape) > kMaxTokens) {
+    throw InputError("{}: a batch of {} is over the limit of {} tokens; lower --batch or --seq",
+                     config_.path(), ToString(shape), kMaxTokens);
+  }
+  return graph_.Input(kInput, DType::kInt64, shape);
+}
+
+Value DecoderBuilder::Parameter(std::string_view name, Shape shape, Initialization start) {
+  // A model saved without its head, as the first GPT-2 was, has names with no prefix.
+  const std::string bare_name = fmt::format("{}.{}", module_, name);
+  model_.aliases[prefix_ + bare_name] = {bare_name};
+  return AddParameter(prefix_ + bare_name, std::move(shape), start);
+}
+
+Value DecoderBuilder::Dropout(Value x, double rate) {
+  const int64_t stream = dropout_streams_++;
+  return DropoutRate(rate) > 0 ? partita::Dropout(x, DropoutRate(rate), stream) : x;
+}
+
+Value DecoderBuilder::CausalAttention(Value query, Value key, Value value, double scale,
+                                      double dropout) {
+  const Shape shape = query.shape();
+  if (static_cast<double>(shape[0] * shape[1]) * shape[1] * shape[2] > kMaxScores) {
+    throw InputError("{}: attention over {} is past the limit of 2^56 scores; lower --seq",
+                     config_.path(), ToString(shape));
+  }
+  const AttentionOptions attention{.scale = scale,
+                                   .causal = true,
+                                   .dropout = DropoutRate(dropout),
+                                   .dropout_stream = dropout_streams_++};
+  const Value heads = options_.fuse_attention ? Attention(query, key, value, attention)
+                                              : UnfusedAttention(query, key, value, attention);
+  return Reshape(heads, {shape[0], shape[1], shape[2] * shape[3]});
+}
+
+void DecoderBuilder::Head(Value x, Value table, bool tied, Initialization start) {
+  const Module module(*this, "lm_head");
+  // Of two tied names, a file may keep either.
+  if (tied) model_.aliases[table.tensor().name].push_back(kHeadWeight);
+  const Value weight = tied ? table : AddParameter(kHeadWeight, table.shape(), start);
+  graph_.Output(Einsum("bse,ve->bsv", {x, weight}));
+}
+
+void DecoderBuilder::Warn(std::string_view warning) {
+  model_.warnings.push_back(fmt::format("{}: {}", config_.path(), warning));
+}
+
+Model DecoderBuilder::Finish() && {
+  model_.graph = std::move(graph_).Finish();
+  model_.fingerprint = fmt::format("{:016x}", StableHash(identity_));
+  return std::move(model_);
+}
+
+void DecoderBuilder::Enter(const std::string& module) {
+  module_ = module;
+  scope_.emplace(graph_, module_);
+}
+
+Value DecoderBuilder::AddParameter(const std::string& name, Shape shape, Initialization start) {
+  Identify(name + ToString(shape));
+  model_.stored.push_back({name, shape, true, "a parameter of the architecture"});
+  model_.initializations[name] = start;
+  return graph_.Parameter(name, std::move(shape));
+}
+
+double DecoderBuilder::DropoutRate(double configured) const {
+  return options_.training ? options_.dropout.value_or(configured) : 0;
+}
+
+}  // namespace partita::hf

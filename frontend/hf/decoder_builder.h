@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "frontend/hf/config.h"
+#include "frontend/model.h"
+#include "ops_info/builder.h"
+
+namespace partita::hf {
+
+using Activation = Value (*)(Value);
+
+// The function that transformers knows by the name under `key`.
+Activation ActivationOf(const Config& config, const char* key, std::string_view fallback);
+
+// What the families of decoders share: naming by module, initialisation and the job's options.
+class DecoderBuilder {
+ public:
+  // While it lives, parameters and nodes belong to a submodule, as in "h.3.attn.c_proj.weight"
+  // and "h.3.attn/Attention".
+  class Module {
+   public:
+    Module(DecoderBuilder& builder, std::string_view name);
+    ~Module() { builder_.Enter(outer_); }
+    Module(const Module&) = delete;
+    Module& operator=(const Module&) = delete;
+
+   private:
+    DecoderBuilder& builder_;
+    std::string outer_;
+  };
+
+  // `config` and `options` must outlive the builder.
+  DecoderBuilder(const Config& config, const ModelOptions& options, std::string_view prefix);
+
+  // Adds the input. A report that is given no sequence length takes one within `positions`.
+  Value InputIds(int64_t positions);
+  Value Parameter(std::string_view name, Shape shape, Initialization start);
+  Value Constant(Array value) { return graph_.Constant(std::move(value)); }
+  // `rate` is the config's, which the job may override.
+  Value Dropout(Value x, double rate);
+  // Takes [batch, sequence, heads, width] and gives [batch, sequence, heads * width].
+  Value CausalAttention(Value query, Value key, Value value, double scale, double dropout);
+  // Adds the output: the logits, by way of the embedding `table` itself if the head is `tied`.
+  void Head(Value x, Value table, bool tied, Initialization start);
+
+  // Adds to the fingerprint what the parameters' shapes do not show.
+  void Identify(std::string_view settings) { identity_.append(settings).push_back('\n'); }
+  void Warn(std::string_view warning);
+  Model Finish() &&;
+
+ private:
+  void Enter(const std::string& module);
+  Value AddParameter(const std::string& name, Shape shape, Initialization start);
+  double DropoutRate(double configured) const;
+
+  const Config& config_;
+  const ModelOptions& options_;
+  std::string prefix_;
+  Model model_;
+  GraphBuilder graph_;
+  std::string module_;
+  std::optional<GraphBuilder::Scope> scope_;
+  std::string identity_;
+  int64_t dropout_streams_ = 0;
+};
+
+}  // namespace partita::hf

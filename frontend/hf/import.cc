@@ -1,0 +1,89 @@
+#include "frontend/hf/import.h"
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <string_view>
+#include <utility>
+
+#include "frontend/hf/config.h"
+#include "frontend/hf/decoder_builder.h"
+#include "frontend/hf/families.h"
+#include "frontend/hf/folder_weights.h"
+#include "frontend/trainable.h"
+
+namespace partita {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  std::string_view prefix;  // Of every parameter's name but the head's.
+  std::array<std::string_view, 3> architectures;
+  void (*build)(const hf::Config&, hf::DecoderBuilder&);
+};
+
+constexpr std::array<Family, 2> kFamilies = {{
+    {"gpt2", "transformer.", {"GPT2LMHeadModel", "GPT2Model"}, hf::BuildGpt2},
+    {"llama", "model.", {"LlamaForCausalLM", "LlamaModel", "LLaMAForCausalLM"}, hf::BuildLlama},
+}};
+
+std::string ConfigPath(const std::string& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_directory(path, ignored)) return path;
+  const std::filesystem::path file = std::filesystem::path(path) / "config.json";
+  if (!std::filesystem::exists(file, ignored)) {
+    throw InputError("{}: is a folder with no config.json; name a Hugging Face folder or ONNX file",
+                     path);
+  }
+  return file;
+}
+
+const Family& FamilyOf(const hf::Config& config) {
+  const auto family =
+      std::ranges::find(kFamilies, config.Text("model_type", ""), &Family::model_type);
+  if (family == kFamilies.end()) {
+    config.Refuse("model_type", "partita builds gpt2 and llama; export other models to ONNX");
+  }
+  for (const std::string& architecture : config.Texts("architectures")) {
+    if (std::ranges::count(family->architectures, architecture) == 0) {
+      config.Refuse("architectures", fmt::format("partita builds {}; export other heads to ONNX",
+                                                 family->architectures[0]));
+    }
+  }
+  return *family;
+}
+
+void RefuseCommonSettings(const hf::Config& config) {
+  for (const char* key : {"add_cross_attention", "is_encoder_decoder"}) {
+    if (config.Flag(key, false)) config.RefuseAsLacking(key);
+  }
+  if (!config.Flag("is_causal", true)) config.RefuseAsLacking("is_causal");
+  for (const char* key : {"pruned_heads", "per_layer_config"}) {
+    if (config.Has(key)) config.RefuseAsLacking(key);
+  }
+  if (config.Has("quantization_config")) {
+    config.Refuse("quantization_config", "partita trains float weights; use the unquantized model");
+  }
+}
+
+}  // namespace
+
+Model LoadHuggingFace(const std::string& path, const ModelOptions& options) {
+  const hf::Config config(ConfigPath(path));
+  const Family& family = FamilyOf(config);
+  RefuseCommonSettings(config);
+  hf::DecoderBuilder builder(config, options, family.prefix);
+  family.build(config, builder);
+  Model model = std::move(builder).Finish();
+  model.path = path;
+  if (config.Has("auto_map")) {
+    model.warnings.push_back(fmt::format(
+        "{}: \"auto_map\" names the model's own code, which is not run; this is the standard {}",
+        config.path(), family.architectures[0]));
+  }
+  ApplyFreezing(options, model);
+  hf::AttachFolderWeights(config.path(), model);
+  return model;
+}
+
+}  // namespace partita

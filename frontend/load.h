@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "frontend/model.h"
+
+namespace partita {
+
+// A folder or a ".json" file is a Hugging Face model; any other file is ONNX.
+Model LoadModel(const std::string& path, const ModelOptions& options);
+
+}  // namespace partita

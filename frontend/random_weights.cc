@@ -1,0 +1,93 @@
+#include <Eigen/Core>
+#include <algorithm>
+#include <numbers>
+
+#include "frontend/stable_hash.h"
+#include "frontend/weights.h"
+#include "ops_info/ops/philox.h"
+
+namespace partita {
+namespace {
+
+// An endless row of standard normal numbers, to be read at any index.
+class NormalSequence {
+ public:
+  NormalSequence(uint64_t seed, uint64_t stream) : seed_(seed), stream_(stream) {}
+
+  void Read(int64_t index, int64_t count, float* target) {
+    while (count > 0) {
+      if (index / kBlock != block_) Draw(index / kBlock);
+      const int64_t taken = std::min(count, kBlock - index % kBlock);
+      target = std::copy_n(values_.data() + index % kBlock, taken, target);
+      index += taken;
+      count -= taken;
+    }
+  }
+
+ private:
+  // Whole blocks keep each element in one lane of the vector code, however it is asked for.
+  static constexpr int64_t kBlock = 128;
+  static constexpr int64_t kPairs = kBlock / 2;
+
+  // The Box-Muller transform.
+  void Draw(int64_t block) {
+    block_ = block;
+    for (int64_t i = 0; i < kBlock; i += 4) {
+      const PhiloxWords words =
+          RandomWords(seed_, stream_ >> 32, stream_, (block * kBlock + i) / 4);
+      for (int w = 0; w < 4; ++w) values_[i + w] = static_cast<int32_t>(words.word[w] >> 8) + 1;
+    }
+    values_ *= 0x1p-24F;  // Uniform on (0, 1].
+    const Eigen::Array<float, kPairs, 1> radius = (-2 * values_.head<kPairs>().log()).sqrt();
+    const Eigen::Array<float, kPairs, 1> angle =
+        2 * std::numbers::pi_v<float> * values_.tail<kPairs>();
+    values_.head<kPairs>() = radius * angle.cos();
+    values_.tail<kPairs>() = radius * angle.sin();
+  }
+
+  uint64_t seed_;
+  uint64_t stream_;
+  int64_t block_ = -1;
+  Eigen::Array<float, kBlock, 1> values_;
+};
+
+void FillNormal(NormalSequence sequence, const Shard& shard, std::span<float> values) {
+  StridedCopy runs = CopyOut(shard);
+  int64_t length = 1;
+  if (runs.source_strides.back() == 1) {
+    length = runs.extents.back();
+    runs.extents.pop_back();
+  }
+  Shape run(runs.extents.size(), 0);
+  for (size_t done = 0; done < values.size(); done += length, NextIndex(run, runs.extents)) {
+    int64_t first = runs.source_offset;
+    for (size_t d = 0; d < run.size(); ++d) first += run[d] * runs.source_strides[d];
+    sequence.Read(first, length, &values[done]);
+  }
+}
+
+void ZeroRow(int64_t row, const Shard& shard, std::span<float> values) {
+  const std::vector<int64_t> rows = shard.GlobalIndices(0);
+  const auto found = std::ranges::find(rows, row);
+  if (found == rows.end()) return;
+  const size_t width = values.size() / rows.size();
+  std::ranges::fill(values.subspan((found - rows.begin()) * width, width), 0.0F);
+}
+
+}  // namespace
+
+WeightReader RandomWeights(const Model& model, uint64_t seed) {
+  return [starts = model.initializations, seed](const std::string& name, const Shard& shard) {
+    const Initialization& start = starts.at(name);
+    Array local(DType::kFloat32, shard.LocalShape());
+    const std::span<float> values = local.values<float>();
+    if (start.deviation != 0) FillNormal({seed, StableHash(name)}, shard, values);
+    const float mean = start.mean;
+    const float deviation = start.deviation;
+    for (float& value : values) value = mean + deviation * value;
+    if (start.zero_row) ZeroRow(*start.zero_row, shard, values);
+    return local;
+  };
+}
+
+}  // namespace partita
