@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "runtime/cpu/attention_problem.h"
+#include "runtime/cpu/kernels.h"
+#include "runtime/cpu/parallel.h"
+
+namespace partita::cpu {
+namespace {
+
+// A task's queries, which share the cost of packing each tile of keys.
+constexpr int64_t kBlockQueries = 8 * kBandQueries;
+
+// Goes through the keys a tile at a time, keeping a running softmax for each query.
+class AttentionKernel final : public Kernel {
+ public:
+  AttentionKernel(const Call& call, int threads)
+      : p_(call, /*first_optional=*/3),
+        block_(std::min(kBlockQueries, p_.q.length)),
+        blocks_(CeilDiv(p_.q.length, block_)),
+        parallel_(threads, p_.batch * p_.q.heads * blocks_,
+                  block_ * p_.k.length * (4 + (p_.q.width + p_.v.width) / 8)),
+        queries_(layout_, block_, p_.q.width),
+        keys_(layout_, p_.k.width, p_.tile_keys),
+        values_(layout_, p_.tile_keys, p_.v.width),
+        scores_(layout_, std::min(kBandQueries, block_), p_.tile_keys),
+        weighted_(layout_, block_, p_.v.width) {}
+
+  int64_t WorkspaceBytes() const override { return parallel_.workers() * layout_.bytes(); }
+
+  void Run(Inputs inputs, Outputs outputs, void* workspace) override {
+    parallel_.ForTasks([&](int64_t task, int worker) {
+      // Under a causal mask the last block takes longest, so it starts first.
+      const int64_t first = (blocks_ - 1 - task % blocks_) * block_;
+      const int64_t head = task / blocks_;
+      const Stretch queries{head / p_.q.heads, head % p_.q.heads, first,
+                            std::min(block_, p_.q.length - first)};
+      Attend(inputs, outputs, queries, layout_.OfWorker(workspace, worker));
+    });
+  }
+
+ private:
+  void Attend(Inputs inputs, Outputs outputs, const Stretch& queries, void* mine) const {
+    const simd::Tile weighted = weighted_.In(mine);
+    simd::RunningSoftmax softmax[kBlockQueries];
+    std::fill_n(softmax, queries.size,
+                simd::RunningSoftmax{-std::numeric_limits<float>::infinity(), 0});
+    std::fill(weighted.data, weighted.Row(queries.size), 0.0F);
+    p_.Pack(inputs[0], p_.q, queries, queries_.In(mine), p_.scale);
+
+    for (int64_t first = 0; first < p_.k.length; first += kTileKeys) {
+      Stretch keys = p_.KeysAt(queries.batch, queries.head / p_.group, first);
+      keys.size = p_.Visible(queries.first + queries.size - 1, keys);
+      if (keys.size == 0) break;
+      p_.PackTransposed(inputs[1], p_.k, keys, keys_.In(mine));
+      p_.Pack(inputs[2], p_.v, keys, values_.In(mine));
+      for (int64_t band = 0; band < queries.size; band += kBandQueries) {
+        Absorb(inputs, queries, band, keys, softmax, mine);
+      }
+    }
+
+    for (int64_t row = 0; row < queries.size; ++row) {
+      const Stretch query{queries.batch, queries.head, queries.first + row, 1};
+      const auto [largest, sum] = softmax[row];
+      p_.Unpack(weighted.From(row), outputs[0], p_.out, query, sum == 0 ? 0 : 1 / sum);
+      static_cast<float*>(outputs[1])[p_.log_sums.OffsetOf(query)] = largest + std::log(sum);
+    }
+  }
+
+  // Takes the packed keys into the band of queries that starts at row `band`.
+  void Absorb(Inputs inputs, const Stretch& queries, int64_t band, const Stretch& keys,
+              simd::RunningSoftmax* softmax, void* mine) const {
+    const int64_t rows = std::min(kBandQueries, queries.size - band);
+    const int64_t columns = p_.Visible(queries.first + band + rows - 1, keys);
+    if (columns == 0) return;
+    const simd::Tile scores = scores_.In(mine);
+    const simd::Tile weighted = weighted_.In(mine);
+    simd::Multiply(
+        {queries_.In(mine).From(band), keys_.In(mine), scores, rows, columns, p_.q.width});
+    for (int64_t row = band; row < band + rows; ++row) {
+      float* line = scores.Row(row - band);
+      const int64_t visible = p_.Visible(queries.first + row, keys);
+      if (p_.has_bias) p_.AddBias(inputs, queries, row, keys, line, visible);
+      simd::AbsorbScores(line, visible, columns, softmax[row], weighted.Row(row), p_.v.width);
+      if (p_.dropout > 0) p_.Drop(inputs, queries, row, keys, line, line, visible);
+    }
+    simd::Multiply({.a = scores,
+                    .b = values_.In(mine),
+                    .c = weighted.From(band),
+                    .m = rows,
+                    .n = p_.v.width,
+                    .k = columns,
+                    .accumulate = true});
+  }
+
+  AttentionProblem p_;
+  int64_t block_;
+  int64_t blocks_;
+  Parallel parallel_;
+  WorkspaceLayout layout_;
+  TileSlot queries_, keys_, values_, scores_, weighted_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> PrepareAttention(const Call& call, const Context& context) {
+  return std::make_unique<AttentionKernel>(call, context.threads);
+}
+
+}  // namespace partita::cpu

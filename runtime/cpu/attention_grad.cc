@@ -1,0 +1,291 @@
+#include <algorithm>
+
+#include "runtime/cpu/attention_problem.h"
+#include "runtime/cpu/kernels.h"
+#include "runtime/cpu/parallel.h"
+#include "runtime/cpu/simd/fold.h"
+#include "runtime/cpu/simd/move.h"
+
+namespace partita::cpu {
+namespace {
+
+enum Input : uint8_t { kQ, kK, kV, kOut, kLogSums, kDOut, kFirstOptional };
+enum Output : uint8_t { kDQ, kDK, kDV, kDBias };
+
+constexpr int64_t kBlockQueries = 8 * kBandQueries;
+
+void Clear(simd::Tile tile, int64_t rows) { std::fill(tile.data, tile.Row(rows), 0.0F); }
+
+// Recomputes the scores a tile at a time. Every gradient has one task that adds up all of it, in
+// one order, so there are no atomics and the thread count changes no bit.
+//
+// With enough key heads to go round, a task takes a key head and makes dq, dk and dv together.
+// Otherwise dk and dv go by tiles of keys and dq by blocks of queries, and scores are made twice.
+class AttentionGradKernel final : public Kernel {
+ public:
+  AttentionGradKernel(const Call& call, int threads)
+      : p_(call, kFirstOptional),
+        key_heads_(p_.batch * p_.k.heads),
+        tiles_(CeilDiv(p_.k.length, kTileKeys)),
+        blocks_(CeilDiv(p_.q.length, kBlockQueries)),
+        band_(std::min(kBandQueries, p_.q.length)),
+        by_heads_(3 * key_heads_ >= 2 * threads),
+        bias_tasks_(BiasTasks(call)),
+        key_pass_(Share(threads, by_heads_ ? key_heads_ : key_heads_ * tiles_)),
+        query_pass_(Share(threads, by_heads_ ? 0 : p_.batch * p_.q.heads * blocks_)),
+        bias_pass_(Share(threads, NumElements(bias_tasks_))),
+        queries_(layout_, band_, p_.q.width),
+        douts_(layout_, band_, p_.v.width),
+        keys_(layout_, p_.tile_keys, p_.k.width),
+        transposed_keys_(layout_, p_.k.width, p_.tile_keys),
+        transposed_values_(layout_, p_.v.width, p_.tile_keys),
+        weights_(layout_, band_, p_.tile_keys),
+        dscores_(layout_, band_, p_.tile_keys),
+        kept_(layout_, 1, p_.tile_keys),
+        dq_(layout_, by_heads_ ? p_.group * p_.q.length : std::min(kBlockQueries, p_.q.length),
+            p_.q.width),
+        dk_(layout_, p_.tile_keys, p_.k.width),
+        dv_(layout_, p_.tile_keys, p_.v.width),
+        dbias_(layout_, bias_pass_.workers() > 0 ? std::min(kBlockQueries, p_.q.length) : 0,
+               p_.tile_keys) {}
+
+  int64_t WorkspaceBytes() const override {
+    return std::max({key_pass_.workers(), query_pass_.workers(), bias_pass_.workers()}) *
+           layout_.bytes();
+  }
+
+  void Run(Inputs inputs, Outputs outputs, void* workspace) override {
+    const auto run = [&](const Parallel& pass, auto method) {
+      pass.ForTasks([&](int64_t task, int worker) {
+        (this->*method)({inputs, outputs, layout_.OfWorker(workspace, worker)}, task);
+      });
+    };
+    run(key_pass_, by_heads_ ? &AttentionGradKernel::HeadTask : &AttentionGradKernel::KeyTask);
+    run(query_pass_, &AttentionGradKernel::QueryTask);
+    run(bias_pass_, &AttentionGradKernel::BiasTask);
+  }
+
+ private:
+  struct Job {
+    Inputs inputs;
+    Outputs outputs;
+    void* mine;
+  };
+
+  // Along each dimension of the bias: one task for all that a broadcast element serves.
+  Shape BiasTasks(const Call& call) const {
+    if (call.outputs.size() <= kDBias) return {0};
+    const Shape& bias = call.outputs[kDBias].shape;
+    return {bias[0], bias[1], CeilDiv(bias[2], kBlockQueries), CeilDiv(bias[3], kTileKeys)};
+  }
+
+  Parallel Share(int threads, int64_t tasks) const {
+    const int64_t scores = p_.batch * p_.q.heads * p_.q.length * p_.k.length;
+    return {threads, tasks,
+            scores / std::max<int64_t>(tasks, 1) * (4 + (p_.q.width + p_.v.width) / 4)};
+  }
+
+  void PackKeys(const Job& job, const Stretch& keys) const {
+    p_.Pack(job.inputs[kK], p_.k, keys, keys_.In(job.mine));
+    p_.PackTransposed(job.inputs[kK], p_.k, keys, transposed_keys_.In(job.mine));
+    p_.PackTransposed(job.inputs[kV], p_.v, keys, transposed_values_.In(job.mine));
+  }
+
+  // For each band of `queries` that sees any of the packed `keys`: fills weights_ and dscores_,
+  // and calls `use(band's first row in queries, rows, columns)`.
+  template <typename Use>
+  void ForBands(const Job& job, const Stretch& queries, const Stretch& keys, const Use& use) const {
+    for (int64_t row = 0; row < queries.size; row += kBandQueries) {
+      const Stretch band{queries.batch, queries.head, queries.first + row,
+                         std::min(kBandQueries, queries.size - row)};
+      const int64_t columns = p_.Visible(band.first + band.size - 1, keys);
+      if (columns == 0) continue;
+      Recompute(job, band, keys, columns);
+      use(row, band.size, columns);
+    }
+  }
+
+  void Recompute(const Job& job, const Stretch& band, const Stretch& keys, int64_t columns) const {
+    const simd::Tile douts = douts_.In(job.mine);
+    const simd::Tile weights = weights_.In(job.mine);
+    const simd::Tile dscores = dscores_.In(job.mine);
+    p_.Pack(job.inputs[kQ], p_.q, band, queries_.In(job.mine), p_.scale);
+    p_.Pack(job.inputs[kDOut], p_.out, band, douts);
+    float output_dots[kBandQueries];
+    const simd::ConstFloats out =
+        simd::ConstFloats{job.inputs[kOut], p_.dtype} + p_.out.OffsetOf(band);
+    for (int64_t row = 0; row < band.size; ++row) {
+      output_dots[row] = simd::Dot({douts.Row(row)}, out + row * p_.out.stride(), p_.out.width);
+    }
+    simd::Multiply({queries_.In(job.mine), transposed_keys_.In(job.mine), weights, band.size,
+                    columns, p_.q.width});
+    simd::Multiply(
+        {douts, transposed_values_.In(job.mine), dscores, band.size, columns, p_.v.width});
+
+    const float* log_sums =
+        static_cast<const float*>(job.inputs[kLogSums]) + p_.log_sums.OffsetOf(band);
+    float* kept = p_.dropout > 0 ? kept_.In(job.mine).data : nullptr;
+    for (int64_t row = 0; row < band.size; ++row) {
+      const int64_t visible = p_.Visible(band.first + row, keys);
+      if (p_.has_bias) p_.AddBias(job.inputs, band, row, keys, weights.Row(row), visible);
+      if (kept != nullptr) {
+        p_.Drop(job.inputs, band, row, keys, nullptr, kept, RoundUp(visible, simd::kMaxLanes));
+      }
+      simd::BackpropagateScores(weights.Row(row), dscores.Row(row), kept, visible, columns,
+                                log_sums[row * p_.log_sums.stride()], output_dots[row]);
+    }
+  }
+
+  // `dq` lacks the scale until it is unpacked; dk has it from the packed queries.
+  void AddQueryGradient(const Job& job, int64_t dq_row, int64_t rows, int64_t columns) const {
+    simd::Multiply({.a = dscores_.In(job.mine),
+                    .b = keys_.In(job.mine),
+                    .c = dq_.In(job.mine).From(dq_row),
+                    .m = rows,
+                    .n = p_.q.width,
+                    .k = columns,
+                    .accumulate = true});
+  }
+
+  // Writes dk and dv for one tile, and if `with_queries` adds its part to the group's dq.
+  void FinishKeys(const Job& job, const Stretch& keys, bool with_queries) const {
+    const simd::Tile dk = dk_.In(job.mine);
+    const simd::Tile dv = dv_.In(job.mine);
+    PackKeys(job, keys);
+    Clear(dk, keys.size);
+    Clear(dv, keys.size);
+    for (int64_t member = 0; member < p_.group; ++member) {
+      const Stretch queries{keys.batch, keys.head * p_.group + member, 0, p_.q.length};
+      ForBands(job, queries, keys, [&](int64_t row, int64_t rows, int64_t columns) {
+        simd::Multiply({.a = weights_.In(job.mine),
+                        .b = douts_.In(job.mine),
+                        .c = dv,
+                        .m = columns,
+                        .n = p_.v.width,
+                        .k = rows,
+                        .transpose_a = true,
+                        .accumulate = true});
+        simd::Multiply({.a = dscores_.In(job.mine),
+                        .b = queries_.In(job.mine),
+                        .c = dk,
+                        .m = columns,
+                        .n = p_.k.width,
+                        .k = rows,
+                        .transpose_a = true,
+                        .accumulate = true});
+        if (with_queries) AddQueryGradient(job, member * p_.q.length + row, rows, columns);
+      });
+    }
+    p_.Unpack(dk, job.outputs[kDK], p_.k, keys);
+    p_.Unpack(dv, job.outputs[kDV], p_.v, keys);
+  }
+
+  void HeadTask(const Job& job, int64_t task) const {
+    const int64_t batch = task / p_.k.heads;
+    const int64_t head = task % p_.k.heads;
+    const simd::Tile dq = dq_.In(job.mine);
+    Clear(dq, p_.group * p_.q.length);
+    for (int64_t first = 0; first < p_.k.length; first += kTileKeys) {
+      FinishKeys(job, p_.KeysAt(batch, head, first), /*with_queries=*/true);
+    }
+    for (int64_t member = 0; member < p_.group; ++member) {
+      p_.Unpack(dq.From(member * p_.q.length), job.outputs[kDQ], p_.q,
+                {batch, head * p_.group + member, 0, p_.q.length}, p_.scale);
+    }
+  }
+
+  void KeyTask(const Job& job, int64_t task) const {
+    const int64_t head = task % key_heads_;
+    FinishKeys(job, p_.KeysAt(head / p_.k.heads, head % p_.k.heads, task / key_heads_ * kTileKeys),
+               /*with_queries=*/false);
+  }
+
+  Stretch BlockAt(int64_t batch, int64_t head, int64_t block) const {
+    const int64_t first = block * kBlockQueries;
+    return {batch, head, first, std::min(kBlockQueries, p_.q.length - first)};
+  }
+
+  // ForBands, for a tile that is not packed yet.
+  template <typename Use>
+  void ForBandsOfTile(const Job& job, const Stretch& queries, int64_t tile, const Use& use) const {
+    const Stretch keys = p_.KeysAt(queries.batch, queries.head / p_.group, tile * kTileKeys);
+    if (p_.Visible(queries.first + queries.size - 1, keys) == 0) return;
+    PackKeys(job, keys);
+    ForBands(job, queries, keys, use);
+  }
+
+  void QueryTask(const Job& job, int64_t task) const {
+    const int64_t head = task / blocks_;
+    const Stretch queries =
+        BlockAt(head / p_.q.heads, head % p_.q.heads, blocks_ - 1 - task % blocks_);
+    Clear(dq_.In(job.mine), queries.size);
+    for (int64_t tile = 0; tile < tiles_; ++tile) {
+      ForBandsOfTile(job, queries, tile, [&](int64_t row, int64_t rows, int64_t columns) {
+        AddQueryGradient(job, row, rows, columns);
+      });
+    }
+    p_.Unpack(dq_.In(job.mine), job.outputs[kDQ], p_.q, queries, p_.scale);
+  }
+
+  void BiasTask(const Job& job, int64_t task) const {
+    // The [batch, head, block, tile] that this task's part of the bias serves.
+    int64_t begin[4];
+    int64_t end[4] = {p_.batch, p_.q.heads, blocks_, tiles_};
+    for (int d = 3; d >= 0; task /= bias_tasks_[d--]) {
+      begin[d] = task % bias_tasks_[d];
+      if (p_.bias_strides[d] != 0) end[d] = begin[d] + 1;
+    }
+    const bool has_rows = p_.bias_strides[2] != 0;
+    const bool has_columns = p_.bias_strides[3] != 0;
+    const Stretch first_queries = BlockAt(begin[0], begin[1], begin[2]);
+    const Stretch first_keys = p_.KeysAt(0, 0, begin[3] * kTileKeys);
+    const simd::Tile dbias = dbias_.In(job.mine);
+    const simd::Block block{has_rows ? first_queries.size : 1, has_columns ? first_keys.size : 1,
+                            dbias.stride, p_.bias_strides[2]};
+    const auto add = [&](int64_t first_row, int64_t rows, int64_t columns) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const simd::Terms dscores{{dscores_.In(job.mine).Row(row)}};
+        float* sums = dbias.Row(has_rows ? first_row + row : 0);
+        if (has_columns) {
+          simd::FoldEach(simd::Fold::kSum, dscores, sums, columns);
+        } else {
+          *sums += simd::FoldRun(simd::Fold::kSum, dscores, columns);
+        }
+      }
+    };
+
+    Clear(dbias, block.rows);
+    for (int64_t batch = begin[0]; batch < end[0]; ++batch) {
+      for (int64_t head = begin[1]; head < end[1]; ++head) {
+        for (int64_t index = begin[2]; index < end[2]; ++index) {
+          for (int64_t tile = begin[3]; tile < end[3]; ++tile) {
+            ForBandsOfTile(job, BlockAt(batch, head, index), tile, add);
+          }
+        }
+      }
+    }
+    const simd::Floats out{job.outputs[kDBias], p_.dtype};
+    simd::ConvertBlock({dbias.data}, out + p_.BiasOffset(first_queries, 0, first_keys), block, 1);
+  }
+
+  AttentionProblem p_;
+  int64_t key_heads_;  // In the whole batch.
+  int64_t tiles_;
+  int64_t blocks_;
+  int64_t band_;
+  bool by_heads_;
+  Shape bias_tasks_;
+  Parallel key_pass_, query_pass_, bias_pass_;
+  WorkspaceLayout layout_;
+  TileSlot queries_, douts_, keys_, transposed_keys_, transposed_values_;
+  TileSlot weights_, dscores_, kept_;
+  TileSlot dq_, dk_, dv_, dbias_;
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> PrepareAttentionGrad(const Call& call, const Context& context) {
+  return std::make_unique<AttentionGradKernel>(call, context.threads);
+}
+
+}  // namespace partita::cpu

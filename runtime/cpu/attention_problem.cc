@@ -1,0 +1,93 @@
+#include "runtime/cpu/attention_problem.h"
+
+#include "runtime/cpu/simd/move.h"
+#include "runtime/cpu/simd/random.h"
+
+namespace partita::cpu {
+namespace {
+
+// Whole vectors, and an odd number of cache lines, so that a column spreads over the cache's sets.
+int64_t StrideFor(int64_t columns) {
+  return (CeilDiv(columns, simd::kMaxLanes) | 1) * simd::kMaxLanes;
+}
+
+}  // namespace
+
+TileSlot::TileSlot(WorkspaceLayout& layout, int64_t rows, int64_t columns)
+    : stride_(StrideFor(columns)), slot_(layout.Add<float>(rows * stride_)) {}
+
+AttentionProblem::AttentionProblem(const Call& call, int first_optional)
+    : dtype(call.inputs[0].dtype),
+      batch(call.inputs[0].shape[0]),
+      q(call.inputs[0].shape),
+      k(call.inputs[1].shape),
+      v(call.inputs[2].shape),
+      out({batch, q.length, q.heads, v.width}),
+      log_sums({batch, q.length, q.heads, 1}),
+      group(q.heads / k.heads),
+      tile_keys(std::min(kTileKeys, k.length)),
+      scale(call.attributes.Float("scale")),
+      causal(call.attributes.Flag("causal")),
+      first_query(call.input_shards[0].Begin(1)),
+      has_bias(call.attributes.Flag("has_bias")),
+      bias_input(first_optional),
+      add(simd::MapOf(ScalarOp::kAdd)),
+      dropout(call.attributes.Float("dropout")),
+      stream(dropout > 0 ? call.attributes.Int("stream") : 0) {
+  if (has_bias) {
+    const Shape& shape = call.inputs[bias_input].shape;
+    bias_strides = RowMajorStrides(shape);
+    for (size_t d = 0; d < shape.size(); ++d) bias_strides[d] *= shape[d] == 1 ? 0 : 1;
+  }
+  const Shard& shard = call.input_shards[0];
+  const Shape global = shard.GlobalShape();
+  batch_terms = shard.GlobalIndices(0);
+  for (int64_t& term : batch_terms) term *= global[2];
+  head_terms = shard.GlobalIndices(2);
+  micro_batch_stride = shard.BatchStride(0) * global[2] + shard.BatchStride(2);
+  global_queries = global[1];
+}
+
+void AttentionProblem::Pack(const void* operand, const HeadLayout& layout, const Stretch& at,
+                            simd::Tile to, float factor) const {
+  simd::ConvertBlock(simd::ConstFloats{operand, dtype} + layout.OffsetOf(at), {to.data},
+                     {at.size, layout.width, layout.stride(), to.stride}, factor);
+}
+
+void AttentionProblem::PackTransposed(const void* operand, const HeadLayout& layout,
+                                      const Stretch& at, simd::Tile to) const {
+  simd::TransposeFloats(simd::ConstFloats{operand, dtype} + layout.OffsetOf(at), {to.data},
+                        {at.size, layout.width, layout.stride(), to.stride});
+}
+
+void AttentionProblem::Unpack(simd::Tile from, void* operand, const HeadLayout& layout,
+                              const Stretch& at, float factor) const {
+  simd::ConvertBlock({from.data}, simd::Floats{operand, dtype} + layout.OffsetOf(at),
+                     {at.size, layout.width, from.stride, layout.stride()}, factor);
+}
+
+int64_t AttentionProblem::BiasOffset(const Stretch& queries, int64_t row,
+                                     const Stretch& keys) const {
+  return queries.batch * bias_strides[0] + queries.head * bias_strides[1] +
+         (queries.first + row) * bias_strides[2] + keys.first * bias_strides[3];
+}
+
+void AttentionProblem::AddBias(Inputs inputs, const Stretch& queries, int64_t row,
+                               const Stretch& keys, float* scores, int64_t size) const {
+  const simd::ConstFloats bias{inputs[bias_input], dtype};
+  const simd::Source terms[] = {{{scores}},
+                                {bias + BiasOffset(queries, row, keys), bias_strides[3] == 0}};
+  add(terms, {scores}, size);
+}
+
+void AttentionProblem::Drop(Inputs inputs, const Stretch& queries, int64_t row, const Stretch& keys,
+                            const float* weights, float* dropped, int64_t size) const {
+  const auto* key = static_cast<const uint64_t*>(inputs.back());
+  const uint64_t head =
+      batch_terms[queries.batch] + head_terms[queries.head] + key[2] * micro_batch_stride;
+  const uint64_t query = head * global_queries + first_query + queries.first + row;
+  simd::Drop({key[0], key[1], stream, dropout}, query * k.length + keys.first, {weights}, {dropped},
+             size);
+}
+
+}  // namespace partita::cpu

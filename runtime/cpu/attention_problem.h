@@ -1,0 +1,106 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "ops_info/call.h"
+#include "runtime/cpu/make_kernel.h"
+#include "runtime/cpu/simd/floats.h"
+#include "runtime/cpu/simd/map.h"
+#include "runtime/cpu/simd/tile.h"
+
+namespace partita::cpu {
+
+// The scores that are at hand at one time, in the first-level cache: a band of queries against a
+// tile of keys.
+inline constexpr int64_t kBandQueries = 32;
+inline constexpr int64_t kTileKeys = 128;
+
+// Neighbouring positions of one head of one row of the batch.
+struct Stretch {
+  int64_t batch = 0;
+  int64_t head = 0;
+  int64_t first = 0;
+  int64_t size = 0;
+};
+
+// An operand of shape [batch, length, heads, width].
+struct HeadLayout {
+  explicit HeadLayout(const Shape& shape) : length(shape[1]), heads(shape[2]), width(shape[3]) {}
+
+  int64_t OffsetOf(const Stretch& at) const {
+    return ((at.batch * length + at.first) * heads + at.head) * width;
+  }
+  int64_t stride() const { return heads * width; }
+
+  int64_t length;
+  int64_t heads;
+  int64_t width;
+};
+
+// A tile's place in one worker's workspace.
+class TileSlot {
+ public:
+  TileSlot(WorkspaceLayout& layout, int64_t rows, int64_t columns);
+  simd::Tile In(void* workspace) const { return {slot_.In(workspace), stride_}; }
+
+ private:
+  int64_t stride_;
+  Slot<float> slot_;
+};
+
+// What attention's two passes share: sizes, masks, and the ways in and out of tiles.
+struct AttentionProblem {
+  // `first_optional` is the index of the bias or, without one, of the key.
+  AttentionProblem(const Call& call, int first_optional);
+
+  // How many of `keys` the local query at `position` sees.
+  int64_t Visible(int64_t position, const Stretch& keys) const {
+    if (!causal) return keys.size;
+    return std::clamp<int64_t>(first_query + position + 1 - keys.first, 0, keys.size);
+  }
+
+  // The tile of keys that starts at `first`.
+  Stretch KeysAt(int64_t batch, int64_t key_head, int64_t first) const {
+    return {batch, key_head, first, std::min(kTileKeys, k.length - first)};
+  }
+
+  void Pack(const void* operand, const HeadLayout& layout, const Stretch& at, simd::Tile to,
+            float factor = 1) const;
+  void PackTransposed(const void* operand, const HeadLayout& layout, const Stretch& at,
+                      simd::Tile to) const;
+  void Unpack(simd::Tile from, void* operand, const HeadLayout& layout, const Stretch& at,
+              float factor = 1) const;
+
+  // These take the scores of row `row` of `queries` against the first `size` of `keys`.
+  int64_t BiasOffset(const Stretch& queries, int64_t row, const Stretch& keys) const;
+  void AddBias(Inputs inputs, const Stretch& queries, int64_t row, const Stretch& keys,
+               float* scores, int64_t size) const;
+  // Null `weights` stand for ones.
+  void Drop(Inputs inputs, const Stretch& queries, int64_t row, const Stretch& keys,
+            const float* weights, float* dropped, int64_t size) const;
+
+  DType dtype;
+  int64_t batch;
+  HeadLayout q, k, v, out, log_sums;
+  int64_t group;  // Query heads for each key head.
+  int64_t tile_keys;
+  float scale;
+  bool causal;
+  int64_t first_query;  // The global position of the first local query.
+
+  bool has_bias;
+  int bias_input;
+  Shape bias_strides;  // Along [batch, heads, queries, keys]; 0 where it is broadcast.
+  simd::Map add;
+
+  double dropout;
+  uint64_t stream;
+  // The global row of [batch, heads] is the sum of a term for each, and one for the micro-batch.
+  std::vector<int64_t> batch_terms, head_terms;
+  int64_t micro_batch_stride;
+  int64_t global_queries;
+};
+
+}  // namespace partita::cpu

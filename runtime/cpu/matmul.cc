@@ -1,0 +1,153 @@
+#include <algorithm>
+#include <array>
+#include <map>
+#include <string>
+
+#include "ops_info/ops/scalar_functions.h"
+#include "runtime/cpu/kernels.h"
+#include "runtime/cpu/onednn.h"
+#include "runtime/cpu/parallel.h"
+
+namespace partita::cpu {
+namespace {
+
+// An einsum as a batch of matrix products. Letters of extent 1 are left out.
+struct Einsum {
+  explicit Einsum(const Call& call) {
+    const std::string& equation = call.attributes.String("equation");
+    const size_t comma = equation.find(',');
+    const size_t arrow = equation.find("->");
+    a = Read(equation.substr(0, comma), call.inputs[0].shape);
+    b = Read(equation.substr(comma + 1, arrow - comma - 1), call.inputs[1].shape);
+    c = Read(equation.substr(arrow + 2), call.outputs[0].shape);
+    // oneDNN wants its output untransposed; the transpose of a product swaps its factors.
+    const size_t last_free = c.find_last_not_of(Group(true, true, true));
+    swapped = last_free != std::string::npos && Has(a, c[last_free]);
+    if (swapped) std::swap(a, b);
+    batch = Group(true, true, true);
+    m = Group(true, false, true);
+    n = Group(false, true, true);
+    k = Group(true, true, false);
+  }
+
+  Shape ShapeOf(const std::string& letters) const {
+    Shape shape;
+    for (const char letter : letters) shape.push_back(extents.at(letter));
+    return shape;
+  }
+  int64_t SizeOf(const std::string& letters) const { return NumElements(ShapeOf(letters)); }
+
+  // The copy of an operand from one order of its letters to another.
+  StridedCopy Permutation(const std::string& from, const std::string& to) const {
+    const Shape strides = RowMajorStrides(ShapeOf(from));
+    StridedCopy copy{.extents = ShapeOf(to), .target_strides = RowMajorStrides(ShapeOf(to))};
+    for (const char letter : to) copy.source_strides.push_back(strides[from.find(letter)]);
+    return copy;
+  }
+
+  std::map<char, int64_t> extents;
+  bool swapped;  // `a` is the call's second input.
+  std::string a, b, c;
+  std::string batch, m, n, k;
+
+ private:
+  static bool Has(const std::string& letters, char letter) {
+    return letters.find(letter) != std::string::npos;
+  }
+
+  std::string Read(const std::string& letters, const Shape& shape) {
+    std::string kept;
+    for (size_t d = 0; d < shape.size(); ++d) {
+      if (shape[d] == 1) continue;
+      extents[letters[d]] = shape[d];
+      kept += letters[d];
+    }
+    return kept;
+  }
+
+  // The letters that are in just these operands, in the order of the largest: it is the one that
+  // had best not be copied.
+  std::string Group(bool in_a, bool in_b, bool in_c) const {
+    const std::string largest = std::ranges::max({in_a ? a : "", in_b ? b : "", in_c ? c : ""}, {},
+                                                 [&](const std::string& x) { return SizeOf(x); });
+    std::string group;
+    for (const char letter : largest) {
+      if (Has(a, letter) == in_a && Has(b, letter) == in_b && Has(c, letter) == in_c)
+        group += letter;
+    }
+    return group;
+  }
+};
+
+std::unique_ptr<Kernel> PrepareIntegerGemm(const Gemm& gemm, int threads) {
+  const Parallel parallel(threads, gemm.batch * gemm.m, 4 * gemm.n * gemm.k);
+  return MakeKernel([=](Inputs inputs, Outputs outputs) {
+    const auto [dtype, batch, m, n, k, transpose_a, transpose_b] = gemm;
+    parallel.ForEach([&](int64_t row) {
+      const int64_t* a = static_cast<const int64_t*>(inputs[0]) + row / m * m * k;
+      const int64_t* b = static_cast<const int64_t*>(inputs[1]) + row / m * k * n;
+      const int64_t i = row % m;
+      for (int64_t j = 0; j < n; ++j) {
+        int64_t sum = 0;
+        for (int64_t d = 0; d < k; ++d) {
+          sum = scalar::Add(sum, scalar::Mul(a[transpose_a ? d * m + i : i * k + d],
+                                             b[transpose_b ? j * k + d : d * n + j]));
+        }
+        static_cast<int64_t*>(outputs[0])[row * n + j] = sum;
+      }
+    });
+  });
+}
+
+// An operand whose letters are in no order that a matrix product takes goes through the workspace.
+struct Detour {
+  std::shared_ptr<Kernel> copy;  // Null if the operand is used where it lies.
+  Slot<std::byte> slot;
+
+  void Copy(const void* from, void* to) const { copy->Run({&from, 1}, {&to, 1}, nullptr); }
+};
+
+}  // namespace
+
+std::unique_ptr<Kernel> PrepareMatMul(const Call& call, const Context& context) {
+  const DType dtype = call.inputs[0].dtype;
+  if (IsFloat(dtype) && !OneDnnServes(dtype)) return PrepareWidened(PrepareMatMul, call, context);
+  const Einsum e(call);
+  const std::string a = e.batch + e.m + e.k;
+  const std::string b = e.batch + e.k + e.n;
+  const std::string c = e.batch + e.m + e.n;
+  const Gemm gemm{.dtype = dtype,
+                  .batch = e.SizeOf(e.batch),
+                  .m = e.SizeOf(e.m),
+                  .n = e.SizeOf(e.n),
+                  .k = e.SizeOf(e.k),
+                  .transpose_a = e.a != a && e.a == e.batch + e.k + e.m,
+                  .transpose_b = e.b != b && e.b == e.batch + e.n + e.k};
+  const std::shared_ptr<Kernel> product =
+      IsFloat(dtype) ? PrepareGemm(gemm, context) : PrepareIntegerGemm(gemm, context.threads);
+
+  WorkspaceLayout layout;
+  const auto detour = [&](const std::string& from, const std::string& to, bool transposed) {
+    if (from == to || transposed) return Detour();
+    return Detour{PrepareCopy(e.Permutation(from, to), dtype, context),
+                  layout.Add<std::byte>(e.SizeOf(to) * SizeOf(dtype))};
+  };
+  const std::array<Detour, 2> before = {detour(e.a, a, gemm.transpose_a),
+                                        detour(e.b, b, gemm.transpose_b)};
+  const Detour after = detour(c, e.c, false);
+  const auto inner = layout.Add<std::byte>(product->WorkspaceBytes());
+  const int first = e.swapped ? 1 : 0;
+  return MakeKernel(layout.bytes(), [=](Inputs inputs, Outputs outputs, void* workspace) {
+    const void* factors[] = {inputs[first], inputs[1 - first]};
+    for (size_t i = 0; i < before.size(); ++i) {
+      if (before[i].copy == nullptr) continue;
+      before[i].Copy(factors[i], before[i].slot.In(workspace));
+      factors[i] = before[i].slot.In(workspace);
+    }
+    void* const result = after.copy == nullptr ? outputs[0] : after.slot.In(workspace);
+    product->Run(factors, {&result, 1}, inner.In(workspace));
+    if (after.copy != nullptr) after.Copy(result, outputs[0]);
+  });
+}
+
+}  // namespace partita::cpu

@@ -1,0 +1,124 @@
+#include "runtime/cpu/simd/move.h"
+
+#include "runtime/cpu/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime/cpu/simd/move.cc"
+#include <hwy/foreach_target.h>
+
+#include "runtime/cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace partita::cpu::simd::HWY_NAMESPACE {
+namespace {
+
+void Convert(ConstFloats from, Floats to, int64_t size, float factor) {
+  for (int64_t i = 0; i < size; i += kLanes)
+    Store(Load(from, i, size) * Splat(factor), to, i, size);
+}
+
+void ConvertBlock(ConstFloats from, Floats to, const Block& block, float factor) {
+  for (int64_t row = 0; row < block.rows; ++row) {
+    HWY_NAMESPACE::Convert(from + row * block.from_stride, to + row * block.to_stride,
+                           block.columns, factor);
+  }
+}
+
+// Transposes a square of vectors. Each perfect shuffle rotates the bits of (row, lane) by one.
+template <typename D, size_t kSide>
+HWY_INLINE void TransposeSquare(D tag, hn::Vec<D> (&rows)[kSide]) {
+#pragma GCC unroll 4
+  for (size_t done = 1; done < kSide; done *= 2) {
+    hn::Vec<D> mixed[kSide];
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kSide / 2; ++i) {
+      mixed[2 * i] = hn::InterleaveWholeLower(tag, rows[i], rows[i + kSide / 2]);
+      mixed[2 * i + 1] = hn::InterleaveWholeUpper(tag, rows[i], rows[i + kSide / 2]);
+    }
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kSide; ++i) rows[i] = mixed[i];
+  }
+}
+
+void TransposeFloats(ConstFloats from, Floats to, const Block& block) {
+  const auto [rows, columns, from_stride, to_stride] = block;
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      Vec square[kLanes];
+      for (int64_t i = 0; i < kLanes; ++i) {
+        square[i] =
+            row + i < rows ? Load(from + (row + i) * from_stride, column, columns) : Splat(0);
+      }
+      TransposeSquare(kTag, square);
+      for (int64_t i = 0; i < std::min(kLanes, columns - column); ++i) {
+        Store(square[i], to + (column + i) * to_stride, row, rows);
+      }
+    }
+  }
+}
+
+template <typename T>
+void TransposeAs(const void* source, void* target, const Block& block) {
+  constexpr hn::CappedTag<T, kMaxLanes> kBits;
+  constexpr int64_t kSide = hn::MaxLanes(kBits);
+  const auto [rows, columns, from_stride, to_stride] = block;
+  for (int64_t column = 0; column < columns; column += kSide) {
+    for (int64_t row = 0; row < rows; row += kSide) {
+      const T* from = static_cast<const T*>(source) + row * from_stride + column;
+      T* to = static_cast<T*>(target) + column * to_stride + row;
+      if (row + kSide <= rows && column + kSide <= columns) {
+        hn::Vec<decltype(kBits)> square[kSide];
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kSide; ++i) square[i] = hn::LoadU(kBits, from + i * from_stride);
+        TransposeSquare(kBits, square);
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kSide; ++i) hn::StoreU(square[i], kBits, to + i * to_stride);
+        continue;
+      }
+      for (int64_t j = 0; j < std::min(kSide, columns - column); ++j) {
+        for (int64_t i = 0; i < std::min(kSide, rows - row); ++i) {
+          to[j * to_stride + i] = from[i * from_stride + j];
+        }
+      }
+    }
+  }
+}
+
+void TransposeBits(const void* from, void* to, const Block& block, int64_t element_size) {
+  switch (element_size) {
+    case 1: return TransposeAs<uint8_t>(from, to, block);
+    case 2: return TransposeAs<uint16_t>(from, to, block);
+    case 4: return TransposeAs<uint32_t>(from, to, block);
+    default: return TransposeAs<uint64_t>(from, to, block);
+  }
+}
+
+}  // namespace
+}  // namespace partita::cpu::simd::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace partita::cpu::simd {
+
+HWY_EXPORT(Convert);
+void Convert(ConstFloats from, Floats to, int64_t size, float factor) {
+  HWY_DYNAMIC_DISPATCH(Convert)(from, to, size, factor);
+}
+
+HWY_EXPORT(ConvertBlock);
+void ConvertBlock(ConstFloats from, Floats to, const Block& block, float factor) {
+  HWY_DYNAMIC_DISPATCH(ConvertBlock)(from, to, block, factor);
+}
+
+HWY_EXPORT(TransposeFloats);
+void TransposeFloats(ConstFloats from, Floats to, const Block& block) {
+  HWY_DYNAMIC_DISPATCH(TransposeFloats)(from, to, block);
+}
+
+HWY_EXPORT(TransposeBits);
+void TransposeBits(const void* from, void* to, const Block& block, int64_t element_size) {
+  HWY_DYNAMIC_DISPATCH(TransposeBits)(from, to, block, element_size);
+}
+
+}  // namespace partita::cpu::simd
+#endif
