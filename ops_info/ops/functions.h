@@ -21,6 +21,8 @@ Value StopGradient(Value x);
 Value ScalarLike(Value like, double value);
 // `value` broadcast to `shape`, without storing it whole.
 Value Full(GraphBuilder& builder, Shape shape, double value, DType dtype);
+// The int64 constant 0, 1, ..., count - 1.
+Value Iota(GraphBuilder& builder, int64_t count);
 
 Value operator-(Value x);
 Value operator+(Value a, Value b);
@@ -52,6 +54,8 @@ Value ReduceSum(Value x, std::vector<int64_t> axes, bool keep_dims = false);
 Value ReduceMean(Value x, std::vector<int64_t> axes, bool keep_dims = false);
 Value ReduceMax(Value x, std::vector<int64_t> axes, bool keep_dims = false);
 Value ReduceMin(Value x, std::vector<int64_t> axes, bool keep_dims = false);
+// A sum in the accumulator type, keeping its dimensions. Mixed precision does not widen `x` first.
+Value WideSum(Value x, std::vector<int64_t> axes);
 // Sums `x` down to a shape that broadcasts to its own.
 Value SumToShape(Value x, const Shape& shape);
 Value CumSum(Value x, int axis, bool exclusive = false, bool reverse = false);

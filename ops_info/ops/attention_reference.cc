@@ -1,0 +1,171 @@
+#include "ops_info/ops/attention_reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <optional>
+#include <span>
+
+#include "ops_info/ops/dropout_mask.h"
+
+namespace partita {
+namespace {
+
+using Vector = std::span<double>;
+
+double Dot(Vector a, Vector b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+
+void AddScaled(Vector total, double factor, Vector x) {
+  for (size_t i = 0; i < total.size(); ++i) total[i] += factor * x[i];
+}
+
+// One query of one head, by its local indices.
+struct Query {
+  int64_t batch = 0;
+  int64_t position = 0;
+  int64_t head = 0;
+  int64_t row = 0;  // Its offset in [batch, queries, heads].
+};
+
+// What the forward and the backward pass both compute.
+class Scores {
+ public:
+  // The bias, if there is one, is inputs[bias_input], and the random key is the last input.
+  Scores(const Call& call, const std::vector<Array>& inputs, int bias_input)
+      : q_(inputs[0]),
+        k_(inputs[1]),
+        scale_(call.attributes.Float("scale")),
+        causal_(call.attributes.Flag("causal")) {
+    if (call.attributes.Flag("has_bias")) {
+      bias_ = inputs[bias_input].values<double>();
+      bias_strides_ = BroadcastStrides(inputs[bias_input].shape(),
+                                       {q_.shape()[0], q_.shape()[2], q_.shape()[1], keys()});
+    }
+    Shard shard = call.input_shards[0];
+    if (const double rate = call.attributes.Float("dropout"); rate > 0) {
+      mask_.emplace(inputs.back(), call.attributes.Int("stream"), rate);
+      shard = shard.AtRow(mask_->first_row());
+    }
+    global_shape_ = shard.GlobalShape();
+    for (int d = 0; d < 3; ++d) global_indices_.push_back(shard.GlobalIndices(d));
+  }
+
+  double scale() const { return scale_; }
+
+  template <typename Visitor>
+  void ForEachQuery(const Visitor& visit) const {
+    const Shape& shape = q_.shape();
+    for (int64_t row = 0; row < shape[0] * shape[1] * shape[2]; ++row) {
+      visit(Query{row / shape[2] / shape[1], row / shape[2] % shape[1], row % shape[2], row});
+    }
+  }
+
+  // The query's vector in an array shaped like q.
+  static Vector OfQuery(const Array& array, const Query& query) {
+    return array.values<double>().subspan(query.row * array.shape()[3], array.shape()[3]);
+  }
+
+  // The vector that the query reads for one key, in an array shaped like k.
+  Vector OfKey(const Array& array, const Query& query, int64_t key) const {
+    const Shape& shape = array.shape();
+    const int64_t head = query.head / (q_.shape()[2] / shape[2]);
+    const int64_t row = (query.batch * shape[1] + key) * shape[2] + head;
+    return array.values<double>().subspan(row * shape[3], shape[3]);
+  }
+
+  int64_t BiasOffset(const Query& query, int64_t key) const {
+    return query.batch * bias_strides_[0] + query.head * bias_strides_[1] +
+           query.position * bias_strides_[2] + key * bias_strides_[3];
+  }
+
+  // Scaled and biased, for the keys that causality leaves.
+  std::vector<double> Of(const Query& query) const {
+    const int64_t count =
+        causal_ ? std::min(keys(), global_indices_[1][query.position] + 1) : keys();
+    std::vector<double> scores(count);
+    for (int64_t key = 0; key < count; ++key) {
+      scores[key] = scale_ * Dot(OfQuery(q_, query), OfKey(k_, query, key));
+      if (!bias_.empty()) scores[key] += bias_[BiasOffset(query, key)];
+    }
+    return scores;
+  }
+
+  // `x` under the dropout mask of one score.
+  double Dropped(double x, const Query& query, int64_t key) const {
+    if (!mask_) return x;
+    const int64_t head =
+        global_indices_[0][query.batch] * global_shape_[2] + global_indices_[2][query.head];
+    const int64_t row = head * global_shape_[1] + global_indices_[1][query.position];
+    return mask_->Apply(x, row * keys() + key);
+  }
+
+ private:
+  int64_t keys() const { return k_.shape()[1]; }
+
+  Array q_;
+  Array k_;
+  double scale_;
+  bool causal_;
+  Vector bias_;
+  Shape bias_strides_;
+  std::optional<DropoutMask> mask_;
+  Shape global_shape_;  // Of q, as are the indices.
+  std::vector<std::vector<int64_t>> global_indices_;
+};
+
+double LogSumExp(const std::vector<double>& scores) {
+  double largest = -INFINITY;
+  for (const double score : scores) {
+    if (score > largest || std::isnan(score)) largest = score;
+  }
+  if (largest == -INFINITY) return largest;
+  double sum = 0;
+  for (const double score : scores) sum += std::exp(score - largest);
+  return largest + std::log(sum);
+}
+
+}  // namespace
+
+void EvaluateAttention(const Call& call, const std::vector<Array>& inputs,
+                       const std::vector<Array>& outputs) {
+  const Scores scores(call, inputs, /*bias_input=*/3);
+  const Vector lse = outputs[1].values<double>();
+  scores.ForEachQuery([&](const Query& query) {
+    const std::vector<double> row = scores.Of(query);
+    lse[query.row] = LogSumExp(row);
+    if (lse[query.row] == -INFINITY) return;
+    const Vector out = Scores::OfQuery(outputs[0], query);
+    for (int64_t key = 0; key < std::ssize(row); ++key) {
+      const double probability = std::exp(row[key] - lse[query.row]);
+      AddScaled(out, scores.Dropped(probability, query, key), scores.OfKey(inputs[2], query, key));
+    }
+  });
+}
+
+void EvaluateAttentionGrad(const Call& call, const std::vector<Array>& inputs,
+                           const std::vector<Array>& outputs) {
+  const Scores scores(call, inputs, /*bias_input=*/6);
+  const Vector lse = inputs[4].values<double>();
+  const Vector dbias = outputs.size() > 3 ? outputs[3].values<double>() : Vector();
+  scores.ForEachQuery([&](const Query& query) {
+    if (lse[query.row] == -INFINITY) return;
+    const std::vector<double> row = scores.Of(query);
+    const Vector q = Scores::OfQuery(inputs[0], query);
+    const Vector dq = Scores::OfQuery(outputs[0], query);
+    const Vector dout = Scores::OfQuery(inputs[5], query);
+    // The mean of the probabilities' gradients, weighted by the probabilities.
+    const double mean = Dot(dout, Scores::OfQuery(inputs[3], query));
+    for (int64_t key = 0; key < std::ssize(row); ++key) {
+      const auto of_key = [&](const Array& array) { return scores.OfKey(array, query, key); };
+      const double probability = std::exp(row[key] - lse[query.row]);
+      const double kept = scores.Dropped(probability, query, key);
+      const double dscore = kept * Dot(dout, of_key(inputs[2])) - probability * mean;
+      AddScaled(dq, dscore * scores.scale(), of_key(inputs[1]));
+      AddScaled(of_key(outputs[1]), dscore * scores.scale(), q);
+      AddScaled(of_key(outputs[2]), kept, dout);
+      if (!dbias.empty()) dbias[scores.BiasOffset(query, key)] += dscore;
+    }
+  });
+}
+
+}  // namespace partita
