@@ -1,0 +1,251 @@
+#include "frontend/hf/import.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "io/safetensors.h"
+#include "tests/io/scratch.h"
+#include "tests/support/evaluate.h"
+
+namespace partita {
+namespace {
+
+using testing::Contains;
+using testing::DoubleNear;
+using testing::Each;
+using testing::ElementsAre;
+using testing::Field;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::Pointwise;
+
+// A small model's config. Of two equal keys the later counts, so `more` may override.
+std::string Gpt2(std::string_view more = R"("use_cache": true)") {
+  return fmt::format(R"({{"model_type": "gpt2", "vocab_size": 11, "n_positions": 8, "n_embd": 8,
+                          "n_layer": 2, "n_head": 2, {}}})",
+                     more);
+}
+
+std::string Llama(std::string_view more = R"("use_cache": true)") {
+  return fmt::format(R"({{"model_type": "llama", "vocab_size": 11, "hidden_size": 16,
+      "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 4, {}}})",
+                     more);
+}
+
+// Element k is ((7k² + 13k + s) mod 41 - 20) / 32, where s is the sum of the name's bytes.
+std::map<std::string, Array> PatternedWeights(const Model& model) {
+  std::map<std::string, Array> weights;
+  for (const StoredTensorNote& note : model.stored) {
+    const int64_t salt = std::accumulate(note.name.begin(), note.name.end(), 0);
+    std::vector<double> values(NumElements(note.shape));
+    for (int64_t k = 0; k < values.size(); ++k) {
+      values[k] = ((7 * k * k + 13 * k + salt) % 41 - 20) / 32.0;
+    }
+    weights[note.name] = Array::FromDoubles(note.shape, values, DType::kFloat32);
+  }
+  return weights;
+}
+
+int64_t CountParameters(const Model& model) {
+  int64_t count = 0;
+  for (const TensorId id : model.graph.TensorsOfKind(TensorKind::kParameter)) {
+    count += NumElements(model.graph.tensors[id].shape);
+  }
+  return count;
+}
+
+// The rate of each node that drops anything.
+std::vector<double> DropoutRates(const Model& model) {
+  std::vector<double> rates;
+  std::set<int64_t> streams;
+  for (const Node& node : model.graph.nodes) {
+    if (node.op != "Dropout" && node.op != "Attention") continue;
+    const double rate = node.attributes.Float(node.op == "Dropout" ? "rate" : "dropout");
+    if (rate == 0) continue;
+    rates.push_back(rate);
+    EXPECT_TRUE(streams.insert(node.attributes.Int("stream")).second) << node.name;
+  }
+  return rates;
+}
+
+class HuggingFaceTest : public testing::Test {
+ protected:
+  Model Load(const std::string& config, ModelOptions options = {}) const {
+    options.batch = options.batch.value_or(2);
+    options.sequence = options.sequence.value_or(5);
+    return LoadHuggingFace(scratch_.Write("config.json", config), options);
+  }
+
+  Scratch scratch_;
+};
+
+// The logits are those of transformers 5.17 in evaluation mode, with PatternedWeights.
+TEST_F(HuggingFaceTest, GivesTheLogitsOfTransformers) {
+  const std::vector<std::pair<std::string, std::vector<double>>> cases = {
+      {Gpt2(), {0.807989, -0.542378, 0.640256, -0.583901, 0.419566}},
+      {Gpt2(R"("n_inner": 6, "activation_function": "relu", "layer_norm_epsilon": 0.01,
+               "scale_attn_by_inverse_layer_idx": true, "tie_word_embeddings": false)"),
+       {-1.317384, -0.172905, 0.660423, 0.346861, 0.306176}},
+      {Llama(), {-0.443669, 0.46225, -0.180812, 0.496793, -0.613325}},
+      {Llama(R"("num_key_value_heads": 2, "head_dim": 8, "attention_bias": true, "mlp_bias": true,
+                "tie_word_embeddings": true, "pad_token_id": 1, "rope_theta": 50,
+                "rope_scaling": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
+                  "high_freq_factor": 4, "original_max_position_embeddings": 32})"),
+       {0.538638, -0.355216, 0.627024, 0.918451, -0.050274}},
+      {Llama(R"("hidden_act": "gelu",
+                "rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 20})"),
+       {-0.457651, 0.461039, -0.230931, 0.511744, -0.564423}},
+  };
+  for (const auto& [config, want] : cases) {
+    for (const bool fuse : {true, false}) {
+      const Model model = Load(config, {.training = false, .fuse_attention = fuse});
+      EXPECT_EQ(std::ranges::count(model.graph.nodes, "Attention", &Node::op), fuse ? 2 : 0);
+      std::map<std::string, Array> values = PatternedWeights(model);
+      values["input_ids"] = Array::FromInts({2, 5}, {3, 1, 4, 1, 5, 9, 2, 6, 10, 0});
+      const Array output = EvaluateGraph(model.graph, values)[0];
+      ASSERT_THAT(output.shape(), ElementsAre(2, 5, 11));
+      const std::vector<double> logits = output.ToDoubles();
+      const std::vector<double> got = {logits[0], logits[27], logits[54], logits[89], logits[106]};
+      EXPECT_THAT(got, Pointwise(DoubleNear(3e-6), want)) << config;
+    }
+  }
+}
+
+TEST_F(HuggingFaceTest, PresetsHaveTheirPublishedSizes) {
+  const ModelOptions options{.batch = 4, .sequence = 1024};
+  EXPECT_EQ(CountParameters(LoadHuggingFace("configs/models/gpt2-124m", options)), 124'439'808);
+  const Model llama = LoadHuggingFace("configs/models/llama3-8b/config.json", options);
+  EXPECT_EQ(CountParameters(llama), 8'030'261'248);
+  EXPECT_FALSE(llama.weights);
+  EXPECT_THAT(llama.warnings, IsEmpty());
+  EXPECT_EQ(llama.graph.TensorsOfKind(TensorKind::kConstant).size(), 2);
+  EXPECT_THAT(llama.graph.nodes, Contains(Field(&Node::name, "layers.31.self_attn/Attention")));
+  EXPECT_THAT(llama.graph.nodes, Contains(Field(&Node::name, "layers.3.mlp.up_proj/MatMul")));
+}
+
+TEST_F(HuggingFaceTest, DropoutFollowsTheConfigUnlessOverridden) {
+  const std::string config = Gpt2(R"("embd_pdrop": 0.2, "attn_pdrop": 0.3)");
+  EXPECT_THAT(DropoutRates(Load(config)), ElementsAre(0.2, 0.3, 0.1, 0.1, 0.3, 0.1, 0.1));
+  EXPECT_THAT(DropoutRates(Load(config, {.dropout = 0.5})), Each(0.5));
+  EXPECT_THAT(DropoutRates(Load(config, {.dropout = 0})), IsEmpty());
+  EXPECT_THAT(DropoutRates(Load(config, {.training = false, .dropout = 0.5})), IsEmpty());
+  EXPECT_THAT(DropoutRates(Load(Llama(), {.dropout = 0.5})), ElementsAre(0.5, 0.5));
+}
+
+TEST_F(HuggingFaceTest, InitialisesAsTransformersDoes) {
+  const auto gpt2 = Load(Gpt2(R"("initializer_range": 0.5)")).initializations;
+  EXPECT_EQ(gpt2.at("transformer.h.1.mlp.c_fc.weight").deviation, 0.5);
+  EXPECT_EQ(gpt2.at("transformer.h.1.mlp.c_proj.weight").deviation, 0.25);
+  EXPECT_EQ(gpt2.at("transformer.h.1.mlp.c_proj.bias").deviation, 0);
+  EXPECT_EQ(gpt2.at("transformer.ln_f.weight").mean, 1);
+  const auto llama = Load(Llama(R"("pad_token_id": -1)")).initializations;
+  EXPECT_EQ(llama.at("model.embed_tokens.weight").zero_row, 10);
+  EXPECT_EQ(llama.at("lm_head.weight").zero_row, std::nullopt);
+  EXPECT_EQ(llama.at("lm_head.weight").deviation, 0.02);
+}
+
+TEST_F(HuggingFaceTest, FreezesByName) {
+  const Model model = Load(Llama(), {.freeze = {"model.*"}, .unfreeze = {"model.norm.*"}});
+  std::vector<std::string> trained;
+  for (const Tensor& tensor : model.graph.tensors) {
+    if (tensor.trainable) trained.push_back(tensor.name);
+  }
+  EXPECT_THAT(trained, ElementsAre("model.norm.weight", "lm_head.weight"));
+}
+
+TEST_F(HuggingFaceTest, TheFingerprintIsOfTheArchitectureAlone) {
+  const std::string fingerprint = Load(Llama()).fingerprint;
+  EXPECT_EQ(Load(Llama(R"("rope_theta": 1e4)"), {.batch = 7}).fingerprint, fingerprint);
+  for (const char* change : {R"("rope_theta": 5)", R"("hidden_act": "relu")",
+                             R"("num_attention_heads": 2)", R"("num_hidden_layers": 3)"}) {
+    EXPECT_NE(Load(Llama(change)).fingerprint, fingerprint) << change;
+  }
+  EXPECT_NE(Load(Gpt2(R"("n_head": 4)")).fingerprint, Load(Gpt2()).fingerprint);
+}
+
+TEST_F(HuggingFaceTest, ReadsConfigsAsPeopleSaveThem) {
+  const std::string untidy =
+      "\xEF\xBB\xBF// mine\r\n" +
+      Gpt2(R"("n_inner": null, "pruned_heads": {}, "n_embd": 8.0, "notes": [{"a": 1}])") + "\r\n";
+  EXPECT_EQ(Load(untidy).fingerprint, Load(Gpt2()).fingerprint);
+}
+
+TEST_F(HuggingFaceTest, TakesTheSequenceFromTheFlagTheDataOrTheModel) {
+  const std::string path = scratch_.Write("config.json", Gpt2());
+  const auto shape = [&](const ModelOptions& options) {
+    const Graph graph = LoadHuggingFace(path, options).graph;
+    return graph.tensors[graph.outputs[0]].shape;
+  };
+  EXPECT_THAT(shape({.batch = 3, .data_shapes = {{"input_ids", {99, 6}}}}), ElementsAre(3, 6, 11));
+  EXPECT_THAT(shape({.assume_open_dims = true}), ElementsAre(2, 8, 11));
+  EXPECT_THAT([&] { shape({.batch = 3}); }, IsRefusedWith("--seq N"));
+  EXPECT_THAT([&] { shape({.batch = 3, .sequence = 9}); }, IsRefusedWith("n_positions", "--seq"));
+}
+
+TEST_F(HuggingFaceTest, RefusesSettingsByName) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"{", "not valid JSON"},
+      {"{}", R"("model_type" is not set)"},
+      {Gpt2(R"("model_type": "bert")"), R"("model_type" is "bert")"},
+      {Gpt2(R"("architectures": ["GPT2ForTokenClassification"])"), "GPT2ForTokenClassification"},
+      {Gpt2(R"("add_cross_attention": true)"), "add_cross_attention"},
+      {Gpt2(R"("pruned_heads": {"0": [1]})"), "pruned_heads"},
+      {Gpt2(R"("activation_function": "prelu")"), "prelu"},
+      {Gpt2(R"("n_head": 3)"), "3 heads do not divide"},
+      {Gpt2(R"("n_head": 0)"), R"("n_head" is 0)"},
+      {Gpt2(R"("n_embd": "8")"), "must be a number"},
+      {Gpt2(R"("n_layer": 1e9)"), "from 1 to 10000"},
+      {Gpt2(R"("resid_pdrop": 1)"), "below 1"},
+      {Llama(R"("num_key_value_heads": 3)"), "num_key_value_heads"},
+      {Llama(R"("head_dim": 3)"), "even"},
+      {Llama(R"("rope_scaling": {"type": "yarn"})"), R"("rope_scaling.type" is "yarn")"},
+      {Llama(R"("rope_parameters": {"rope_type": "linear"})"), "rope_parameters.factor"},
+      {Llama(R"("partial_rotary_factor": 0.5)"), "partial_rotary_factor"},
+      {Llama(R"("sliding_window": 4)"), "sliding_window"},
+      {Llama(R"("is_causal": false)"), "is_causal"},
+      {Llama(R"("quantization_config": {"bits": 4})"), "quantization_config"},
+  };
+  for (const auto& [config, reason] : cases) {
+    EXPECT_THAT([&] { Load(config); }, IsRefusedWith("config.json", reason));
+  }
+}
+
+TEST_F(HuggingFaceTest, ReadsWeightsWithoutPrefixAndUnderTheTiedName) {
+  const std::map<std::string, Array> weights = PatternedWeights(Load(Gpt2()));
+  std::map<std::string, Array> file = {{"h.0.attn.bias", Array(DType::kBool, {1, 1, 8, 8})}};
+  for (const auto& [name, values] : weights) {
+    const std::string bare = name.substr(name.find('.') + 1);
+    file[bare == "wte.weight" ? "lm_head.weight" : bare] = values.CastTo(DType::kBFloat16);
+  }
+  WriteSafetensors(scratch_.Path("model.safetensors"), file);
+  const Model model = Load(Gpt2());
+  EXPECT_THAT(model.warnings, IsEmpty());
+  for (const auto& [name, values] : weights) {
+    EXPECT_EQ(model.weights(name, Shard::Whole(values.shape())).ToDoubles(), values.ToDoubles());
+  }
+}
+
+TEST_F(HuggingFaceTest, WarnsOfWeightsThatGoUnused) {
+  const std::map<std::string, Array> untied =
+      PatternedWeights(Load(Gpt2(R"("tie_word_embeddings": false)")));
+  WriteSafetensors(scratch_.Path("trained.safetensors"), untied);
+  EXPECT_FALSE(Load(Gpt2()).weights);
+  EXPECT_THAT(Load(Gpt2()).warnings, ElementsAre(HasSubstr("only with --weights")));
+  WriteSafetensors(scratch_.Path("model.safetensors"), untied);
+  EXPECT_THAT(Load(Gpt2()).warnings, ElementsAre(HasSubstr("does not use 'lm_head.weight'")));
+}
+
+TEST_F(HuggingFaceTest, UnreadableWeightsFailOnlyWhenAskedFor) {
+  const auto read = [](const Model& model) {
+    return [model] { model.weights("transformer.ln_f.bias", Shard::Whole({8})); };
+  };
+  scratch_.Write("pytorch_model.bin", "");
+  EXPECT_THAT(read(Load(Gpt2())), IsRefusedWith("pytorch_model.bin", "save_pretrained"));
+  scratch_.Write("model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
+  EXPECT_THAT(read(Load(Gpt2())), IsRefusedWith("model.safetensors", "git lfs pull"));
+}
+
+}  // namespace
+}  // namespace partita
