@@ -1,0 +1,109 @@
+#include "frontend/onnx/export_warnings.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <span>
+#include <string_view>
+
+namespace partita::frontend {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+constexpr std::string_view kTrainingExport =
+    "export with dynamo=False, training=TrainingMode.TRAINING and do_constant_folding=False";
+
+std::string SomeOf(const Strings& names) {
+  const size_t shown = std::min<size_t>(names.size(), 3);
+  const std::string list = fmt::format("'{}'", fmt::join(std::span(names).first(shown), "', '"));
+  return shown == names.size() ? list : fmt::format("{} and {} more", list, names.size() - shown);
+}
+
+void CheckListedParameters(const OnnxModel& model, const Verdicts& verdicts, Strings& warnings) {
+  std::map<std::string, Strings> holders;
+  for (const auto& [name, verdict] : verdicts) {
+    for (const std::string& origin : verdict.origins) holders[origin].push_back(name);
+  }
+  Strings copied;
+  Strings lost;
+  for (const std::string& parameter : *model.listed_parameters) {
+    if (holders[parameter].empty()) lost.push_back(parameter);
+    if (holders[parameter].size() > 1) copied.push_back(parameter);
+  }
+  if (!copied.empty()) {
+    warnings.push_back(fmt::format(
+        "the export holds several copies of {}, such as {}, which will train apart; to keep them "
+        "tied, export with optimize=False",
+        SomeOf(copied), SomeOf(holders[copied[0]])));
+  }
+  if (!lost.empty()) {
+    warnings.push_back(fmt::format(
+        "the export has no tensor for {}. That is right for tied weights, but the exporter also "
+        "merges small equal tensors and deletes zero biases, which then do not train on their own; "
+        "to keep them, export with optimize=False",
+        SomeOf(lost)));
+  }
+}
+
+void CheckMergedByIdentity(const OnnxModel& model, const Verdicts& verdicts, Strings& warnings) {
+  Strings merged;
+  for (const OnnxNode& node : model.graph.nodes) {
+    if (node.op != "Identity") continue;
+    const auto source = verdicts.find(node.inputs[0]);
+    if (source != verdicts.end() && source->second.role != Role::kConstant) {
+      merged.push_back(node.outputs[0]);
+    }
+  }
+  if (merged.empty()) return;
+  warnings.push_back(fmt::format(
+      "the exporter merged {} into other tensors with equal values, and they will train as one; to "
+      "keep them apart, {}",
+      SomeOf(merged), kTrainingExport));
+}
+
+void CheckBatchNorm(const OnnxModel& model, const Verdicts& verdicts, Strings& warnings) {
+  Strings fixed;
+  Strings folded;
+  for (const OnnxNode& node : model.graph.nodes) {
+    if (node.op == "BatchNormalization" && !IsInTrainingMode(node)) fixed.push_back(node.name);
+    // The older exporter renames a weight only when it folds something into it.
+    if (node.op == "Conv" && node.inputs[1].starts_with("onnx::Conv_") &&
+        verdicts.contains(node.inputs[1])) {
+      folded.push_back(node.name);
+    }
+  }
+  for (const std::string& buffer : model.listed_buffers) {
+    constexpr std::string_view kSuffix = ".running_var";
+    if (fixed.empty() && buffer.ends_with(kSuffix) && !verdicts.contains(buffer)) {
+      folded.push_back(buffer.substr(0, buffer.size() - kSuffix.size()));
+    }
+  }
+  if (!fixed.empty()) {
+    warnings.push_back(fmt::format(
+        "BatchNorm was exported in eval mode at {}, so it trains with fixed statistics; to use "
+        "each batch's, {}",
+        SomeOf(fixed), kTrainingExport));
+  }
+  if (!folded.empty()) {
+    warnings.push_back(fmt::format(
+        "BatchNorm was folded into the layer before it at {}, which trains in its place, with "
+        "fixed statistics; to keep it, {}",
+        SomeOf(folded), kTrainingExport));
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> ExportWarnings(const OnnxModel& model, const Verdicts& verdicts) {
+  Strings warnings;
+  if (model.listed_parameters) {
+    CheckListedParameters(model, verdicts, warnings);
+  } else {
+    CheckMergedByIdentity(model, verdicts, warnings);
+  }
+  CheckBatchNorm(model, verdicts, warnings);
+  return warnings;
+}
+
+}  // namespace partita::frontend

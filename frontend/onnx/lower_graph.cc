@@ -1,0 +1,213 @@
+#include "frontend/onnx/lower_graph.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+#include <unordered_map>
+
+#include "frontend/onnx/size_limits.h"
+
+namespace partita::frontend {
+namespace {
+
+// Lowering makes a few primitives of each node.
+constexpr int64_t kMaxPrimitives = 4 * kMaxOnnxNodes;
+
+LoweringTable MakeTable() {
+  LoweringTable table;
+  for (const auto add :
+       {AddAttentionLowerings, AddConstantLowerings, AddCuttingLowerings, AddElementwiseLowerings,
+        AddIndexingLowerings, AddLossLowerings, AddNormLowerings, AddProductLowerings,
+        AddReductionLowerings, AddResizeLowerings, AddSequenceLowerings, AddShapeLowerings,
+        AddWindowLowerings}) {
+    add(table);
+  }
+  // These two only pass values on, so GraphLowerer sees to them.
+  table["Identity"] = table["If"] = {.since = 1};
+  return table;
+}
+
+const LoweringTable& Table() {
+  static const LoweringTable table = MakeTable();
+  return table;
+}
+
+struct Unsupported {
+  std::set<std::string> unknown;
+  std::set<std::string> misdated;
+};
+
+void FindUnsupported(const OnnxGraph& graph, Unsupported& found) {
+  for (const OnnxNode& node : graph.nodes) {
+    const auto entry = Table().find(node.op);
+    if (entry == Table().end()) {
+      found.unknown.insert(node.op);
+    } else if (node.definition == 0 || (node.outdated && node.definition < entry->second.since)) {
+      found.misdated.insert(node.op);
+    }
+    for (const auto& [name, inner] : node.graphs) FindUnsupported(inner, found);
+  }
+}
+
+// Such as "encoder.layer.0.attention/linear_3", or "layer1/conv/Conv" from the older exporter.
+std::string OriginOf(const OnnxNode& node) {
+  std::string_view name = node.name;
+  for (const std::string_view prefix : {"node_", "/"}) {
+    if (name.starts_with(prefix) && name != prefix) name.remove_prefix(prefix.size());
+  }
+  return node.module.empty() ? std::string(name) : fmt::format("{}/{}", node.module, name);
+}
+
+class GraphLowerer {
+ public:
+  // A branch of an If also sees the names of the graph around it.
+  GraphLowerer(LoweringState& state, GraphLowerer* outer) : state_(state), outer_(outer) {}
+
+  void Define(const std::string& name, OnnxValue value) {
+    if (!values_.emplace(name, std::move(value)).second) {
+      throw InputError("'{}' is defined twice", name);
+    }
+  }
+
+  std::vector<OnnxValue> Lower(const OnnxGraph& graph) {
+    for (const OnnxTensor& tensor : graph.initializers) initializers_[tensor.stored.name] = &tensor;
+    for (const OnnxNode& node : graph.nodes) {
+      try {
+        std::vector<OnnxValue> outputs = LowerNode(node);
+        for (size_t i = 0; i < node.outputs.size(); ++i) {
+          if (node.outputs[i].empty()) continue;
+          if (i >= outputs.size()) throw InputError("its output {} is not supported", i);
+          Define(node.outputs[i], std::move(outputs[i]));
+        }
+      } catch (const InputError& error) {
+        throw InputError("node '{}' ({}): {}", node.name, node.op, error.what());
+      }
+    }
+    return LookUpAll(graph.outputs);
+  }
+
+ private:
+  OnnxValue LookUp(const std::string& name) {
+    if (name.empty()) return {};
+    if (const auto known = values_.find(name); known != values_.end()) return known->second;
+    if (const auto stored = initializers_.find(name); stored != initializers_.end()) {
+      const Value constant = state_.builder.Constant(stored->second->ReadWhole());
+      return values_[name] = {{state_.rewriter.Settled(constant)}};
+    }
+    if (outer_ == nullptr) throw InputError("'{}' is read, but nothing before defines it", name);
+    return outer_->LookUp(name);
+  }
+
+  std::vector<OnnxValue> LookUpAll(const std::vector<std::string>& names) {
+    std::vector<OnnxValue> values;
+    values.reserve(names.size());
+    for (const std::string& name : names) values.push_back(LookUp(name));
+    return values;
+  }
+
+  std::vector<OnnxValue> LowerNode(const OnnxNode& node) {
+    state_.rewriter.set_origin(OriginOf(node));
+    std::vector<OnnxValue> inputs = LookUpAll(node.inputs);
+    if (node.op == "Identity") return inputs;
+    if (node.op == "If") {
+      const bool condition = NodeContext(state_, node, inputs).KnownInt(0) != 0;
+      return GraphLowerer(state_, this)
+          .Lower(node.graphs.at(condition ? "then_branch" : "else_branch"));
+    }
+    const Lowering& lowering = Table().at(node.op);
+    const Graph& graph = state_.builder.graph();
+    const size_t first_new = graph.tensors.size();
+    Values results = Apply(lowering, node, std::move(inputs));
+    for (size_t t = first_new; t < graph.tensors.size(); ++t) {
+      RequireSaneShape(graph.tensors[t].shape);
+    }
+    if (graph.nodes.size() > kMaxPrimitives) {
+      throw InputError("the model needs more than the limit of {} operators", kMaxPrimitives);
+    }
+    for (Value& result : results) result = state_.rewriter.Settled(result);
+    if (lowering.makes_sequence) return {{results, true}};
+    std::vector<OnnxValue> outputs;
+    for (const Value& result : results) outputs.push_back({{result}});
+    return outputs;
+  }
+
+  // No primitive takes an operand without elements. Such a node is lowered with a stand-in extent
+  // for each 0, only to see where in its outputs that extent ends up.
+  Values Apply(const Lowering& lowering, const OnnxNode& node, std::vector<OnnxValue> inputs) {
+    std::set<int64_t> extents;
+    for (const OnnxValue& input : inputs) {
+      for (const Value& tensor : input.tensors) {
+        for (const int64_t extent : tensor.shape()) extents.insert(extent);
+      }
+    }
+    const bool stands_in = !lowering.takes_empty && extents.contains(0);
+    int64_t stand_in = 1009;
+    while (extents.contains(stand_in)) ++stand_in;
+    for (OnnxValue& input : inputs) {
+      for (Value& tensor : input.tensors) {
+        if (!stands_in || SizeOf(tensor) > 0) continue;
+        Shape shape = tensor.shape();
+        std::ranges::replace(shape, 0, stand_in);
+        RequireSaneShape(shape);
+        tensor = Full(state_.builder, shape, 0, tensor.dtype());
+      }
+    }
+    NodeContext context(state_, node, std::move(inputs));
+    Values results = lowering.lower(context);
+    for (Value& result : results) {
+      if (!stands_in) continue;
+      Shape shape = result.shape();
+      std::ranges::replace(shape, stand_in, 0);
+      if (NumElements(shape) > 0) throw InputError("an input has no elements");
+      result = context.Empty(result.dtype(), shape);
+    }
+    return results;
+  }
+
+  LoweringState& state_;
+  GraphLowerer* outer_;
+  std::unordered_map<std::string, OnnxValue> values_;
+  std::unordered_map<std::string, const OnnxTensor*> initializers_;  // Read when first used.
+};
+
+}  // namespace
+
+std::vector<std::string> SupportedOnnxOps() {
+  std::vector<std::string> ops;
+  for (const auto& [op, lowering] : Table()) ops.push_back(op);
+  return ops;
+}
+
+void RequireSupportedOps(const OnnxModel& model) {
+  Unsupported found;
+  FindUnsupported(model.graph, found);
+  std::vector<std::string> complaints;
+  if (!found.unknown.empty()) {
+    complaints.push_back(
+        fmt::format("unsupported operators: {}; write those layers with the operators that "
+                    "docs/onnx.md lists",
+                    fmt::join(found.unknown, ", ")));
+  }
+  if (!found.misdated.empty()) {
+    complaints.push_back(fmt::format("not supported in opset {}: {}; export with a newer opset",
+                                     model.opset, fmt::join(found.misdated, ", ")));
+  }
+  if (!complaints.empty()) throw InputError("{}: {}", model.path, fmt::join(complaints, "; also "));
+}
+
+Values LowerGraph(const OnnxGraph& graph, const std::map<std::string, Value>& leaves,
+                  LoweringState& state) {
+  GraphLowerer lowerer(state, nullptr);
+  for (const auto& [name, value] : leaves) lowerer.Define(name, {{value}});
+  Values outputs;
+  for (const OnnxValue& output : lowerer.Lower(graph)) {
+    if (output.is_sequence || output.tensors.empty()) {
+      throw InputError("output '{}' is not a tensor", graph.outputs[outputs.size()]);
+    }
+    outputs.push_back(output.tensors[0]);
+  }
+  return outputs;
+}
+
+}  // namespace partita::frontend

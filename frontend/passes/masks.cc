@@ -1,0 +1,227 @@
+#include "frontend/passes/masks.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "frontend/passes/constants.h"
+#include "frontend/passes/match.h"
+#include "ops_info/ops/functions.h"
+
+namespace partita::frontend {
+namespace {
+
+constexpr int64_t kMaxInspectedElements = int64_t{1} << 22;
+constexpr int kMaxDepth = 8;
+
+enum class Pattern : uint8_t { kAllVisible, kCausal, kOther };
+
+// A key is visible where `value` equals `visible`.
+struct Condition {
+  Value value;
+  bool visible = true;
+};
+
+// What `value` is, apart from broadcasting.
+Value Bare(Value value) {
+  value = Unexpanded(value);
+  const std::optional<Site> reshape = ProducerOf(value, "Reshape");
+  if (!reshape || reshape->inputs[0].rank() > value.rank()) return value;
+  const Shape inner = reshape->inputs[0].shape();
+  const Shape outer = value.shape();
+  return std::equal(inner.rbegin(), inner.rend(), outer.rbegin()) ? reshape->inputs[0] : value;
+}
+
+void ListConditions(Condition condition, int depth, std::vector<Condition>& all) {
+  condition.value = Bare(condition.value);
+  const std::optional<Site> site = depth > 0 ? ProducerOf(condition.value) : std::nullopt;
+  if (site && site->op == "Not") {
+    ListConditions({site->inputs[0], !condition.visible}, depth - 1, all);
+  } else if (site && site->op == (condition.visible ? "And" : "Or")) {
+    for (const Value& input : site->inputs) {
+      ListConditions({input, condition.visible}, depth - 1, all);
+    }
+  } else {
+    all.push_back(condition);
+  }
+}
+
+void ListTerms(Value bias, int depth, std::vector<Value>& all) {
+  bias = Bare(bias);
+  const std::optional<Site> sum = depth > 0 ? ProducerOf(bias, "Add") : std::nullopt;
+  if (!sum) return all.push_back(bias);
+  for (const Value& input : sum->inputs) ListTerms(input, depth - 1, all);
+}
+
+// Whether `value` has `extent` elements, all along the axis that is `from_end` from the last.
+bool IsVectorAlong(Value value, int from_end, int64_t extent) {
+  return IsConstant(value) && value.rank() > from_end && SizeOf(value) == extent &&
+         value.dim(-1 - from_end) == extent;
+}
+
+class MaskReader {
+ public:
+  MaskReader(int64_t queries, int64_t keys) : queries_(queries), keys_(keys) {}
+
+  // With key positions in order, each query sees a run of keys at one end of its row, so a few
+  // comparisons for each query settle the whole pattern.
+  std::optional<Pattern> OfComparison(const Condition& condition) const {
+    const std::optional<Site> site = ProducerOf(condition.value);
+    if (!site || (site->op != "Less" && site->op != "LessOrEqual")) return std::nullopt;
+    const int key_side = IsVectorAlong(site->inputs[0], 0, keys_) ? 0 : 1;
+    const Value key_positions = site->inputs[key_side];
+    const Value query_positions = site->inputs[1 - key_side];
+    if (!IsVectorAlong(key_positions, 0, keys_) || !IsVectorAlong(query_positions, 1, queries_)) {
+      return std::nullopt;
+    }
+    const std::vector<double> key = key_positions.tensor().value.ToDoubles();
+    const std::vector<double> query = query_positions.tensor().value.ToDoubles();
+    if (!std::ranges::is_sorted(key)) return std::nullopt;
+    const bool strict = site->op == "Less";
+    const auto sees = [&](int64_t i, int64_t j) {
+      const double a = key_side == 0 ? key[j] : query[i];
+      const double b = key_side == 0 ? query[i] : key[j];
+      return (strict ? a < b : a <= b) == condition.visible;
+    };
+    bool all = true;
+    bool causal = true;
+    for (int64_t i = 0; i < queries_; ++i) {
+      all &= sees(i, 0) && sees(i, keys_ - 1);
+      causal &= sees(i, 0) && sees(i, std::min(i, keys_ - 1));
+      causal &= i + 1 >= keys_ || !sees(i, i + 1);
+    }
+    return all ? Pattern::kAllVisible : causal ? Pattern::kCausal : Pattern::kOther;
+  }
+
+  // The extremes of a constant on and below the diagonal, and above it.
+  struct Halves {
+    double lower_min = std::numeric_limits<double>::infinity();
+    double lower_max = -lower_min;
+    double upper_min = lower_min;
+    double upper_max = -lower_min;
+  };
+
+  std::optional<Halves> HalvesOf(Value value) const {
+    if (value.rank() < 2 || value.dim(-2) != queries_ || value.dim(-1) != keys_ || keys_ == 1) {
+      return std::nullopt;
+    }
+    const std::optional<Array> array = EvaluateConstant(value, kMaxInspectedElements);
+    if (!array) return std::nullopt;
+    const std::vector<double> values = array->ToDoubles();
+    Halves halves;
+    for (int64_t row = 0; row < array->size() / keys_; ++row) {
+      for (int64_t j = 0; j < keys_; ++j) {
+        const double x = values[row * keys_ + j];
+        if (std::isnan(x)) return std::nullopt;
+        const bool lower = j <= row % queries_;
+        double& low = lower ? halves.lower_min : halves.upper_min;
+        double& high = lower ? halves.lower_max : halves.upper_max;
+        low = std::min(low, x);
+        high = std::max(high, x);
+      }
+    }
+    return halves;
+  }
+
+  Pattern PatternOf(const Condition& condition) const {
+    if (const std::optional<Pattern> pattern = OfComparison(condition)) return *pattern;
+    const std::optional<Halves> halves = HalvesOf(condition.value);
+    const double visible = condition.visible;
+    if (!halves || halves->lower_min != visible || halves->lower_max != visible ||
+        halves->upper_min != halves->upper_max) {
+      return Pattern::kOther;
+    }
+    return halves->upper_min == visible ? Pattern::kAllVisible : Pattern::kCausal;
+  }
+
+  // These two give what is left of a term, which may be nothing, and note a causal part. A finite
+  // score hides a key only beside one that is visible, so a finite causal part is taken out only
+  // if it is all of the bias (`alone`), and no other mask can hide the diagonal.
+  Value RestOfConstant(Value term, bool alone, bool& causal) const {
+    const std::optional<Halves> halves = HalvesOf(term);
+    if (!halves || halves->upper_max > kMaskedScore) return term;
+    const bool only_masks = halves->lower_min == 0 && halves->lower_max == 0;
+    if (!std::isinf(halves->upper_max) && !(alone && only_masks)) return term;
+    causal = true;
+    return only_masks ? Value() : term;
+  }
+
+  Value RestOf(Value term, bool alone, bool& causal) const {
+    if (IsScalar(term, 0)) return {};
+    const std::optional<Site> where = ProducerOf(term, "Where");
+    const bool visible = where && IsScalar(where->inputs[1], 0);
+    const Value fill = where ? where->inputs[visible ? 2 : 1] : Value();
+    if (!where || !IsScalar(where->inputs[visible ? 1 : 2], 0) ||
+        ScalarOf(fill).value_or(0) > kMaskedScore) {
+      return RestOfConstant(term, alone, causal);
+    }
+    std::vector<Condition> conditions;
+    ListConditions({where->inputs[0], visible}, kMaxDepth, conditions);
+    std::vector<Pattern> patterns;
+    patterns.reserve(conditions.size());
+    for (const Condition& condition : conditions) patterns.push_back(PatternOf(condition));
+    const bool takes_causal = std::isinf(*ScalarOf(fill)) ||
+                              (alone && std::ranges::count(patterns, Pattern::kOther) == 0);
+    std::vector<Condition> kept;
+    for (size_t i = 0; i < conditions.size(); ++i) {
+      if (patterns[i] == Pattern::kCausal && takes_causal) {
+        causal = true;
+      } else if (patterns[i] != Pattern::kAllVisible) {
+        kept.push_back(conditions[i]);
+      }
+    }
+    if (kept.size() == conditions.size()) return term;
+    Value seen;
+    for (const Condition& condition : kept) {
+      const Value part = condition.visible ? condition.value : Unary("Not", condition.value);
+      seen = seen ? Binary("And", seen, part) : part;
+    }
+    return seen ? Where(seen, ScalarLike(fill, 0), fill) : Value();
+  }
+
+ private:
+  int64_t queries_;
+  int64_t keys_;
+};
+
+}  // namespace
+
+std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t queries,
+                                          int64_t keys) {
+  if (!mask.bias) return std::nullopt;
+  std::vector<Value> terms;
+  ListTerms(mask.bias, kMaxDepth, terms);
+  const MaskReader reader(queries, keys);
+  AttentionMask simpler{mask.causal, Unexpanded(mask.bias)};
+  bool terms_changed = false;
+  for (Value& term : terms) {
+    const Value rest = reader.RestOf(term, terms.size() == 1, simpler.causal);
+    terms_changed |= rest.id() != term.id();
+    term = rest;
+  }
+  if (terms_changed) {
+    simpler.bias = {};
+    for (const Value& term : terms) {
+      if (term) simpler.bias = simpler.bias ? simpler.bias + term : term;
+    }
+  }
+  if (simpler.causal == mask.causal && simpler.bias.id() == mask.bias.id()) return std::nullopt;
+  return simpler;
+}
+
+bool NeverHidesAll(Value condition, bool visible) {
+  if (condition.rank() < 2) return false;
+  const int64_t keys = condition.dim(-1);
+  const MaskReader reader(condition.dim(-2), keys);
+  if (reader.OfComparison({Bare(condition), visible}) == Pattern::kCausal) return true;
+  const std::optional<Array> array = EvaluateConstant(condition, kMaxInspectedElements);
+  if (!array) return false;
+  const std::span<uint8_t> values = array->values<uint8_t>();
+  for (int64_t row = 0; row < array->size(); row += keys) {
+    if (std::ranges::count(values.subspan(row, keys), visible) == 0) return false;
+  }
+  return true;
+}
+
+}  // namespace partita::frontend

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "ops_info/builder.h"
+
+namespace partita::frontend {
+
+// A score that is lowered this far has a probability of exactly 0 beside one that is not. Models
+// write -inf, the lowest float, -1e9 or -1e4.
+inline constexpr double kMaskedScore = -1e4;
+
+struct AttentionMask {
+  bool causal = false;
+  Value bias;  // May be empty. Its last two dimensions broadcast to [queries, keys].
+};
+
+// An equivalent mask with less in its bias, if there is one. A large causal mask is recognised
+// from the positions that it compares, without being built.
+std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t queries, int64_t keys);
+
+// Whether every query sees some key, for a constant `condition` that is `visible` at such keys.
+bool NeverHidesAll(Value condition, bool visible);
+
+}  // namespace partita::frontend

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <vector>
+
+#include "frontend/passes/rewriter.h"
+
+namespace partita::frontend {
+
+// The rules that always pay, whoever else reads a value, so they can run while a graph is built.
+std::vector<Rule> SimplifyingRules();
+
+// Folds constants, puts attention, norms, activations and rotary embeddings together from their
+// parts, and removes needless data movement. Inputs and parameters stay as they are.
+Graph Optimize(Graph graph, bool fuse_attention = true);
+
+}  // namespace partita::frontend

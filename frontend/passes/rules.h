@@ -1,0 +1,49 @@
+#pragma once
+
+// The rewrite rules, by the file that defines them. optimize.cc puts them in order.
+
+#include "frontend/passes/rewriter.h"
+
+namespace partita::frontend {
+
+// broadcasts.cc: work is done once, on what an Expand reads, and its result is expanded instead.
+Replacement SinkExpands(Rewriter& rewriter, const Site& site);
+
+// constants.cc. The first leaves a result much larger than its operands as a formula, where
+// recognition can read it.
+Replacement FoldSmallConstants(Rewriter& rewriter, const Site& site);
+Replacement FoldLargeConstants(Rewriter& rewriter, const Site& site);
+
+// identities.cc: x * 1, x and true, and the like.
+Replacement DropIdentities(Rewriter& rewriter, const Site& site);
+
+// rearrangements.cc: a run of Reshapes and Transposes becomes its shortest equivalent.
+Replacement ShortenRearrangements(Rewriter& rewriter, const Site& site);
+
+// transposes.cc
+Replacement FoldTransposesIntoMatMul(Rewriter& rewriter, const Site& site);
+// Moves Transposes across other operators to where they cancel.
+Replacement MoveTransposes(Rewriter& rewriter, const Site& site);
+
+// slices.cc: a Gather of evenly spaced constants is a Slice, and a Slice of a Concat is a part.
+Replacement SimplifySelections(Rewriter& rewriter, const Site& site);
+// Slices that share out an axis between them become one Split.
+Graph MergeSlices(Graph graph);
+
+// activations.cc: GELU and SiLU.
+Replacement RecognizeActivations(Rewriter& rewriter, const Site& site);
+
+// norms.cc: LayerNorm and RMSNorm.
+Replacement RecognizeNorms(Rewriter& rewriter, const Site& site);
+
+// rotary.cc
+Replacement RecognizeRotary(Rewriter& rewriter, const Site& site);
+
+// attention.cc: the two products and what lies between them become Attention with a bias.
+Replacement RecognizeAttention(Rewriter& rewriter, const Site& site);
+
+// attention_operands.cc: takes scales, repeated heads and causal masks into Attention's settings.
+Replacement SimplifyAttention(Rewriter& rewriter, const Site& site);
+Replacement UnfuseAttention(Rewriter& rewriter, const Site& site);
+
+}  // namespace partita::frontend
