@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <string>
-#include <type_traits>
 
 #include "ops_info/ops/scalar_functions.h"
 #include "runtime/cpu/kernels.h"
@@ -94,11 +93,7 @@ template <typename T>
 Combine<T> CombineOf(const std::string& reduction) {
   if (reduction == "max") return scalar::Max<T>;
   if (reduction == "min") return scalar::Min<T>;
-  if constexpr (std::is_same_v<T, uint8_t>) {
-    return reduction == "add" ? scalar::Max<T> : scalar::Min<T>;  // Or and And.
-  } else {
-    return reduction == "add" ? scalar::Add<T> : scalar::Mul<T>;
-  }
+  return reduction == "add" ? scalar::Add<T> : scalar::Mul<T>;
 }
 
 }  // namespace
@@ -127,7 +122,6 @@ std::unique_ptr<Kernel> PrepareScatterElements(const Call& call, const Context& 
     case DType::kFloat32: return PrepareScatter(CombineOf<float>(reduction), call, context);
     case DType::kFloat64: return PrepareScatter(CombineOf<double>(reduction), call, context);
     case DType::kInt64: return PrepareScatter(CombineOf<int64_t>(reduction), call, context);
-    case DType::kBool: return PrepareScatter(CombineOf<uint8_t>(reduction), call, context);
     default:
       if (!IsHalf(dtype)) RefuseTypes(call);
       return PrepareWidened(PrepareScatterElements, call, context);

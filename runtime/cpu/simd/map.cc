@@ -25,7 +25,7 @@ Vec LaneByLane(V... operands) {
 }
 
 HWY_INLINE Vec Relu(Vec x) { return hn::IfThenZeroElse(hn::Lt(x, Splat(0)), x); }
-HWY_INLINE Vec Sigmoid(Vec x) { return Logistic(x); }
+HWY_INLINE Vec Sigmoid(Vec x) { return Logistic(x).value; }
 HWY_INLINE Vec Tanh(Vec x) { return HyperbolicTangent(x); }
 HWY_INLINE Vec Exp(Vec x) { return Exponential(x); }
 HWY_INLINE Vec Log(Vec x) { return Logarithm(x); }
@@ -34,7 +34,7 @@ HWY_INLINE Vec Rsqrt(Vec x) { return Splat(1) / hn::Sqrt(x); }
 HWY_INLINE Vec Reciprocal(Vec x) { return Splat(1) / x; }
 HWY_INLINE Vec Erf(Vec x) { return ErrorFunction(x); }
 HWY_INLINE Vec Gelu(Vec x) { return x * NormalCdf(x, Bell(x)); }
-HWY_INLINE Vec Silu(Vec x) { return x * Logistic(x); }
+HWY_INLINE Vec Silu(Vec x) { return x * Logistic(x).value; }
 HWY_INLINE Vec Sin(Vec x) { return LaneByLane<ScalarOp::kSin>(x); }
 HWY_INLINE Vec Cos(Vec x) { return LaneByLane<ScalarOp::kCos>(x); }
 HWY_INLINE Vec Floor(Vec x) { return hn::Floor(x); }
@@ -52,11 +52,11 @@ HWY_INLINE Vec Softplus(Vec x) {
 }
 
 // (1 + tanh(u)) / 2 is the logistic function of 2u, which loses nothing for negative u.
-HWY_INLINE Vec TanhCdf(Vec x) {
+HWY_INLINE LogisticPoint TanhCdf(Vec x) {
   constexpr double kSlope = 2 * scalar::kSqrt2OverPi;
   return Logistic(x * Polynomial(x * x, kSlope * scalar::kGeluCubic, kSlope));
 }
-HWY_INLINE Vec GeluTanh(Vec x) { return x * TanhCdf(x); }
+HWY_INLINE Vec GeluTanh(Vec x) { return x * TanhCdf(x).value; }
 
 HWY_INLINE Vec Add(Vec a, Vec b) { return a + b; }
 HWY_INLINE Vec Sub(Vec a, Vec b) { return a - b; }
@@ -89,14 +89,14 @@ HWY_INLINE Vec GeluGrad(Vec dy, Vec x) {
 
 HWY_INLINE Vec GeluTanhGrad(Vec dy, Vec x) {
   constexpr double kSlope = 2 * scalar::kSqrt2OverPi;
-  const Vec cdf = TanhCdf(x);
+  const LogisticPoint cdf = TanhCdf(x);
   const Vec slope = Polynomial(x * x, 3 * kSlope * scalar::kGeluCubic, kSlope);
-  return dy * hn::MulAdd(x * cdf * (Splat(1) - cdf), slope, cdf);
+  return dy * hn::MulAdd(x * cdf.slope, slope, cdf.value);
 }
 
 HWY_INLINE Vec SiluGrad(Vec dy, Vec x) {
-  const Vec s = Logistic(x);
-  return dy * s * hn::MulAdd(x, Splat(1) - s, Splat(1));
+  const LogisticPoint gate = Logistic(x);
+  return dy * hn::MulAdd(x, gate.slope, gate.value);
 }
 
 HWY_INLINE Vec Normalize(Vec x, Vec mean, Vec scale, Vec shift) {
@@ -116,7 +116,8 @@ HWY_INLINE Vec RepeatedValue(const Source& source) {
 template <auto kFunction, size_t... kIndex>
 void Apply(const Source* given, Floats out, int64_t size) {
   // A copy, which the stores cannot alias, stays in registers.
-  const Source sources[] = {given[kIndex]...};
+  const Source sources[] = {
+      {{given[kIndex].values.data, given[kIndex].values.dtype}, given[kIndex].repeated}...};
   const Vec repeats[] = {RepeatedValue(sources[kIndex])...};
   for (int64_t i = 0; i < size; i += kLanes) {
     Store(kFunction((sources[kIndex].repeated ? repeats[kIndex]

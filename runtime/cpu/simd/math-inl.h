@@ -64,9 +64,16 @@ HWY_INLINE Vec Logarithm(Vec x) {
   return hn::IfThenElse(ordinary, result, special);
 }
 
-HWY_INLINE Vec Logistic(Vec x) {
-  const Vec small = Exponential(hn::Neg(hn::Abs(x)));
-  return hn::IfThenElse(hn::Lt(x, Splat(0)), small, Splat(1)) / (Splat(1) + small);
+struct LogisticPoint {
+  Vec value;
+  Vec slope;  // value * (1 - value), without the cancellation.
+};
+
+HWY_INLINE LogisticPoint Logistic(Vec x) {
+  const Vec odds = Exponential(hn::Neg(hn::Abs(x)));
+  const Vec larger = Splat(1) / (Splat(1) + odds);
+  const Vec smaller = odds * larger;
+  return {hn::IfThenElse(hn::Lt(x, Splat(0)), smaller, larger), smaller * larger};
 }
 
 HWY_INLINE Vec HyperbolicTangent(Vec x) {

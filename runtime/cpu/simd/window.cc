@@ -39,21 +39,16 @@ HWY_INLINE void ForWindows(const Windows& windows, int64_t planes, const Body& b
   }
 }
 
-template <typename ForTaps>
-HWY_INLINE Vec LargestOf(const ForTaps& for_taps, const float* x, int64_t lane, int64_t planes) {
-  Vec largest = Splat(-kInfinity);
-  for_taps([&](int64_t input)
-               HWY_ATTR { largest = MaxOrNaN(Load({x + input}, lane, planes), largest); });
-  return largest;
-}
-
 HWY_INLINE void AddTo(float* total, Vec value, int64_t lane, int64_t planes) {
   Store(Load({total}, lane, planes) + value, {total}, lane, planes);
 }
 
 HWY_FLATTEN void MaxPool(const Windows& windows, int64_t planes, const float* x, float* y) {
   ForWindows(windows, planes, [&](int64_t output, int64_t lane, const auto& for_taps) HWY_ATTR {
-    Store(LargestOf(for_taps, x, lane, planes), {y + output}, lane, planes);
+    Vec largest = Splat(-kInfinity);
+    for_taps([&](int64_t input)
+                 HWY_ATTR { largest = MaxOrNaN(Load({x + input}, lane, planes), largest); });
+    Store(largest, {y + output}, lane, planes);
   });
 }
 
@@ -68,13 +63,22 @@ HWY_FLATTEN void SumPool(const Windows& windows, int64_t planes, const float* x,
 HWY_FLATTEN void MaxPoolGrad(const Windows& windows, int64_t planes, const float* dy,
                              const float* x, float* dx) {
   ForWindows(windows, planes, [&](int64_t output, int64_t lane, const auto& for_taps) HWY_ATTR {
-    const Vec largest = LargestOf(for_taps, x, lane, planes);
-    Vec unclaimed = Load({dy + output}, lane, planes);
+    // The winner is the first maximum, or the last NaN, by its number within the window.
+    const hn::RebindToUnsigned<Tag> numbers;
+    auto winner = hn::Zero(numbers);
+    uint32_t tap = 0;
+    Vec largest = Splat(-kInfinity);
     for_taps([&](int64_t input) HWY_ATTR {
       const Vec value = Load({x + input}, lane, planes);
-      const auto claims = hn::Or(hn::Eq(value, largest), hn::IsNaN(value));
-      AddTo(dx + input, hn::IfThenElseZero(claims, unclaimed), lane, planes);
-      unclaimed = hn::IfThenZeroElse(claims, unclaimed);
+      const auto wins = hn::Or(hn::Gt(value, largest), hn::IsNaN(value));
+      largest = hn::IfThenElse(wins, value, largest);
+      winner = hn::IfThenElse(hn::RebindMask(numbers, wins), hn::Set(numbers, tap++), winner);
+    });
+    const Vec gradient = Load({dy + output}, lane, planes);
+    tap = 0;
+    for_taps([&](int64_t input) HWY_ATTR {
+      const auto won = hn::RebindMask(kTag, hn::Eq(winner, hn::Set(numbers, tap++)));
+      AddTo(dx + input, hn::IfThenElseZero(won, gradient), lane, planes);
     });
   });
 }

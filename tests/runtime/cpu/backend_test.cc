@@ -1,0 +1,83 @@
+#include "runtime/cpu/backend.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "tests/runtime/kernel_harness.h"
+#include "tests/runtime/large_samples.h"
+#include "tests/support/samples.h"
+
+namespace partita {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+TEST(CpuBackendTest, TheThreadCountChangesNoBitOutsideOneDnn) {
+  const auto one = MakeCpuBackend(1);
+  const auto seven = MakeCpuBackend(7);
+  std::mt19937 random(1);
+  for (const auto& [op, sample] : LargeSamples()) {
+    if (op == "MatMul" || op.starts_with("Conv")) continue;
+    const Trial trial = *DrawTrial(op, sample, DType::kFloat32, /*sharded=*/false, random);
+    EXPECT_TRUE(std::ranges::equal(RunTrial(*one, trial), RunTrial(*seven, trial), SameBits))
+        << Describe(trial.call);
+  }
+}
+
+TEST(CpuBackendTest, AttentionsWorkspaceIsSmallerThanItsQueries) {
+  const TensorType q{DType::kFloat32, {1, 32768, 8, 64}};
+  const TensorType log_sums{DType::kFloat32, {1, 32768, 8}};
+  const Attributes attributes = {{"scale", 0.125}, {"causal", 1}, {"dropout", 0.0}};
+  for (const int threads : {4, 64}) {
+    for (const Call& call :
+         {WholeCall("Attention", {attributes, {q, q, q}, {q, log_sums}}),
+          WholeCall("AttentionGrad", {attributes, {q, q, q, q, log_sums, q}, {q, q, q}})}) {
+      EXPECT_LT(MakeCpuBackend(threads)->Prepare(call)->WorkspaceBytes(),
+                NumElements(q.shape) * sizeof(float));
+    }
+  }
+}
+
+TEST(CpuBackendTest, RefusesWhatItHasNoKernelFor) {
+  const auto backend = MakeCpuBackend(1);
+  const TensorType doubles{DType::kFloat64, {3}};
+  const auto prepare = [&](const char* op) {
+    return [&, op] { backend->Prepare(WholeCall(op, {{{"axis", 0}}, {doubles}, {doubles}})); };
+  };
+  EXPECT_THAT(prepare("Softmax"),
+              ThrowsMessage<InputError>(HasSubstr("no fast kernel for Softmax on float64[3]")));
+  EXPECT_THAT(prepare("Exp"),
+              ThrowsMessage<InputError>(HasSubstr("no fast kernel for Exp on float64[3]")));
+  EXPECT_THAT(prepare("Fourier"), ThrowsMessage<InputError>(HasSubstr("no kernel for Fourier")));
+}
+
+TEST(CpuBackendTest, RefusesAThreadCountOutOfRange) {
+  for (const int threads : {0, -1, 4097}) {
+    EXPECT_THAT([=] { MakeCpuBackend(threads); },
+                ThrowsMessage<InputError>(HasSubstr("from 1 to 4096")));
+  }
+  EXPECT_EQ(MakeCpuBackend(1)->Description(), "CPU, 1 thread");
+  EXPECT_EQ(MakeCpuBackend(4)->Description(), "CPU, 4 threads");
+}
+
+TEST(CpuBackendTest, AllocatedPagesStayUntouched) {
+  constexpr int64_t kBytes = 64 << 20;
+  const auto backend = MakeCpuBackend(1);
+  const DeviceMemory memory = backend->Allocate(kBytes);
+  std::vector<unsigned char> resident(kBytes / getpagesize());
+  ASSERT_EQ(mincore(memory.get(), kBytes, resident.data()), 0);
+  EXPECT_EQ(std::ranges::count_if(resident, [](unsigned char page) { return page & 1; }), 0);
+}
+
+TEST(CpuBackendTest, RunningOutOfMemoryNamesARemedy) {
+  EXPECT_THAT([] { MakeCpuBackend(1)->Allocate(int64_t{1} << 60); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("use a smaller batch")));
+}
+
+}  // namespace
+}  // namespace partita

@@ -1,0 +1,201 @@
+#include "tests/runtime/large_samples.h"
+
+#include <utility>
+
+#include "ops_info/ops/optimizer_math.h"
+
+namespace partita {
+namespace {
+
+using Samples = std::vector<NamedSample>;
+
+Sample::Input Floats(Shape shape, double low = -1, double high = 1) {
+  return {{DType::kFloat32, std::move(shape)}, low, high};
+}
+Sample::Input Doubles(Shape shape) { return {{DType::kFloat64, std::move(shape)}, 0.2, 0.9}; }
+Sample::Input Ints(Shape shape, double low, double high) {
+  return {{DType::kInt64, std::move(shape)}, low, high};
+}
+Sample::Input Bools(Shape shape) { return {{DType::kBool, std::move(shape)}, 0, 1}; }
+Sample::Input Key() { return Ints({3}, 0, 1e12); }
+
+void Add(Samples& samples, std::string op, std::vector<Sample::Input> inputs,
+         Attributes attributes = {}) {
+  samples.push_back({std::move(op), {std::move(inputs), std::move(attributes)}});
+}
+
+void AddElementwise(Samples& s) {
+  Add(s, "Gelu", {Floats({50021}, -6, 6)});
+  Add(s, "Add", {Floats({97, 531}), Floats({531})});
+  Add(s, "Mul", {Floats({5, 1, 1031}), Floats({11, 1})});
+  Add(s, "Pow", {Floats({3, 37}, -2, 2), Floats({}, 3, 3)});
+  Add(s, "Sub", {Ints({23, 1, 3}, -9, 9), Ints({530, 1}, -9, 9)});
+  Add(s, "Add", {Doubles({23, 1100}), Doubles({23, 1})});
+  Add(s, "Less", {Floats({23, 1100}), Floats({23, 1})});
+  Add(s, "Where", {Bools({1100}), Floats({23, 1100}), Floats({})});
+  Add(s, "Cast", {Floats({50021}, -99, 99)}, {{"to", static_cast<int>(DType::kInt64)}});
+  Add(s, "AddInto", {Floats({50021}), Floats({50021})});
+  Add(s, "AddInto", {Doubles({20011}), Floats({20011})});
+  Add(s, "Dropout", {Floats({3, 5, 1099}), Key()}, {{"rate", 0.3}, {"stream", 7}});
+  Add(s, "Dropout", {Floats({4001, 3}), Key()}, {{"rate", 0.5}, {"stream", 1}});
+  for (const int adjoint : {0, 1}) {
+    Add(s, "Rotary", {Floats({2, 41, 3, 76}), Floats({1, 41, 1, 76}), Floats({2, 41, 1, 76})},
+        {{"adjoint", adjoint}});
+  }
+  const Sample::Input flat = Floats({20011}, 0.1, 1);
+  Add(s, "AddSquares", {Doubles({1}), Floats({70001})});
+  Add(s, "SgdUpdate", {flat, flat, flat, Doubles({kSettingCount}), Doubles({kTotalCount})},
+      {{"has_velocity", 1}});
+  Add(s, "AdamWUpdate", {flat, flat, flat, flat, Doubles({kSettingCount}), Doubles({kTotalCount})},
+      {{"decay", 1}});
+}
+
+void AddReductions(Samples& s) {
+  const std::vector<std::pair<Shape, Shape>> cases = {
+      {{70001}, {0}},    {{67, 1031}, {0}},      {{401, 131}, {1}},
+      {{23003, 3}, {0}}, {{37, 2, 911}, {0, 2}}, {{7, 9, 11, 67}, {0, 2}}};
+  for (const auto& [shape, axes] : cases) {
+    Add(s, "ReduceSum", {Floats(shape, -0.5, 1)}, {{"axes", axes}, {"wide", 1}});
+  }
+  Add(s, "ReduceMax", {Floats({2, 33001}, -9, -1)}, {{"axes", Shape{1}}});
+  Add(s, "ReduceMin", {Floats({2003, 35}, 1, 9)}, {{"axes", Shape{0}}});
+  Add(s, "ReduceSum", {Ints({2003, 35}, -1e15, 1e15)}, {{"axes", Shape{0}}});
+  Add(s, "ReduceMax", {Ints({70001}, -1e15, -1)}, {{"axes", Shape{0}}});
+  Add(s, "CumSum", {Floats({2, 53, 131})}, {{"axis", 1}, {"exclusive", 1}, {"reverse", 1}});
+  Add(s, "TopIndices", {Floats({3, 301, 29})}, {{"axis", 1}, {"k", 9}, {"largest", 1}});
+}
+
+void AddNormalizations(Samples& s) {
+  for (const Shape& shape : {Shape{11, 1100}, Shape{3, 101, 37}}) {
+    Add(s, "Softmax", {Floats(shape, -9, 9)}, {{"axis", 1}});
+    Add(s, "SoftmaxGrad", {Floats(shape), Floats(shape, 0, 0.1)}, {{"axis", 1}});
+  }
+  for (const int rms : {0, 1}) {
+    const Sample::Input x = Floats({3, 45, 131}, 1, 3);
+    const Attributes attributes = {{"epsilon", 1e-5}, {"rms", rms}};
+    Add(s, "LayerNorm", {x, Floats({131}), Floats({131})}, attributes);
+    Add(s, "LayerNormGrad", {Floats(x.type.shape), x, Floats({131})}, attributes);
+  }
+  for (const Shape& shape : {Shape{7, 5, 31, 33}, Shape{1901, 37}}) {
+    const Sample::Input x = Floats(shape, -0.5, 1);
+    const Sample::Input channels = Floats({shape[1]}, 0.5, 1);
+    Add(s, "SquaredDeviation", {x, channels});
+    Add(s, "BatchNormSums", {x, x, channels});
+    Add(s, "BatchNorm", {x, channels, channels, channels, channels}, {{"epsilon", 1e-5}});
+    Add(s, "BatchNormGrad", {x, x, channels, channels, channels, channels});
+  }
+  const Sample::Input logits = Floats({7, 2053}, -5, 5);
+  const Sample::Input labels = Ints({7}, 0, 2052);
+  const Attributes smoothed = {{"smoothing", 0.1}, {"classes", 2053}};
+  Add(s, "CrossEntropySums", {logits, labels, Floats({7}, 5, 6)}, smoothed);
+  Add(s, "CrossEntropyGrad", {logits, labels, Floats({7}, 5, 6), Floats({7}), Floats({7})},
+      smoothed);
+}
+
+void AddIndexing(Samples& s) {
+  Add(s, "Gather", {Floats({19, 1100}), Ints({2, 17}, -21, 21)}, {{"axis", 0}});
+  Add(s, "Gather", {Floats({131, 17}), Ints({41}, -17, 16)}, {{"axis", 1}});
+  Add(s, "GatherGrad", {Floats({2, 17, 1100}), Ints({2, 17}, -21, 21)},
+      {{"axis", 0}, {"extent", 19}});
+  Add(s, "GatherGrad", {Floats({131, 41}), Ints({41}, -17, 16)}, {{"axis", 1}, {"extent", 17}});
+  const Sample::Input data = Floats({3, 5, 21, 31});
+  const Sample::Input indices = Ints({2, 9, 19, 29}, -6, 6);
+  Add(s, "GatherElements", {data, indices}, {{"axis", 1}});
+  for (const std::string reduction : {"none", "max"}) {
+    Add(s, "ScatterElements", {data, indices, Floats(indices.type.shape)},
+        {{"axis", 1}, {"reduction", reduction}});
+  }
+  Add(s, "Transpose", {Floats({3, 131, 97})}, {{"perm", Shape{2, 0, 1}}});
+  Add(s, "Transpose", {Floats({5, 37, 7, 33})}, {{"perm", Shape{0, 2, 1, 3}}});
+}
+
+void AddProducts(Samples& s) {
+  const auto product = [&](const std::string& equation, Shape a, Shape b) {
+    Add(s, "MatMul", {Floats(std::move(a)), Floats(std::move(b))}, {{"equation", equation}});
+  };
+  product("bmk,kn->bmn", {2, 67, 131}, {131, 97});
+  product("mk,nk->mn", {131, 97}, {101, 97});
+  product("bkm,bkn->nm", {3, 67, 97}, {3, 67, 71});
+  product("bhmk,bhnk->bhmn", {2, 3, 53, 67}, {2, 3, 59, 67});
+  product("bmhk,bnhk->bhmn", {2, 53, 3, 19}, {2, 59, 3, 19});
+  product("mk,bkn->bmn", {37, 41}, {5, 41, 43});
+  product("bk,bk->b", {301, 67}, {301, 67});
+}
+
+Attributes WindowAttributes(int64_t kernel, int64_t stride) {
+  return {{"kernel", Shape{kernel, kernel}},
+          {"strides", Shape{stride, stride}},
+          {"dilations", Shape{1, 1}},
+          {"pads_before", Shape{kernel / 2, kernel / 2}},
+          {"pads_after", Shape{kernel / 2, kernel / 2}}};
+}
+
+void AddWindows(Samples& s) {
+  struct Case {
+    int64_t inputs, outputs, groups, kernel, stride;
+  };
+  for (const auto [inputs, outputs, groups, kernel, stride] : {Case{19, 35, 1, 3, 1},
+                                                               {3, 33, 1, 7, 2},
+                                                               {32, 48, 1, 1, 2},
+                                                               {35, 35, 35, 3, 1},
+                                                               {32, 32, 2, 3, 2}}) {
+    const Sample::Input x = Floats({3, inputs, 11, 13});
+    const Sample::Input w = Floats({outputs, inputs / groups, kernel, kernel});
+    const Sample::Input y = Floats({3, outputs, 10 / stride + 1, 12 / stride + 1});
+    Attributes attributes = WindowAttributes(kernel, stride);
+    attributes.Set("groups", groups);
+    attributes.Set("spatial", Shape{11, 13});
+    Add(s, "Conv", {x, w}, attributes);
+    Add(s, "ConvGradInput", {y, w}, attributes);
+    Add(s, "ConvGradWeight", {y, x}, attributes);
+  }
+  const Sample::Input x = Floats({3, 13, 17, 19});
+  const Sample::Input y = Floats({3, 13, 9, 10});
+  Attributes attributes = WindowAttributes(3, 2);
+  attributes.Set("spatial", Shape{17, 19});
+  Add(s, "MaxPool", {x}, attributes);
+  Add(s, "MaxPoolGrad", {y, x}, attributes);
+  Add(s, "SumPool", {x}, attributes);
+  Add(s, "SumPoolGrad", {y}, attributes);
+}
+
+void AddAttention(Samples& s) {
+  struct Case {
+    Shape q, v, bias;
+    bool causal = false;
+    double dropout = 0;
+  };
+  const std::vector<Case> cases = {{{1, 291, 2, 5}, {1, 291, 1, 3}, {}, true},
+                                   {{2, 37, 2, 64}, {2, 141, 2, 80}},
+                                   {{2, 70, 3, 19}, {2, 133, 3, 19}, {2, 1, 1, 133}, false, 0.2},
+                                   {{2, 261, 1, 4}, {2, 139, 1, 4}, {1, 1, 261, 139}, true, 0.1},
+                                   {{1, 259, 2, 3}, {1, 131, 2, 3}, {1, 2, 259, 1}}};
+  for (const auto& [q, v, bias, causal, dropout] : cases) {
+    std::vector inputs = {Floats(q), Floats({v[0], v[1], v[2], q[3]}), Floats(v)};
+    if (!bias.empty()) inputs.push_back(Floats(bias));
+    if (dropout > 0) inputs.push_back(Key());
+    Attributes attributes = {{"scale", 0.3},
+                             {"causal", causal},
+                             {"has_bias", !bias.empty()},
+                             {"dropout", dropout},
+                             {"stream", 5}};
+    Add(s, "Attention", inputs, attributes);
+    const Sample::Input out = Floats({q[0], q[1], q[2], v[3]});
+    inputs.insert(inputs.begin() + 3, {out, Floats({q[0], q[1], q[2]}, 4, 5), out});
+    attributes.Set("bias_gradient", !bias.empty());
+    Add(s, "AttentionGrad", inputs, attributes);
+  }
+}
+
+}  // namespace
+
+std::vector<NamedSample> LargeSamples() {
+  Samples samples;
+  for (const auto add : {AddElementwise, AddReductions, AddNormalizations, AddIndexing, AddProducts,
+                         AddWindows, AddAttention}) {
+    add(samples);
+  }
+  return samples;
+}
+
+}  // namespace partita
