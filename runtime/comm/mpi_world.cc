@@ -54,12 +54,23 @@ class MpiTransfer final : public Transfer {
   int& unfinished_;
 };
 
+// On one node, looking for networks only slows the start, and prints warnings where there are
+// none. Settings that the user gave to mpirun stand.
+void PreferSharedMemoryOnOneNode() {
+  const char* size = std::getenv("OMPI_COMM_WORLD_SIZE");
+  const char* local_size = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  if (size == nullptr || local_size == nullptr || std::string_view(size) != local_size) return;
+  setenv("OMPI_MCA_pml", "ob1", /*replace=*/0);
+  setenv("OMPI_MCA_btl", "self,sm", /*replace=*/0);
+}
+
 class MpiTransport final : public Transport {
  public:
   MpiTransport() {
     int started = 0;
     Check(MPI_Initialized(&started), "MPI_Initialized");
     PARTITA_CHECK(started == 0);
+    PreferSharedMemoryOnOneNode();
     int threading = 0;
     Check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading), "MPI_Init_thread");
     PARTITA_CHECK(threading >= MPI_THREAD_SERIALIZED);

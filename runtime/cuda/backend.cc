@@ -1,0 +1,142 @@
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "graph/error.h"
+#include "runtime/cuda/device.h"
+#include "runtime/cuda/entry.h"
+#include "runtime/cuda/geometry.h"
+#include "runtime/cuda/kernel_table.h"
+#include "runtime/cuda/kernels/movement.h"
+#include "runtime/cuda/kernels/status.h"
+#include "runtime/cuda/nccl_communicator.h"
+#include "runtime/cuda/staged_communicator.h"
+
+namespace partita::cuda {
+namespace {
+
+class CudaKernel final : public Kernel {
+ public:
+  CudaKernel(const Device& device, Prepared prepared, const OpTypes& types = {})
+      : device_(device), prepared_(std::move(prepared)) {
+    PARTITA_CHECK(types.inputs.size() <= Operands::kMostInputs);
+    PARTITA_CHECK(types.outputs.size() <= Operands::kMostOutputs);
+    for (size_t i = 0; i < types.inputs.size(); ++i) typed_.in[i].dtype = types.inputs[i].dtype;
+    for (size_t i = 0; i < types.outputs.size(); ++i) typed_.out[i].dtype = types.outputs[i].dtype;
+  }
+
+  int64_t WorkspaceBytes() const override { return prepared_.workspace_bytes; }
+
+  void Run(std::span<const void* const> inputs, std::span<void* const> outputs,
+           void* workspace) override {
+    Operands operands = typed_;
+    operands.stream = device_.Use();
+    operands.workspace = workspace;
+    for (size_t i = 0; i < inputs.size(); ++i) operands.in[i].data = inputs[i];
+    for (size_t i = 0; i < outputs.size(); ++i) operands.out[i].data = outputs[i];
+    prepared_.run(operands);
+  }
+
+ private:
+  const Device& device_;
+  Prepared prepared_;
+  Operands typed_;
+};
+
+struct MemoryUse {
+  int64_t free = 0;
+  int64_t used = 0;
+};
+
+MemoryUse MemoryOf(const Device& device) {
+  device.Use();
+  size_t free = 0;
+  size_t total = 0;
+  Check(cudaMemGetInfo(&free, &total), "measuring memory");
+  return {static_cast<int64_t>(free), static_cast<int64_t>(total - free)};
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int ordinal, bool too_few_gpus) : device_(ordinal), too_few_gpus_(too_few_gpus) {}
+
+  std::string Description() const override {
+    cudaDeviceProp properties = {};
+    Check(cudaGetDeviceProperties(&properties, device_.ordinal()), "naming the GPU");
+    return fmt::format("GPU {}, {}{}", device_.ordinal(), properties.name,
+                       too_few_gpus_ ? ", with traffic through host memory" : "");
+  }
+
+  DeviceMemory Allocate(int64_t bytes) override {
+    const std::string doing = fmt::format("allocating {} bytes on GPU {}, which has {} free", bytes,
+                                          device_.ordinal(), MemoryOf(device_).free);
+    void* data = nullptr;
+    Check(cudaMalloc(&data, std::max<int64_t>(bytes, 1)), doing.c_str());
+    allocated_ += bytes;
+    DeviceMemory memory(static_cast<std::byte*>(data), [this, bytes](std::byte* block) {
+      cudaFree(block);
+      allocated_ -= bytes;
+    });
+    PeakBytes();
+    return memory;
+  }
+
+  // The driver counts for the whole GPU, so ranks that share one count their own allocations.
+  int64_t PeakBytes() override {
+    peak_ = std::max(peak_, too_few_gpus_ ? allocated_ : MemoryOf(device_).used);
+    return peak_;
+  }
+
+  std::unique_ptr<Kernel> Prepare(const Call& call) override {
+    return std::make_unique<CudaKernel>(device_, PrepareCall(device_, call), call);
+  }
+
+  std::unique_ptr<Kernel> PrepareCopy(const StridedCopy& copy, DType dtype) override {
+    const auto run = [plan = PlanCopy(copy, dtype)](const Operands& operands) {
+      LaunchCopy(operands.stream, plan, operands.in[0].data, operands.out[0].data);
+    };
+    return std::make_unique<CudaKernel>(device_, Prepared{run});
+  }
+
+  std::unique_ptr<Kernel> PrepareFill(double value, DType dtype, int64_t count) override {
+    const auto run = [=](const Operands& operands) {
+      LaunchFill(operands.stream, value, {operands.out[0].data, dtype}, count);
+    };
+    return std::make_unique<CudaKernel>(device_, Prepared{run});
+  }
+
+  void Upload(const void* host, void* device, int64_t bytes) override {
+    device_.Copy(host, device, bytes);
+  }
+
+  void Download(const void* device, void* host, int64_t bytes) override {
+    device_.Copy(device, host, bytes);
+  }
+
+  void Synchronize() override { device_.Drain(device_.Use()); }
+
+  std::unique_ptr<Communicator> Connect(std::unique_ptr<Communicator> group) override {
+    int64_t any_shares = too_few_gpus_ ? 1 : 0;
+    group->AllReduce(&any_shares, 1, DType::kInt64, Reduction::kMax)->Wait();
+    if (any_shares != 0) return MakeStagedCommunicator(device_, std::move(group));
+    return MakeNcclCommunicator(device_, *group);
+  }
+
+ private:
+  Device device_;
+  bool too_few_gpus_;  // For the ranks of this node.
+  int64_t allocated_ = 0;
+  int64_t peak_ = 0;
+};
+
+}  // namespace
+}  // namespace partita::cuda
+
+partita::Backend* PartitaMakeCudaBackend(int local_rank, int local_size) {
+  int devices = 0;
+  partita::cuda::Check(cudaGetDeviceCount(&devices), "looking for GPUs");
+  PARTITA_CHECK(devices > 0);
+  return new partita::cuda::CudaBackend(local_rank % devices, local_size > devices);
+}
+
+bool PartitaCudaHasKernel(const char* op) { return partita::cuda::HasKernel(op); }

@@ -1,0 +1,118 @@
+#include "runtime/cuda/device.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <chrono>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+
+#include "runtime/comm/traffic_limits.h"
+#include "runtime/cuda/kernels/status.h"
+
+namespace partita::cuda {
+
+Stream MakeStream(bool urgent) {
+  int least = 0;
+  int greatest = 0;
+  Check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "asking for stream priorities");
+  cudaStream_t stream = nullptr;
+  Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? greatest : least),
+        "making a stream");
+  return Stream(stream);
+}
+
+Event RecordEvent(cudaStream_t stream) {
+  cudaEvent_t handle = nullptr;
+  Check(cudaEventCreateWithFlags(&handle, cudaEventDisableTiming), "making an event");
+  Event event(handle);
+  Check(cudaEventRecord(handle, stream), "recording an event");
+  return event;
+}
+
+void Check(cublasStatus_t status, const char* doing) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  if (status == CUBLAS_STATUS_ALLOC_FAILED) Check(cudaErrorMemoryAllocation, doing);
+  throw std::runtime_error(
+      fmt::format("cuBLASLt failed while {}: {}; set CUBLASLT_LOG_LEVEL=1 for details", doing,
+                  cublasLtGetStatusString(status)));
+}
+
+void Check(cudnnStatus_t status, const char* doing) {
+  if (status == CUDNN_STATUS_SUCCESS) return;
+  if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) {
+    Check(cudaErrorMemoryAllocation, doing);
+  }
+  std::array<char, 512> detail{};
+  cudnnGetLastErrorString(detail.data(), detail.size());
+  throw std::runtime_error(fmt::format("cuDNN failed while {}: {} {}", doing,
+                                       cudnnGetErrorString(status), detail.data()));
+}
+
+Device::Device(int ordinal) : ordinal_(ordinal) {
+  Use();
+  stream_ = MakeStream(/*urgent=*/false);
+}
+
+cudaStream_t Device::Use() const {
+  Check(cudaSetDevice(ordinal_), "selecting the GPU");
+  return stream_.get();
+}
+
+cublasLtHandle_t Device::Blas() {
+  Use();
+  if (!blas_) {
+    cublasLtHandle_t handle = nullptr;
+    Check(cublasLtCreate(&handle), "starting");
+    blas_.reset(handle);
+  }
+  return blas_.get();
+}
+
+cudnnHandle_t Device::Dnn() {
+  cudaStream_t stream = Use();
+  if (!dnn_) {
+    cudnnHandle_t handle = nullptr;
+    Check(cudnnCreate(&handle), "starting");
+    dnn_.reset(handle);
+    Check(cudnnSetStream(handle, stream), "choosing its stream");
+  }
+  return dnn_.get();
+}
+
+void Device::Copy(const void* source, void* target, int64_t bytes) const {
+  if (bytes == 0) return;
+  cudaStream_t stream = Use();
+  // A copy of pageable memory may block inside the driver, where nothing is watched.
+  Drain(stream);
+  Check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "copying");
+  Check(cudaStreamSynchronize(stream), "copying");
+}
+
+void Device::Drain(cudaStream_t stream) const {
+  Use();
+  if (watches_.empty()) return Check(cudaStreamSynchronize(stream), "running kernels");
+  constexpr auto kTimeout = TrafficLimits().timeout;
+  const auto start = std::chrono::steady_clock::now();
+  while (true) {
+    const cudaError_t status = cudaStreamQuery(stream);
+    if (status != cudaErrorNotReady) Check(status, "running kernels");
+    for (const auto& [owner, watch] : watches_) watch();
+    if (status == cudaSuccess) return;
+    if (std::chrono::steady_clock::now() - start > kTimeout) {
+      throw std::runtime_error(fmt::format(
+          "GPU {} waited {:g} seconds for NCCL: look for a rank that has stopped or a broken link",
+          ordinal_, kTimeout.count()));
+    }
+    std::this_thread::yield();
+  }
+}
+
+void Device::AddWatch(const void* owner, std::function<void()> watch) {
+  watches_[owner] = std::move(watch);
+}
+
+void Device::RemoveWatch(const void* owner) { watches_.erase(owner); }
+
+}  // namespace partita::cuda

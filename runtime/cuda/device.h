@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda_runtime_api.h>
+#include <cudnn_graph.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+
+#include "runtime/cuda/owned.h"
+
+namespace partita::cuda {
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
+// Both are for the calling thread's current GPU. An urgent stream's kernels start first.
+Stream MakeStream(bool urgent);
+// What `stream` holds now.
+Event RecordEvent(cudaStream_t stream);
+
+// Throw std::runtime_error unless `status` is success.
+void Check(cublasStatus_t status, const char* doing);
+void Check(cudnnStatus_t status, const char* doing);
+
+// One GPU: the stream on which kernels run, and the libraries' handles.
+class Device {
+ public:
+  explicit Device(int ordinal);
+
+  int ordinal() const { return ordinal_; }
+
+  // Makes this the calling thread's current GPU, and returns the kernels' stream.
+  cudaStream_t Use() const;
+
+  // Made on first use, as each takes time and memory.
+  cublasLtHandle_t Blas();
+  cudnnHandle_t Dnn();
+
+  // Between any two of host and device memory. Returns when the copy is done.
+  void Copy(const void* source, void* target, int64_t bytes) const;
+
+  // Returns once `stream` is empty. Meanwhile it calls the watches, which throw if traffic has
+  // failed, as a stream that waits for such traffic never empties.
+  void Drain(cudaStream_t stream) const;
+  void AddWatch(const void* owner, std::function<void()> watch);
+  void RemoveWatch(const void* owner);
+
+ private:
+  int ordinal_;
+  Stream stream_;
+  Owned<cublasLtHandle_t, cublasLtDestroy> blas_;
+  Owned<cudnnHandle_t, cudnnDestroy> dnn_;
+  std::map<const void*, std::function<void()>> watches_;
+};
+
+}  // namespace partita::cuda

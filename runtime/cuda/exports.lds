@@ -1,0 +1,5 @@
+/* Everything but entry.h stays inside the library. */
+{
+  global: Partita*;
+  local: *;
+};

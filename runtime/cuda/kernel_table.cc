@@ -1,0 +1,321 @@
+#include "runtime/cuda/kernel_table.h"
+
+#include <algorithm>
+#include <map>
+
+#include "graph/error.h"
+#include "ops_info/ops/scalar_functions.h"
+#include "runtime/cuda/convolution.h"
+#include "runtime/cuda/geometry.h"
+#include "runtime/cuda/kernels/attention.h"
+#include "runtime/cuda/kernels/elementwise.h"
+#include "runtime/cuda/kernels/indexing.h"
+#include "runtime/cuda/kernels/normalization.h"
+#include "runtime/cuda/kernels/optimizer.h"
+#include "runtime/cuda/kernels/pooling.h"
+#include "runtime/cuda/kernels/reduction.h"
+#include "runtime/cuda/kernels/softmax.h"
+#include "runtime/cuda/matmul.h"
+
+namespace partita::cuda {
+namespace {
+
+// Fixes a launcher's arguments, all but the operands.
+template <typename Launcher, typename... Args>
+auto Bind(Launcher* launch, Args... args) {
+  return [=](const Operands& operands) { launch(operands, args...); };
+}
+
+int64_t CountOf(const Call& call) { return NumElements(call.outputs[0].shape); }
+
+AxisView AxisOf(const Call& call) {
+  return ViewAlong(call.inputs[0].shape, call.attributes.Int("axis"));
+}
+
+AxisView ChannelsOf(const Call& call) { return ViewAlong(call.inputs[0].shape, 1); }
+
+Broadcast BroadcastOf(const Call& call) {
+  const Shape& shape = call.outputs[0].shape;
+  Broadcast broadcast = {.count = NumElements(shape)};
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    broadcast.inputs[i] = MakeIndexer(shape, BroadcastStrides(call.inputs[i].shape, shape));
+  }
+  return broadcast;
+}
+
+Prepared Elementwise(Device&, const Call& call) {
+  return {Bind(LaunchScalarOp, BroadcastOf(call), *ScalarOpNamed(call.op))};
+}
+
+Prepared AddInto(Device&, const Call& call) {
+  return {Bind(LaunchScalarOp, BroadcastOf(call), ScalarOp::kAdd)};
+}
+
+Prepared Where(Device&, const Call& call) { return {Bind(LaunchWhere, BroadcastOf(call))}; }
+
+Prepared Cast(Device&, const Call& call) { return {Bind(LaunchCast, CountOf(call))}; }
+
+Prepared Dropout(Device&, const Call& call) {
+  const DropoutMask mask =
+      MaskOf(call.input_shards[0], call.attributes.Float("rate"), call.attributes.Int("stream"));
+  return {Bind(LaunchDropout, CountOf(call), mask)};
+}
+
+Prepared Rotary(Device&, const Call& call) {
+  return {Bind(LaunchRotary, BroadcastOf(call), call.inputs[0].shape.back(),
+               call.attributes.Flag("adjoint"))};
+}
+
+template <Reduction kReduction>
+Prepared Reduce(Device&, const Call& call) {
+  const AxesReduction axes = ReductionOver(call.inputs[0].shape, call.attributes.Ints("axes"));
+  return {Bind(LaunchReduce, axes, kReduction), axes.grid.WorkspaceBytes()};
+}
+
+Prepared CumSum(Device&, const Call& call) {
+  return {Bind(LaunchCumSum, AxisOf(call), call.attributes.Flag("exclusive"),
+               call.attributes.Flag("reverse"))};
+}
+
+Prepared TopIndices(Device&, const Call& call) {
+  const int64_t k = call.outputs[0].shape[call.attributes.Int("axis")];
+  return {Bind(LaunchTopIndices, AxisOf(call), k, call.attributes.Flag("largest"))};
+}
+
+GatherShape GatherShapeOf(const Call& call, const Shard& data) {
+  const int64_t axis = call.attributes.Int("axis");
+  return {ViewAlong(data.LocalShape(), axis), data.Begin(axis), data.GlobalShape()[axis],
+          NumElements(call.inputs[1].shape)};
+}
+
+Prepared Gather(Device&, const Call& call) {
+  return {Bind(LaunchGather, GatherShapeOf(call, call.input_shards[0]))};
+}
+
+Prepared GatherGrad(Device&, const Call& call) {
+  const GatherShape shape = GatherShapeOf(call, call.output_shards[0]);
+  return {Bind(LaunchGatherGrad, shape), ScatterWorkspaceBytes(shape.indices)};
+}
+
+ElementsShape ElementsShapeOf(const Call& call) {
+  Shape strides = RowMajorStrides(call.inputs[0].shape);
+  strides[call.attributes.Int("axis")] = 0;
+  const Shape& indices = call.inputs[1].shape;
+  return {AxisOf(call), NumElements(indices), MakeIndexer(indices, strides)};
+}
+
+Prepared GatherElements(Device&, const Call& call) {
+  return {Bind(LaunchGatherElements, ElementsShapeOf(call))};
+}
+
+Prepared ScatterElements(Device&, const Call& call) {
+  const std::map<std::string_view, ScatterMode> modes = {
+      {"none", ScatterMode::kReplace}, {"add", ScatterMode::kAdd}, {"mul", ScatterMode::kMul},
+      {"max", ScatterMode::kMax},      {"min", ScatterMode::kMin},
+  };
+  const ElementsShape shape = ElementsShapeOf(call);
+  return {Bind(LaunchScatterElements, shape, modes.at(call.attributes.String("reduction"))),
+          ScatterWorkspaceBytes(shape.indices)};
+}
+
+template <auto kLaunch>
+Prepared Softmax(Device&, const Call& call) {
+  return {Bind(kLaunch, AxisOf(call))};
+}
+
+template <auto kLaunch>
+Prepared CrossEntropy(Device&, const Call& call) {
+  const Shape& logits = call.inputs[0].shape;
+  const double smoothing = call.attributes.Float("smoothing");
+  const CrossEntropyShape shape = {
+      .rows = NumElements(logits) / logits.back(),
+      .classes = logits.back(),
+      .first_class = call.input_shards[0].Begin(logits.size() - 1),
+      .label_weight = static_cast<float>(1 - smoothing),
+      .base_weight = static_cast<float>(smoothing / call.attributes.Int("classes"))};
+  return {Bind(kLaunch, shape)};
+}
+
+LayerNormShape LayerNormShapeOf(const Call& call) {
+  const int64_t width = call.inputs[0].shape.back();
+  return {CountOf(call) / width, width, static_cast<float>(call.attributes.Float("epsilon")),
+          call.attributes.Flag("rms")};
+}
+
+Prepared LayerNorm(Device&, const Call& call) {
+  return {Bind(LaunchLayerNorm, LayerNormShapeOf(call))};
+}
+
+Prepared LayerNormGrad(Device&, const Call& call) {
+  const LayerNormShape shape = LayerNormShapeOf(call);
+  return {Bind(LaunchLayerNormGrad, shape), shape.GradWorkspaceBytes()};
+}
+
+template <auto kLaunch>
+Prepared ChannelSum(Device&, const Call& call) {
+  return {Bind(kLaunch, ChannelsOf(call)), ChannelSums(ChannelsOf(call)).WorkspaceBytes()};
+}
+
+Prepared BatchNorm(Device&, const Call& call) {
+  return {Bind(LaunchBatchNorm, ChannelsOf(call), call.attributes.Float("epsilon"))};
+}
+
+Prepared BatchNormGrad(Device&, const Call& call) {
+  return {Bind(LaunchBatchNormGrad, ChannelsOf(call))};
+}
+
+PoolShape PoolShapeOf(const Attributes& attributes, const Shape& x, const Shape& y) {
+  PoolShape shape = {.planes = x[0] * x[1]};
+  const size_t spatial = x.size() - 2;
+  for (size_t d = 0; d < spatial; ++d) {
+    shape.dims[3 - spatial + d] = {.input = x[2 + d],
+                                   .output = y[2 + d],
+                                   .kernel = attributes.Ints("kernel")[d],
+                                   .stride = attributes.Ints("strides")[d],
+                                   .dilation = attributes.Ints("dilations")[d],
+                                   .pad = attributes.Ints("pads_before")[d]};
+  }
+  return shape;
+}
+
+template <auto kLaunch>
+Prepared Pool(Device&, const Call& call) {
+  return {Bind(kLaunch, PoolShapeOf(call.attributes, call.inputs[0].shape, call.outputs[0].shape))};
+}
+
+template <auto kLaunch, int64_t kWorkspacePerWindow>
+Prepared PoolGrad(Device&, const Call& call) {
+  const PoolShape shape = PoolShapeOf(call.attributes, call.outputs[0].shape, call.inputs[0].shape);
+  return {Bind(kLaunch, shape), shape.outputs() * kWorkspacePerWindow};
+}
+
+Shape ScoresOf(const Call& call) {
+  const Shape& q = call.inputs[0].shape;
+  return {q[0], q[2], q[1], call.inputs[1].shape[1]};
+}
+
+AttentionShape AttentionShapeOf(const Call& call, int bias_input) {
+  const Shape& q = call.inputs[0].shape;
+  const Shape& v = call.inputs[2].shape;
+  const Shard& shard = call.input_shards[0];
+  AttentionShape shape = {.batch = q[0],
+                          .queries = q[1],
+                          .keys = v[1],
+                          .query_heads = q[2],
+                          .key_heads = v[2],
+                          .width = q[3],
+                          .value_width = v[3],
+                          .scale = static_cast<float>(call.attributes.Float("scale")),
+                          .causal = call.attributes.Flag("causal"),
+                          .first_query = shard.Begin(1),
+                          .has_bias = call.attributes.Flag("has_bias")};
+  if (shape.has_bias) {
+    std::ranges::copy(BroadcastStrides(call.inputs[bias_input].shape, ScoresOf(call)),
+                      shape.bias_strides);
+  }
+  if (const double rate = call.attributes.Float("dropout"); rate > 0) {
+    const Shard rows = {{shard.dims[0], shard.dims[2], shard.dims[1]}};
+    shape.dropout = MaskOf(rows, rate, call.attributes.Int("stream"));
+  }
+  return shape;
+}
+
+Prepared Attention(Device&, const Call& call) {
+  return {Bind(LaunchAttention, AttentionShapeOf(call, 3))};
+}
+
+Prepared AttentionGrad(Device&, const Call& call) {
+  const AttentionShape shape = AttentionShapeOf(call, 6);
+  AxesReduction bias_sums;
+  if (call.attributes.Flag("bias_gradient")) {
+    std::vector<int64_t> axes;
+    for (int64_t d = 0; d < 4; ++d) {
+      if (call.outputs[3].shape[d] == 1) axes.push_back(d);
+    }
+    bias_sums = ReductionOver(ScoresOf(call), axes);
+  }
+  return {Bind(LaunchAttentionGrad, shape, bias_sums),
+          shape.GradWorkspaceBytes() + bias_sums.grid.WorkspaceBytes()};
+}
+
+Prepared AddSquares(Device&, const Call& call) {
+  const auto grid = ReductionGrid::For(1, NumElements(call.inputs[1].shape), /*adjacent=*/true);
+  return {Bind(LaunchAddSquares, grid), grid.WorkspaceBytes()};
+}
+
+Prepared SgdUpdate(Device&, const Call& call) {
+  return {Bind(LaunchSgdUpdate, CountOf(call), call.attributes.Flag("decay"),
+               call.attributes.Flag("has_velocity")),
+          kUpdateWorkspaceBytes};
+}
+
+Prepared AdamWUpdate(Device&, const Call& call) {
+  return {Bind(LaunchAdamWUpdate, CountOf(call), call.attributes.Flag("decay")),
+          kUpdateWorkspaceBytes};
+}
+
+struct Entry {
+  Prepared (*prepare)(Device&, const Call&);
+  bool serves_float64 = false;  // In its first input.
+};
+
+const Entry* Find(std::string_view op) {
+  static const Entry kElementwise = {Elementwise, true};
+  static const std::map<std::string_view, Entry> kEntries = {
+      {"AdamWUpdate", {AdamWUpdate}},
+      {"AddInto", {AddInto, true}},
+      {"AddSquares", {AddSquares, true}},
+      {"Attention", {Attention}},
+      {"AttentionGrad", {AttentionGrad}},
+      {"BatchNorm", {BatchNorm}},
+      {"BatchNormGrad", {BatchNormGrad}},
+      {"BatchNormSums", {ChannelSum<LaunchBatchNormSums>}},
+      {"Cast", {Cast, true}},
+      {"Conv", {PrepareConv}},
+      {"ConvGradInput", {PrepareConvGradInput}},
+      {"ConvGradWeight", {PrepareConvGradWeight}},
+      {"CrossEntropyGrad", {CrossEntropy<LaunchCrossEntropyGrad>}},
+      {"CrossEntropySums", {CrossEntropy<LaunchCrossEntropySums>}},
+      {"CumSum", {CumSum, true}},
+      {"Dropout", {Dropout}},
+      {"Gather", {Gather, true}},
+      {"GatherElements", {GatherElements, true}},
+      {"GatherGrad", {GatherGrad, true}},
+      {"LayerNorm", {LayerNorm}},
+      {"LayerNormGrad", {LayerNormGrad}},
+      {"MatMul", {PrepareMatMul}},
+      {"MaxPool", {Pool<LaunchMaxPool>}},
+      {"MaxPoolGrad", {PoolGrad<LaunchMaxPoolGrad, sizeof(int64_t)>}},
+      {"ReduceMax", {Reduce<Reduction::kMax>, true}},
+      {"ReduceMin", {Reduce<Reduction::kMin>, true}},
+      {"ReduceSum", {Reduce<Reduction::kSum>, true}},
+      {"Rotary", {Rotary}},
+      {"ScatterElements", {ScatterElements, true}},
+      {"SgdUpdate", {SgdUpdate}},
+      {"Softmax", {Softmax<LaunchSoftmax>}},
+      {"SoftmaxGrad", {Softmax<LaunchSoftmaxGrad>}},
+      {"SquaredDeviation", {ChannelSum<LaunchSquaredDeviation>}},
+      {"SumPool", {Pool<LaunchSumPool>}},
+      {"SumPoolGrad", {PoolGrad<LaunchSumPoolGrad, 0>}},
+      {"TopIndices", {TopIndices, true}},
+      {"Where", {Where, true}},
+  };
+  if (ScalarOpNamed(op)) return &kElementwise;
+  const auto found = kEntries.find(op);
+  return found == kEntries.end() ? nullptr : &found->second;
+}
+
+}  // namespace
+
+bool HasKernel(std::string_view op) { return Find(op) != nullptr; }
+
+Prepared PrepareCall(Device& device, const Call& call) {
+  const Entry* entry = Find(call.op);
+  if (entry == nullptr) throw InputError("CUDA has no kernel for {}; pass --device cpu", call.op);
+  if (call.inputs[0].dtype == DType::kFloat64 && !entry->serves_float64) {
+    throw InputError("CUDA has no float64 kernel for {}; pass --device cpu", call.op);
+  }
+  return entry->prepare(device, call);
+}
+
+}  // namespace partita::cuda

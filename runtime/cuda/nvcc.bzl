@@ -1,0 +1,49 @@
+"""Rules for the parts that need the CUDA toolkit."""
+
+visibility([
+    "//runtime/cuda/...",
+    "//tests/runtime/cuda/...",
+])
+
+# For target_compatible_with: such targets are skipped in a build without the toolkit.
+NEEDS_CUDA = select({
+    "//third_party:with_cuda": [],
+    "//conditions:default": ["@platforms//:incompatible"],
+})
+
+# One pass of the front end serves Ampere, Hopper and, through PTX, whatever comes later.
+_FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "--extended-lambda",
+    "--generate-code=arch=compute_80,code=[sm_80,sm_90,compute_80]",
+    "--compiler-options=-fPIC",
+    "--Werror=all-warnings",
+    "-I.",
+]
+
+def _nvcc_objects(ctx):
+    headers = depset(transitive = [dep[CcInfo].compilation_context.headers for dep in ctx.attr.deps])
+    objects = []
+    for source in ctx.files.srcs:
+        output = ctx.actions.declare_file(source.basename + ".pic.o")
+        ctx.actions.run_shell(
+            inputs = depset([source], transitive = [headers]),
+            outputs = [output],
+            command = '"$1" -ccbin "$CC" "${@:2}"',
+            arguments = [ctx.var["CUDA_HOME"] + "/bin/nvcc"] + _FLAGS + ["-c", source.path, "-o", output.path],
+            use_default_shell_env = True,
+            mnemonic = "Nvcc",
+            progress_message = "Compiling %{input} with nvcc",
+        )
+        objects.append(output)
+    return [DefaultInfo(files = depset(objects))]
+
+nvcc_objects = rule(
+    doc = "Compiles .cu files to objects, for the srcs of a cc_binary.",
+    implementation = _nvcc_objects,
+    attrs = {
+        "srcs": attr.label_list(allow_files = [".cu"]),
+        "deps": attr.label_list(providers = [CcInfo], doc = "Libraries whose headers they include."),
+    },
+)
