@@ -6,7 +6,8 @@
 
 namespace partita {
 
-// A folder or a ".json" file is a Hugging Face model; any other file is ONNX.
+// A folder or a ".json" file is a Hugging Face model; any other file is ONNX, in its text syntax
+// if the name ends in ".onnxtxt".
 Model LoadModel(const std::string& path, const ModelOptions& options);
 
 }  // namespace partita

@@ -29,9 +29,8 @@ std::optional<double> BytesInUnit(std::string_view text) {
 int64_t ParseByteSize(std::string_view text) {
   while (text.starts_with(' ')) text.remove_prefix(1);
   double number = 0;
-  const char* end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number);
-  const std::optional<double> unit = BytesInUnit({rest, end});
+  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  const std::optional<double> unit = BytesInUnit(text.substr(rest - text.data()));
   const double bytes = std::round(number * unit.value_or(0));
   if (error != std::errc() || !(bytes >= 1 && bytes < 0x1p63)) {
     throw InputError("'{}' is not a size; write a positive one such as 900MB or 40GiB", text);
