@@ -4,6 +4,7 @@
 #include "runtime/cpu/parallel.h"
 #include "runtime/cpu/simd/fold.h"
 #include "runtime/cpu/simd/move.h"
+#include "runtime/cpu/walk.h"
 
 namespace partita::cpu {
 namespace {
@@ -27,25 +28,49 @@ struct Table : AxisView {
   int64_t global_rows;
 };
 
+// Rows of one f32, as when the axis is the last, are too short to be worth a list or a vector.
+std::unique_ptr<Kernel> PrepareScalarGatherGrad(const Table& table, int64_t count, int threads) {
+  const Parallel parallel(threads, table.outer, table.extent + 4 * count);
+  return MakeKernel([=](Inputs inputs, Outputs outputs) {
+    parallel.ForEach([&](int64_t outer) {
+      const float* dy = static_cast<const float*>(inputs[0]) + outer * count;
+      float* sums = static_cast<float*>(outputs[0]) + outer * table.extent;
+      std::fill_n(sums, table.extent, 0.0F);
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t row = table.LocalRow(static_cast<const int64_t*>(inputs[1])[i]);
+        if (row != kNoRow) sums[row] += dy[i];
+      }
+    });
+  });
+}
+
 }  // namespace
 
 std::unique_ptr<Kernel> PrepareGather(const Call& call, const Context& context) {
   const Table table(call.input_shards[0], call.attributes.Int("axis"));
   const int64_t count = NumElements(call.inputs[1].shape);
   const int64_t width = table.inner;
-  const Parallel parallel(context.threads, table.outer * count, width + 8);
+  const Walk<2> picks({table.outer, count}, {Shape{table.extent * width, 0}, Shape{0, 1}});
+  const Parallel parallel(context.threads, picks.size(), width + 4);
   return VisitBits(call.inputs[0].dtype, [&]<typename T>(T) {
     return MakeKernel([=](Inputs inputs, Outputs outputs) {
-      const auto* indices = static_cast<const int64_t*>(inputs[1]);
-      parallel.ForEach([&](int64_t item) {
-        const int64_t row = table.LocalRow(indices[item % count]);
-        const T* rows = static_cast<const T*>(inputs[0]) + item / count * table.extent * width;
-        T* to = static_cast<T*>(outputs[0]) + item * width;
-        if (row == kNoRow) {
-          std::fill_n(to, width, T{0});
-        } else {
-          std::copy_n(rows + row * width, width, to);
-        }
+      parallel.ForRanges([&](int64_t begin, int64_t end) {
+        picks.ForRuns(begin, end, [&](int64_t first, const auto& offsets, int64_t run) {
+          const auto [data_step, index_step] = picks.steps();
+          const T* data = static_cast<const T*>(inputs[0]) + offsets[0];
+          const int64_t* index = static_cast<const int64_t*>(inputs[1]) + offsets[1];
+          T* to = static_cast<T*>(outputs[0]) + first * width;
+          for (int64_t i = 0; i < run; ++i, data += data_step, index += index_step, to += width) {
+            const int64_t row = table.LocalRow(*index);
+            if (row == kNoRow) {
+              std::fill_n(to, width, T{0});
+            } else if (width == 1) {
+              *to = data[row];
+            } else {
+              std::copy_n(data + row * width, width, to);
+            }
+          }
+        });
       });
     });
   });
@@ -55,9 +80,13 @@ std::unique_ptr<Kernel> PrepareGatherGrad(const Call& call, const Context& conte
   const Table table(call.output_shards[0], call.attributes.Int("axis"));
   const int64_t count = NumElements(call.inputs[1].shape);
   const int64_t width = table.inner;
+  const DType dtype = call.inputs[0].dtype;
+  if (width == 1) {
+    return IsHalf(dtype) ? PrepareWidened(PrepareGatherGrad, call, context)
+                         : PrepareScalarGatherGrad(table, count, context.threads);
+  }
   const Parallel parallel(context.threads, table.outer * table.extent,
                           (width + 8) * (1 + count / table.extent));
-  const DType dtype = call.inputs[0].dtype;
   const int64_t row_bytes = width * SizeOf(dtype);
   WorkspaceLayout layout;
   const auto first_slot = layout.Add<int64_t>(table.extent);

@@ -43,10 +43,6 @@ memory::data_type DataTypeOf(DType dtype) {
   return dtype == DType::kBFloat16 ? memory::data_type::bf16 : memory::data_type::f32;
 }
 
-memory::desc Dense(DType dtype, const Shape& shape) {
-  return {shape, DataTypeOf(dtype), RowMajorStrides(shape)};
-}
-
 // One of a primitive's arguments, and how the caller holds it.
 struct Argument {
   int id;
@@ -59,18 +55,19 @@ class Operation {
  public:
   Operation(const dnnl::primitive_desc& description, const std::array<Argument, 3>& arguments)
       : engine_(description.get_engine()), stream_(engine_), threads_(omp_get_max_threads()) {
+    std::array<memory, 3> used;
     std::vector<dnnl_exec_arg_t> bound;
     for (size_t i = 0; i < arguments.size(); ++i) {
       const auto& [id, layout] = arguments[i];
       operands_[i] = memory(layout, engine_, DNNL_MEMORY_NONE);
       const memory::desc wanted = description.query_md(dnnl::query::exec_arg_md, id);
-      const memory used = wanted == layout ? operands_[i] : InWorkspace(wanted);
-      bound.push_back({id, used.get()});
-      if (wanted != layout && i + 1 < arguments.size()) AddReorder(operands_[i], used);
-      if (i + 1 < arguments.size()) continue;
-      AddStep(description, bound);
-      if (wanted != layout) AddReorder(used, operands_[i]);
+      used[i] = wanted == layout ? operands_[i] : InWorkspace(wanted);
+      bound.push_back({id, used[i].get()});
     }
+    AddReorder(operands_[0], used[0]);
+    AddReorder(operands_[1], used[1]);
+    AddStep(description, bound);
+    AddReorder(used[2], operands_[2]);
   }
 
   int64_t workspace_bytes() const { return layout_.bytes() + scratchpad_bytes_; }
@@ -114,6 +111,7 @@ class Operation {
   }
 
   void AddReorder(const memory& from, const memory& to) {
+    if (from == to) return;
     AddStep(dnnl::reorder::primitive_desc(from, to, UserScratchpad()),
             {{DNNL_ARG_FROM, from.get()}, {DNNL_ARG_TO, to.get()}});
   }
@@ -127,6 +125,47 @@ class Operation {
   WorkspaceLayout layout_;
   int64_t scratchpad_bytes_ = 0;
 };
+
+// `images` is the layout in which the primitive takes x and y.
+Operation MakeConvolution(const Convolution& convolution, const dnnl::engine& engine,
+                          memory::format_tag images) {
+  Shape w_shape = convolution.w;
+  if (const int64_t groups = convolution.x[1] / w_shape[1]; groups > 1) {
+    w_shape[0] /= groups;
+    w_shape.insert(w_shape.begin(), groups);
+  }
+  const memory::data_type type = DataTypeOf(convolution.dtype);
+  const memory::desc x(convolution.x, type, images);
+  const memory::desc w(w_shape, type, memory::format_tag::any);
+  const memory::desc y(convolution.y, type, images);
+  const auto dense = [&](int id, const memory::desc& like) {
+    return Argument{id, {like.get_dims(), type, RowMajorStrides(like.get_dims())}};
+  };
+
+  constexpr auto kDirect = dnnl::algorithm::convolution_direct;
+  const Shape& strides = convolution.window.Ints("strides");
+  const Shape& before = convolution.window.Ints("pads_before");
+  const Shape& after = convolution.window.Ints("pads_after");
+  Shape gaps = convolution.window.Ints("dilations");
+  for (int64_t& gap : gaps) --gap;
+
+  const dnnl::convolution_forward::primitive_desc forward(engine, dnnl::prop_kind::forward_training,
+                                                          kDirect, x, w, y, strides, gaps, before,
+                                                          after, UserScratchpad());
+  if (convolution.pass == Convolution::kForward) {
+    return {forward, {dense(DNNL_ARG_SRC, x), dense(DNNL_ARG_WEIGHTS, w), dense(DNNL_ARG_DST, y)}};
+  }
+  if (convolution.pass == Convolution::kInputGradient) {
+    const dnnl::convolution_backward_data::primitive_desc backward(
+        engine, kDirect, x, w, y, strides, gaps, before, after, forward, UserScratchpad());
+    return {backward,
+            {dense(DNNL_ARG_DIFF_DST, y), dense(DNNL_ARG_WEIGHTS, w), dense(DNNL_ARG_DIFF_SRC, x)}};
+  }
+  const dnnl::convolution_backward_weights::primitive_desc backward(
+      engine, kDirect, x, w, y, strides, gaps, before, after, forward, UserScratchpad());
+  return {backward,
+          {dense(DNNL_ARG_DIFF_DST, y), dense(DNNL_ARG_SRC, x), dense(DNNL_ARG_DIFF_WEIGHTS, w)}};
+}
 
 }  // namespace
 
@@ -184,76 +223,23 @@ std::unique_ptr<Kernel> PrepareGemm(const Gemm& gemm, const Context& context) {
   });
 }
 
-namespace {
-
-enum class Pass : uint8_t { kForward, kInputGradient, kWeightGradient };
-
-Operation MakeConvolution(Pass pass, const dnnl::engine& engine, const Attributes& attributes,
-                          const memory::desc& x, const memory::desc& w, const memory::desc& y) {
-  const auto any = [](const memory::desc& like) {
-    return memory::desc(like.get_dims(), like.get_data_type(), memory::format_tag::any);
-  };
-  constexpr auto kDirect = dnnl::algorithm::convolution_direct;
-  const Shape& strides = attributes.Ints("strides");
-  const Shape& before = attributes.Ints("pads_before");
-  const Shape& after = attributes.Ints("pads_after");
-  Shape gaps = attributes.Ints("dilations");
-  for (int64_t& gap : gaps) --gap;
-
-  const dnnl::convolution_forward::primitive_desc forward(engine, dnnl::prop_kind::forward_training,
-                                                          kDirect, any(x), any(w), any(y), strides,
-                                                          gaps, before, after, UserScratchpad());
-  if (pass == Pass::kForward) {
-    return {forward, {{{DNNL_ARG_SRC, x}, {DNNL_ARG_WEIGHTS, w}, {DNNL_ARG_DST, y}}}};
-  }
-  if (pass == Pass::kInputGradient) {
-    return {dnnl::convolution_backward_data::primitive_desc(engine, kDirect, any(x), any(w), any(y),
-                                                            strides, gaps, before, after, forward,
-                                                            UserScratchpad()),
-            {{{DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_WEIGHTS, w}, {DNNL_ARG_DIFF_SRC, x}}}};
-  }
-  return {dnnl::convolution_backward_weights::primitive_desc(engine, kDirect, any(x), any(w),
-                                                             any(y), strides, gaps, before, after,
-                                                             forward, UserScratchpad()),
-          {{{DNNL_ARG_DIFF_DST, y}, {DNNL_ARG_SRC, x}, {DNNL_ARG_DIFF_WEIGHTS, w}}}};
-}
-
-std::unique_ptr<Kernel> PrepareConvolution(Pass pass, const Call& call, const Shape& x, Shape w,
-                                           const Shape& y, const Context& context) {
-  const DType dtype = call.inputs[0].dtype;
-  const std::string key = fmt::format("{} on {} {}, {} and {} with {}", call.op, NameOf(dtype), x,
-                                      w, y, call.attributes.ToString());
+std::unique_ptr<Kernel> PrepareConvolution(const Convolution& convolution, const Context& context) {
+  const auto& [pass, dtype, x, w, y, window] = convolution;
+  const std::string key =
+      fmt::format("pass {} of a {} convolution of {} by {} with {}", static_cast<int>(pass),
+                  NameOf(dtype), x, w, window.ToString());
   const double work = static_cast<double>(NumElements(y)) * (NumElements(w) / w[0]);
-  if (const int64_t groups = x[1] / w[1]; groups > 1) {
-    w[0] /= groups;
-    w.insert(w.begin(), groups);
-  }
+  const int64_t operand_bytes = (NumElements(x) + NumElements(w) + NumElements(y)) * SizeOf(dtype);
   return context.primitives->Prepare(key, work, context.threads, [&](const dnnl::engine& engine) {
-    return MakeConvolution(pass, engine, call.attributes, Dense(dtype, x), Dense(dtype, w),
-                           Dense(dtype, y));
+    Operation preferred = MakeConvolution(convolution, engine, memory::format_tag::any);
+    if (preferred.workspace_bytes() <= 2 * operand_bytes) return preferred;
+    // The preferred layouts pad channels to whole vectors, which inflates images that have few.
+    constexpr std::array kChannelsLast = {memory::format_tag::nwc, memory::format_tag::nhwc,
+                                          memory::format_tag::ndhwc};
+    Operation compact =
+        MakeConvolution(convolution, engine, kChannelsLast[convolution.x.size() - 3]);
+    return compact.workspace_bytes() < preferred.workspace_bytes() ? compact : preferred;
   });
-}
-
-}  // namespace
-
-std::unique_ptr<Kernel> PrepareConv(const Call& call, const Context& context) {
-  if (!OneDnnServes(call.inputs[0].dtype)) return PrepareWidened(PrepareConv, call, context);
-  return PrepareConvolution(Pass::kForward, call, call.inputs[0].shape, call.inputs[1].shape,
-                            call.outputs[0].shape, context);
-}
-
-std::unique_ptr<Kernel> PrepareConvGradInput(const Call& call, const Context& context) {
-  if (!OneDnnServes(call.inputs[0].dtype))
-    return PrepareWidened(PrepareConvGradInput, call, context);
-  return PrepareConvolution(Pass::kInputGradient, call, call.outputs[0].shape, call.inputs[1].shape,
-                            call.inputs[0].shape, context);
-}
-
-std::unique_ptr<Kernel> PrepareConvGradWeight(const Call& call, const Context& context) {
-  if (!OneDnnServes(call.inputs[0].dtype))
-    return PrepareWidened(PrepareConvGradWeight, call, context);
-  return PrepareConvolution(Pass::kWeightGradient, call, call.inputs[1].shape,
-                            call.outputs[0].shape, call.inputs[0].shape, context);
 }
 
 }  // namespace partita::cpu

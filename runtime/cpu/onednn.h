@@ -23,4 +23,20 @@ struct Gemm {
 
 std::unique_ptr<Kernel> PrepareGemm(const Gemm& gemm, const Context& context);
 
+// One of the three products that relate dense x, w and y.
+struct Convolution {
+  enum Pass : uint8_t {
+    kForward,         // (x, w) -> y
+    kInputGradient,   // (y, w) -> x
+    kWeightGradient,  // (y, x) -> w
+  };
+
+  Pass pass = kForward;
+  DType dtype = DType::kFloat32;
+  Shape x, w, y;
+  Attributes window;
+};
+
+std::unique_ptr<Kernel> PrepareConvolution(const Convolution& convolution, const Context& context);
+
 }  // namespace partita::cpu

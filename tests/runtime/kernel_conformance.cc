@@ -72,6 +72,71 @@ TEST_P(KernelConformance, LargeSamples) {
   }
 }
 
+TEST_P(KernelConformance, RandomWindows) {
+  std::mt19937 random(6);
+  const auto pick = [&](const Shape& choices) { return choices[random() % choices.size()]; };
+  for (int round = 0; round < 45; ++round) {
+    const int64_t groups = pick({1, 1, 2, 17});
+    const Shape widths = groups == 17 ? Shape{1, 1, 2} : Shape{1, 3, 8, 17};
+    Shape x = {pick({1, 3}), groups * pick(widths)};
+    Shape w = {groups * pick(widths), x[1] / groups};
+    Shape strides, dilations, before, after;
+    for (int64_t d = pick({1, 2, 2, 3}); d > 0; --d) {
+      w.push_back(pick({1, 2, 3, 4}));
+      strides.push_back(pick({1, 1, 2, 3}));
+      dilations.push_back(pick({1, 1, 2}));
+      before.push_back(pick({0, 0, 1, 4}));
+      after.push_back(pick({0, 0, 1, 4}));
+      const int64_t reach = dilations.back() * (w.back() - 1) + 1;
+      x.push_back(std::max<int64_t>(reach - before.back() - after.back(), 1) + pick({0, 1, 2, 5}));
+    }
+    const Attributes window = {{"strides", strides},
+                               {"dilations", dilations},
+                               {"pads_before", before},
+                               {"pads_after", after},
+                               {"groups", groups},
+                               {"kernel", Shape(w.begin() + 2, w.end())},
+                               {"spatial", Shape(x.begin() + 2, x.end())}};
+    const auto check = [&](const char* op, const std::vector<Shape>& shapes) {
+      std::vector<Array> inputs;
+      inputs.reserve(shapes.size());
+      for (const Shape& shape : shapes)
+        inputs.push_back(RandomArray({kFloatTypes[round % 3], shape}, random()));
+      const Trial trial = MakeTrial(op, window, inputs);
+      ExpectMatchesReference(*backend_, trial);
+      return trial.call.outputs[0].shape;
+    };
+    const Shape y = check("Conv", {x, w});
+    check("ConvGradInput", {y, w});
+    check("ConvGradWeight", {y, x});
+    check("MaxPoolGrad", {check("MaxPool", {x}), x});
+    check("SumPoolGrad", {check("SumPool", {x})});
+  }
+}
+
+TEST_P(KernelConformance, RandomEinsums) {
+  std::mt19937 random(7);
+  for (int round = 0; round < 90; ++round) {
+    std::string operands[3];
+    Shape extents(1 + random() % 6);
+    for (size_t i = 0; i < extents.size(); ++i) {
+      extents[i] = 1 + random() % 5;
+      const size_t absent_from = random() % 4;
+      for (size_t k = 0; k < 3; ++k) {
+        if (k != absent_from) operands[k].insert(random() % (operands[k].size() + 1), 1, 'a' + i);
+      }
+    }
+    const auto draw = [&](const std::string& letters) {
+      Shape shape;
+      for (const char letter : letters) shape.push_back(extents[letter - 'a']);
+      return RandomArray({kFloatTypes[round % 3], shape}, random());
+    };
+    const std::string equation = operands[0] + "," + operands[1] + "->" + operands[2];
+    ExpectMatchesReference(*backend_, MakeTrial("MatMul", {{"equation", equation}},
+                                                {draw(operands[0]), draw(operands[1])}));
+  }
+}
+
 TEST_P(KernelConformance, NaNsPropagate) {
   const Attributes window = {{"kernel", Shape{3}},
                              {"strides", Shape{2}},

@@ -17,8 +17,22 @@ void Convert(ConstFloats from, Floats to, int64_t size, float factor) {
     Store(Load(from, i, size) * Splat(factor), to, i, size);
 }
 
+// The processor does not foresee short rows that lie far apart. Past a block's end, where the next
+// block often lies, a prefetch does no harm.
+HWY_INLINE void PrefetchRow(const void* begin, const void* end) {
+  constexpr int64_t kCacheLine = 64;
+  for (const auto* line = static_cast<const char*>(begin); line < end; line += kCacheLine) {
+    __builtin_prefetch(line);
+  }
+}
+
 void ConvertBlock(ConstFloats from, Floats to, const Block& block, float factor) {
+  constexpr int64_t kRowsAhead = 8;
   for (int64_t row = 0; row < block.rows; ++row) {
+    const ConstFloats next_from = from + (row + kRowsAhead) * block.from_stride;
+    const Floats next_to = to + (row + kRowsAhead) * block.to_stride;
+    PrefetchRow(next_from.data, (next_from + block.columns).data);
+    PrefetchRow(next_to.data, (next_to + block.columns).data);
     HWY_NAMESPACE::Convert(from + row * block.from_stride, to + row * block.to_stride,
                            block.columns, factor);
   }

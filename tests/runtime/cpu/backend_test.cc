@@ -43,6 +43,20 @@ TEST(CpuBackendTest, AttentionsWorkspaceIsSmallerThanItsQueries) {
   }
 }
 
+TEST(CpuBackendTest, FewChannelsDoNotInflateAConvolutionsWorkspace) {
+  const TensorType image{DType::kFloat32, {8, 2, 128, 128}};
+  const TensorType weight{DType::kFloat32, {2, 2, 3, 3}};
+  const Shape ones = {1, 1};
+  const Attributes window = {
+      {"strides", ones}, {"dilations", ones}, {"pads_before", ones}, {"pads_after", ones}};
+  for (const Call& call : {WholeCall("Conv", {window, {image, weight}, {image}}),
+                           WholeCall("ConvGradInput", {window, {image, weight}, {image}}),
+                           WholeCall("ConvGradWeight", {window, {image, image}, {weight}})}) {
+    EXPECT_LE(MakeCpuBackend(1)->Prepare(call)->WorkspaceBytes(), 2 * OperandBytes(call))
+        << call.op;
+  }
+}
+
 TEST(CpuBackendTest, RefusesWhatItHasNoKernelFor) {
   const auto backend = MakeCpuBackend(1);
   const TensorType doubles{DType::kFloat64, {3}};
