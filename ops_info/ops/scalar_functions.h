@@ -82,8 +82,10 @@ PARTITA_SCALAR T Add(T a, T b) { return T(Wrapping<T>(a) + Wrapping<T>(b)); }
 PARTITA_SCALAR T Sub(T a, T b) { return T(Wrapping<T>(a) - Wrapping<T>(b)); }
 PARTITA_SCALAR T Mul(T a, T b) { return T(Wrapping<T>(a) * Wrapping<T>(b)); }
 // A NaN on either side gives NaN.
+// NOLINTBEGIN(misc-redundant-expression)
 PARTITA_SCALAR T Max(T a, T b) { return a > b || a != a ? a : b; }
 PARTITA_SCALAR T Min(T a, T b) { return a < b || a != a ? a : b; }
+// NOLINTEND(misc-redundant-expression)
 
 PARTITA_SCALAR T Abs(T x) {
   if constexpr (std::is_integral_v<T>) {

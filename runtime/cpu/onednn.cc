@@ -228,7 +228,7 @@ std::unique_ptr<Kernel> PrepareConvolution(const Convolution& convolution, const
   const std::string key =
       fmt::format("pass {} of a {} convolution of {} by {} with {}", static_cast<int>(pass),
                   NameOf(dtype), x, w, window.ToString());
-  const double work = static_cast<double>(NumElements(y)) * (NumElements(w) / w[0]);
+  const double work = static_cast<double>(NumElements(y)) * NumElements(w) / w[0];
   const int64_t operand_bytes = (NumElements(x) + NumElements(w) + NumElements(y)) * SizeOf(dtype);
   return context.primitives->Prepare(key, work, context.threads, [&](const dnnl::engine& engine) {
     Operation preferred = MakeConvolution(convolution, engine, memory::format_tag::any);
