@@ -46,6 +46,21 @@ void CheckListedParameters(const OnnxModel& model, const Verdicts& verdicts, Str
   }
 }
 
+// A Linear's transposed weight is named "val_N". Other results take the name of their operation.
+void CheckPrecomputed(const Verdicts& verdicts, Strings& warnings) {
+  Strings origins;
+  for (const auto& [name, verdict] : verdicts) {
+    if (verdict.origins.empty() || verdict.origins[0] == name) continue;
+    if (verdict.origins.size() > 1 || !name.starts_with("val_"))
+      origins.push_back(verdict.origins[0]);
+  }
+  if (origins.empty()) return;
+  warnings.push_back(fmt::format(
+      "the export holds what the model computes from {}, and those results will train instead; to "
+      "train the parameters themselves, export with optimize=False",
+      SomeOf(origins)));
+}
+
 void CheckMergedByIdentity(const OnnxModel& model, const Verdicts& verdicts, Strings& warnings) {
   Strings merged;
   for (const OnnxNode& node : model.graph.nodes) {
@@ -99,6 +114,7 @@ std::vector<std::string> ExportWarnings(const OnnxModel& model, const Verdicts& 
   Strings warnings;
   if (model.listed_parameters) {
     CheckListedParameters(model, verdicts, warnings);
+    CheckPrecomputed(verdicts, warnings);
   } else {
     CheckMergedByIdentity(model, verdicts, warnings);
   }

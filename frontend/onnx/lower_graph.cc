@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "frontend/onnx/size_limits.h"
+#include "ops_info/op_info.h"
 
 namespace partita::frontend {
 namespace {
@@ -56,7 +57,17 @@ std::string OriginOf(const OnnxNode& node) {
   for (const std::string_view prefix : {"node_", "/"}) {
     if (name.starts_with(prefix) && name != prefix) name.remove_prefix(prefix.size());
   }
-  return node.module.empty() ? std::string(name) : fmt::format("{}/{}", node.module, name);
+  const std::string module = node.module.value_or("");
+  return module.empty() ? std::string(name) : fmt::format("{}/{}", module, name);
+}
+
+// The builder starts its messages with a primitive's interim name, such as "Add_17: ".
+std::string_view Reason(const InputError& error) {
+  const std::string_view text = error.what();
+  const size_t colon = text.find(": ");
+  const std::string op(text.substr(0, std::min(colon, text.find('_'))));
+  const bool is_named = colon != text.npos && std::ranges::binary_search(RegisteredOps(), op);
+  return is_named ? text.substr(colon + 2) : text;
 }
 
 class GraphLowerer {
@@ -81,7 +92,7 @@ class GraphLowerer {
           Define(node.outputs[i], std::move(outputs[i]));
         }
       } catch (const InputError& error) {
-        throw InputError("node '{}' ({}): {}", node.name, node.op, error.what());
+        throw InputError("node '{}' ({}): {}", node.name, node.op, Reason(error));
       }
     }
     return LookUpAll(graph.outputs);

@@ -142,7 +142,7 @@ class GraphReader {
     // The scopes end with the traced operation, after its module.
     const std::vector<std::string> scopes =
         Quoted(Metadata(proto, "pkg.torch.onnx.name_scopes").value_or(""));
-    if (scopes.size() > 1) node.module = scopes.end()[-2];
+    if (!scopes.empty()) node.module = scopes.size() > 1 ? scopes.end()[-2] : "";
     for (const std::string& output : proto.output()) {
       node.outputs.push_back(needed.contains(output) ? output : "");
     }
@@ -225,7 +225,19 @@ void ReadInputs(const onnx::GraphProto& proto, OnnxModel& model) {
   }
 }
 
+// Nodes that the exporter's optimiser made have no module, and take that of their first input.
+void InheritModules(OnnxGraph& graph) {
+  std::unordered_map<std::string, std::optional<std::string>> modules;
+  for (OnnxNode& node : graph.nodes) {
+    if (!node.module && !node.inputs.empty()) node.module = modules[node.inputs[0]];
+    for (const std::string& output : node.outputs) {
+      if (!output.empty()) modules[output] = node.module;
+    }
+  }
+}
+
 void ReadExporterNotes(const onnx::GraphProto& proto, OnnxModel& model) {
+  InheritModules(model.graph);
   if (const auto signature = Metadata(proto, "pkg.torch.export.ExportedProgram.graph_signature")) {
     model.listed_parameters = Quoted(*signature, "PARAMETER target='");
     model.listed_buffers = Quoted(*signature, "BUFFER target='");

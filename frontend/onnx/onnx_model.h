@@ -45,9 +45,9 @@ struct OnnxGraph {
 };
 
 struct OnnxNode {
-  std::string name;    // Never empty.
-  std::string module;  // The path of the PyTorch module that it was traced in, if recorded.
-  std::string op;      // With its domain, unless that is the default one.
+  std::string name;                   // Never empty.
+  std::optional<std::string> module;  // The path of the PyTorch module that it was traced in.
+  std::string op;                     // With its domain, unless that is the default one.
   // An absent optional input is "", and so is an output that nothing reads.
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;

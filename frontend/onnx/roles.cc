@@ -35,9 +35,13 @@ void FindUses(const OnnxGraph& graph, Uses& uses) {
   }
 }
 
-Verdict JudgeByList(const OnnxTensor& tensor, const Names& listed) {
+Verdict JudgeByList(const OnnxTensor& tensor, const Names& listed, const Uses& uses) {
   const std::string& name = tensor.stored.name;
   if (listed.contains(name)) return {Role::kParameter, "the exporter lists it", {name}};
+  // So the exporter names the bias that it adds to a layer when it folds BatchNorm into it.
+  if (uses.biases.contains(name) && name.ends_with("_bias") && tensor.folded_from.empty()) {
+    return {Role::kParameter, "the bias of a folded BatchNorm"};
+  }
   std::vector<std::string> origins = tensor.folded_from;
   std::erase_if(origins, [&](const std::string& origin) { return !listed.contains(origin); });
   if (origins.empty()) return {Role::kConstant, "the exporter does not list it as a parameter"};
@@ -73,7 +77,7 @@ Verdicts JudgeInitializers(const OnnxModel& model, const std::vector<std::string
     const StoredArray& stored = tensor.stored;
     if (!IsFloat(stored.dtype) || NumElements(stored.shape) == 0) continue;
     Verdict verdict =
-        model.listed_parameters ? JudgeByList(tensor, listed) : JudgeByShape(tensor, uses);
+        model.listed_parameters ? JudgeByList(tensor, listed, uses) : JudgeByShape(tensor, uses);
     if (uses.statistics.contains(stored.name)) {
       verdict.role = Role::kStatistic;
       verdict.reason = "a running statistic of BatchNorm";

@@ -73,6 +73,28 @@ std::vector<Entry> TakeInitializers(ProtoFile& file, const Graph& graph) {
   return entries;
 }
 
+void Embed(onnx::TensorProto& tensor, const std::string& path) {
+  if (tensor.data_location() != onnx::TensorProto::EXTERNAL) return;
+  const Array values = ReadArray(frontend::TensorFromProto(tensor, path).stored);
+  tensor.set_raw_data(values.data(), values.bytes());
+  tensor.clear_external_data();
+  tensor.clear_data_location();
+}
+
+// The files that nodes' own tensors lie in may not be beside the target.
+void EmbedTensorsOf(google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes,
+                    const std::string& path) {
+  for (onnx::NodeProto& node : nodes) {
+    for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
+      if (attribute.has_t()) Embed(*attribute.mutable_t(), path);
+      if (!attribute.has_g()) continue;
+      onnx::GraphProto& inner = *attribute.mutable_g();
+      for (onnx::TensorProto& tensor : *inner.mutable_initializer()) Embed(tensor, path);
+      EmbedTensorsOf(*inner.mutable_node(), path);
+    }
+  }
+}
+
 void WriteValues(const Entry& entry, const WeightReader& weights, AtomicFile& file) {
   const StoredArray& stored = entry.source.stored;
   if (entry.bytes == 0) return;
@@ -139,6 +161,10 @@ void SaveOnnx(const Model& model, const std::string& target, const WeightReader&
               int64_t max_file_bytes) {
   ProtoFile source = ReadProtoFile(model.path);
   std::vector<Entry> entries = TakeInitializers(source, model.graph);
+  EmbedTensorsOf(*source.model.mutable_graph()->mutable_node(), source.path);
+  for (onnx::FunctionProto& function : *source.model.mutable_functions()) {
+    EmbedTensorsOf(*function.mutable_node(), source.path);
+  }
   const std::string graph = source.model.graph().SerializeAsString();
   source.model.clear_graph();
   const std::string outer = source.model.SerializeAsString();

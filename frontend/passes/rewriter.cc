@@ -11,6 +11,9 @@
 namespace partita::frontend {
 namespace {
 
+// A rewrite may set off another, along a chain of any length. Past this, nodes stay as they are.
+constexpr int kMaxDepth = 100;
+
 std::string_view BytesOf(const Array& array) {
   return {reinterpret_cast<const char*>(array.data()), static_cast<size_t>(array.bytes())};
 }
@@ -72,7 +75,9 @@ void Rewriter::CatchUp() {
     if (!origin.empty() && !named_.contains(id)) name = origin;
     origin_ = name;
     next_ = builder_.graph().nodes.size();
+    ++depth_;
     Visit(id);
+    --depth_;
   }
   origin_ = origin;
   next_ = builder_.graph().nodes.size();
@@ -90,7 +95,7 @@ void Rewriter::Visit(NodeId id) {
   if (const auto equal = nodes_by_key_.find(key); equal != nodes_by_key_.end()) {
     replacement = SiteOf(builder_, equal->second).outputs;
   } else {
-    for (size_t r = 0; r < rules_.size() && replacement.empty(); ++r) {
+    for (size_t r = 0; r < rules_.size() && replacement.empty() && depth_ < kMaxDepth; ++r) {
       replacement = rules_[r](*this, site);
     }
   }

@@ -60,6 +60,7 @@ class Rewriter {
   GraphBuilder& builder_;
   std::vector<Rule> rules_;
   NodeId next_ = 0;  // The first node that this level of the recursion has yet to visit.
+  int depth_ = 0;
   std::string origin_;
   std::unordered_set<NodeId> named_;
   std::unordered_map<TensorId, TensorId> replacements_;

@@ -9,7 +9,6 @@ namespace partita::frontend {
 namespace {
 
 Replacement GatherAsSlice(const Site& site) {
-  if (!IsConstant(site.inputs[1])) return {};
   const Value data = site.inputs[0];
   const int axis = site.attributes.Int("axis");
   const int64_t extent = data.dim(axis);
@@ -32,6 +31,37 @@ Replacement GatherAsSlice(const Site& site) {
   return {Reshape(Slice(data, axis, indices[0], count, step), site.outputs[0].shape())};
 }
 
+// Whether `index` is certainly from 0 to below `limit`.
+bool IsBelow(Value index, int64_t limit) {
+  if (const std::optional<Site> reshape = ProducerOf(index, "Reshape")) index = reshape->inputs[0];
+  const std::optional<Site> top = ProducerOf(index, "TopIndices");
+  return top && top->inputs[0].dim(top->attributes.Int("axis")) <= limit;
+}
+
+// x[arange(rows), i] may come as flat[i + arange(rows) * length], which hides that each row reads
+// only itself.
+Replacement GatherWithinRows(const Site& site) {
+  const Value data = site.inputs[0];
+  const int64_t rows = SizeOf(site.inputs[1]);
+  const int64_t length = data.dim(0) / rows;
+  const std::optional<Site> sum = ProducerOf(site.inputs[1], "Add");
+  if (!sum || site.attributes.Int("axis") != 0 || data.dim(0) != rows * length) return {};
+  const int offsets = IsConstant(sum->inputs[0]) ? 0 : 1;
+  const Value index = sum->inputs[1 - offsets];
+  if (!IsConstant(sum->inputs[offsets]) || SizeOf(sum->inputs[offsets]) != rows ||
+      SizeOf(index) != rows || !IsBelow(index, length)) {
+    return {};
+  }
+  const std::vector<int64_t> starts = sum->inputs[offsets].tensor().value.ToInts();
+  for (int64_t row = 0; row < rows; ++row) {
+    if (starts[row] != row * length) return {};
+  }
+  const int64_t width = SizeOf(data) / data.dim(0);
+  const Value positions = Expand(Reshape(index, {rows, 1, 1}), {rows, 1, width});
+  return {Reshape(GatherElements(Reshape(data, {rows, length, width}), positions, 1),
+                  site.outputs[0].shape())};
+}
+
 Replacement SliceOfConcat(const Site& site) {
   const Part part = *PartOf(site.outputs[0]);
   const std::optional<Site> concat = ProducerOf(part.whole, "Concat");
@@ -52,7 +82,8 @@ Replacement SliceOfConcat(const Site& site) {
 }  // namespace
 
 Replacement SimplifySelections(Rewriter& rewriter, const Site& site) {
-  if (site.op == "Gather") return GatherAsSlice(site);
+  if (site.op == "Gather")
+    return IsConstant(site.inputs[1]) ? GatherAsSlice(site) : GatherWithinRows(site);
   if (site.op == "Slice") return SliceOfConcat(site);
   return {};
 }

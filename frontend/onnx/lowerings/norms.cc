@@ -72,14 +72,14 @@ Value Latest(Value statistic) {
   return statistic;
 }
 
-Value Blend(Value running, Value current, double momentum) {
+Value Blend(Value running, Value current, double momentum, double correction = 1) {
   const Value kept = running * momentum;
-  return kept + StopGradient(current) * (1 - momentum);
+  return kept + current * ((1 - momentum) * correction);
 }
 
-void Track(Value statistic, Value current, double momentum) {
+void Track(Value statistic, Value current, double momentum, double correction = 1) {
   if (statistic.tensor().kind != TensorKind::kParameter) return;
-  const Value blended = Blend(Latest(statistic), current, momentum);
+  const Value blended = Blend(Latest(statistic), current, momentum, correction);
   std::erase_if(statistic.builder().graph().updates,
                 [&](const StateUpdate& update) { return update.parameter == statistic.id(); });
   statistic.builder().Update(statistic, blended);
@@ -107,7 +107,7 @@ Values LowerBatchNormalization(NodeContext& node) {
   const double count = static_cast<double>(SizeOf(x)) / x.dim(1);
   // PyTorch stores the unbiased variance, while the operator's own output is the biased one.
   Track(running.mean, batch.mean, momentum);
-  Track(running.variance, batch.variance * (count / std::max(count - 1, 1.0)), momentum);
+  Track(running.variance, batch.variance, momentum, count / std::max(count - 1, 1.0));
   return {y, Blend(running.mean, batch.mean, momentum),
           Blend(running.variance, batch.variance, momentum)};
 }

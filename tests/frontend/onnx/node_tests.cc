@@ -102,10 +102,12 @@ std::optional<std::string> Run(const fs::path& test, Backend& cpu) {
   } catch (const InputError& error) {
     return error.what();
   }
+  if (!model.graph.TensorsOfKind(TensorKind::kRandomKey).empty()) {
+    return model.path + ": it expects NumPy's random numbers";
+  }
   const std::vector<OnnxTensor> expected = ReadTensors(test, "output");
   PARTITA_CHECK(expected.size() == model.graph.outputs.size());
   const auto leaves = [&](const Tensor& leaf) {
-    if (leaf.kind == TensorKind::kRandomKey) return Array(leaf.dtype, leaf.shape);
     if (leaf.kind == TensorKind::kInput) return inputs.at(leaf.name);
     return model.weights(leaf.name, Shard::Whole(leaf.shape));
   };

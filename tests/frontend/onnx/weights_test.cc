@@ -1,0 +1,242 @@
+#include <cmath>
+#include <filesystem>
+
+#include "frontend/onnx/save.h"
+#include "tests/frontend/onnx/fixture.h"
+
+namespace partita {
+namespace {
+
+using testing::AllOf;
+using testing::Contains;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using Names = std::vector<std::string>;
+
+using WeightsTest = OnnxTest;
+
+Names Parameters(const Model& model, bool only_trained) {
+  Names names;
+  for (const TensorId id : model.graph.TensorsOfKind(TensorKind::kParameter)) {
+    const Tensor& tensor = model.graph.tensors[id];
+    if (tensor.trainable || !only_trained) names.push_back(tensor.name);
+  }
+  return names;
+}
+
+Names Trained(const Model& model) {
+  Names noted;
+  for (const StoredTensorNote& note : model.stored) {
+    if (note.trained) noted.push_back(note.name);
+  }
+  EXPECT_EQ(noted, Parameters(model, true));
+  return noted;
+}
+
+// As PyTorch's default exporter records them. `folded` gives the origin of renamed tensors.
+onnx::ModelProto WithSignature(onnx::ModelProto model, const Names& parameters,
+                               const std::map<std::string, std::string>& folded = {},
+                               const std::string& buffer = "table") {
+  std::string signature = fmt::format("b: BUFFER target='{}' persistent=True\n", buffer);
+  for (const std::string& name : parameters) {
+    signature += fmt::format("p: PARAMETER target='{}'\n", name);
+  }
+  onnx::StringStringEntryProto& entry = *model.mutable_graph()->add_metadata_props();
+  entry.set_key("pkg.torch.export.ExportedProgram.graph_signature");
+  entry.set_value(signature);
+  for (const auto& [name, origin] : folded) {
+    onnx::ValueInfoProto& info = *model.mutable_graph()->add_value_info();
+    info.set_name(name);
+    onnx::StringStringEntryProto& note = *info.add_metadata_props();
+    note.set_key("pkg.onnxscript.optimizer.folded_from");
+    note.set_value(fmt::format("['{}']", origin));
+  }
+  return model;
+}
+
+constexpr const char* kMixed = R"(
+  g (float[1, 2] x) => (float[] y, float[] z)
+    <float[2, 1] val_1 = {1, 2}, float[1] bias = {3}, float[2] table = {1, 2}, float[2] mask = {0, 1},
+     float[2] aux = {1, 2}, float half = {0.5}> {
+    seen = Less(half, mask)
+    scaled = Mul(x, table)
+    kept = Where(seen, scaled, half)
+    y = Gemm(kept, val_1, bias)
+    z = Mul(x, aux)
+  })";
+
+onnx::ModelProto ListedMixed() {
+  return WithSignature(ParseModel(kMixed), {"fc.weight", "bias", "aux"}, {{"val_1", "fc.weight"}});
+}
+
+TEST_F(WeightsTest, WithoutAListWhatAGradientReachesTrains) {
+  const Model model = Load(kMixed);
+  EXPECT_THAT(Trained(model), ElementsAre("val_1", "bias", "table"));
+  EXPECT_THAT(Parameters(model, false), ElementsAre("val_1", "bias", "table", "aux"));
+  EXPECT_EQ(model.stored[3].reason, "no gradient reaches it");
+  EXPECT_THAT(model.stored[4].reason, HasSubstr("first output"));
+  EXPECT_THAT(model.warnings, IsEmpty());
+}
+
+TEST_F(WeightsTest, TheExportersListDecides) {
+  const Model model = Load(ListedMixed());
+  EXPECT_THAT(Trained(model), ElementsAre("val_1", "bias"));
+  EXPECT_THAT(model.stored[0].reason, HasSubstr("fc.weight"));
+  EXPECT_THAT(model.warnings, IsEmpty());
+}
+
+TEST_F(WeightsTest, FreezingGoesByEitherName) {
+  const Model frozen = Load(ListedMixed(), {.freeze = {"fc.*"}});
+  EXPECT_THAT(Trained(frozen), ElementsAre("bias"));
+  EXPECT_THAT(Parameters(frozen, false), Contains("val_1"));
+  EXPECT_THAT(Trained(Load(ListedMixed(), {.freeze = {"*"}, .unfreeze = {"ta*", "aux", "h*"}})),
+              ElementsAre("table"));
+  EXPECT_THAT(Trained(Load(ListedMixed(), {.unfreeze = {"half"}})), Contains("half"));
+  EXPECT_THAT([&] { Load(ListedMixed(), {.freeze = {"decoder*"}}); }, IsRefusedWith("decoder*"));
+}
+
+TEST_F(WeightsTest, StartingValuesFollowEachParametersUse) {
+  const Model model = Load(kMixed);
+  EXPECT_DOUBLE_EQ(model.initializations.at("val_1").deviation, std::sqrt(0.5));
+  EXPECT_EQ(model.initializations.at("table").mean, 1);
+  EXPECT_EQ(model.initializations.at("bias").mean, 0);
+  EXPECT_EQ(model.initializations.at("bias").deviation, 0);
+}
+
+auto WarnsOf(const std::string& change, const std::string& remedy) {
+  return Contains(AllOf(HasSubstr(change), HasSubstr(remedy)));
+}
+
+TEST_F(WeightsTest, TheDefaultExportersChangesAreReported) {
+  const onnx::ModelProto proto = ParseModel(kMixed);
+  EXPECT_THAT(Load(WithSignature(proto, {"table"}, {{"val_1", "table"}})).warnings,
+              WarnsOf("several copies of 'table'", "optimize=False"));
+  EXPECT_THAT(Load(WithSignature(proto, {"bias", "norm2.bias"})).warnings,
+              WarnsOf("no tensor for 'norm2.bias'", "optimize=False"));
+  EXPECT_THAT(Load(WithSignature(proto, {"offsets"}, {{"table", "offsets"}})).warnings,
+              WarnsOf("computes from 'offsets'", "optimize=False"));
+}
+
+TEST_F(WeightsTest, AFoldedBatchNormTrainsWhatIsThere) {
+  const auto convolution = [](const std::string& weight, const std::string& bias) {
+    return ParseModel(fmt::format(R"(
+      g (float[1, 1, 2] x) => (float[] y) <float[1, 1, 2] "{0}" = {{1, 2}}, float[1] "{1}" = {{3}}> {{
+        y = Conv(x, "{0}", "{1}")
+      }})",
+                                  weight, bias));
+  };
+  for (const onnx::ModelProto& proto :
+       {WithSignature(convolution("w", "x_bias"), {"w"}, {}, "bn.running_var"),
+        convolution("onnx::Conv_7", "onnx::Conv_8")}) {
+    const Model model = Load(proto);
+    EXPECT_EQ(Trained(model).size(), 2);
+    EXPECT_THAT(model.warnings, WarnsOf("BatchNorm was folded", "TrainingMode.TRAINING"));
+  }
+}
+
+TEST_F(WeightsTest, FixedStatisticsAndMergedTensorsAreReported) {
+  const Model model = Load(R"(
+    g (float[1, 2] x) => (float[] y)
+      <float[2] scale = {1, 1}, float[2] mean = {0, 0}, float[2] variance = {1, 2}> {
+      lost = Identity(scale)
+      y = BatchNormalization(x, scale, lost, mean, variance)
+    })",
+                           {.unfreeze = {"*"}});
+  EXPECT_THAT(Trained(model), ElementsAre("scale"));
+  EXPECT_THAT(Parameters(model, false), ElementsAre("scale", "mean", "variance"));
+  EXPECT_THAT(model.warnings, WarnsOf("merged 'lost'", "TrainingMode.TRAINING"));
+  EXPECT_THAT(model.warnings, WarnsOf("fixed statistics", "TrainingMode.TRAINING"));
+}
+
+onnx::ModelProto Wide(int64_t columns = 200) {
+  onnx::ModelProto model = ParseModel(R"(
+    g (float[1, 3] x) => (float[] y) <int64[1] axes = {0}> {
+      h = MatMul(x, w)
+      y = Squeeze(h, axes)
+    })");
+  AddCountingTensor(model, "w", {3, columns});
+  return model;
+}
+
+std::vector<double> Corner(const Model& model) {
+  return model.weights("w", {{{Span{3, 1, 2}}, {Span{200, 198, 2}}}}).ToDoubles();
+}
+
+TEST_F(WeightsTest, ALargeTensorIsReadFromTheFileShardByShard) {
+  const Model model = Load(Wide());
+  EXPECT_THAT(Corner(model), ElementsAre(398, 399, 598, 599));
+  std::filesystem::resize_file(model.path, 100);
+  EXPECT_THAT([&] { Corner(model); }, IsRefusedWith("model.onnx", "'w'"));
+}
+
+TEST_F(WeightsTest, ExternalDataIsNeededOnlyWhenRead) {
+  onnx::ModelProto proto = Wide();
+  const std::string bytes = MakeExternal(*proto.mutable_graph()->mutable_initializer(1), "w.bin");
+  const Model model = Load(proto);
+  EXPECT_THAT([&] { Corner(model); }, IsRefusedWith("w.bin", "'w'"));
+  scratch_.Write("w.bin", bytes.substr(0, 1000));
+  EXPECT_THAT([&] { Corner(model); }, IsRefusedWith("w.bin", "'w'"));
+  scratch_.Write("w.bin", bytes);
+  EXPECT_THAT(Corner(model), ElementsAre(398, 399, 598, 599));
+}
+
+TEST_F(WeightsTest, AnAbsentTableDoesNotStopPlanning) {
+  onnx::ModelProto proto = Wide();
+  MakeExternal(*proto.mutable_graph()->mutable_initializer(1), "absent.bin");
+  const Model model = Load(WithSignature(proto, {}));
+  EXPECT_THAT(Trained(model), IsEmpty());
+  EXPECT_THAT(model.warnings, WarnsOf("absent.bin", "'w'"));
+}
+
+TEST_F(WeightsTest, MalformedTensorsAreRefusedByName) {
+  onnx::ModelProto proto = Wide();
+  onnx::TensorProto& weight = *proto.mutable_graph()->mutable_initializer(1);
+  weight.set_dims(1, 201);
+  EXPECT_THAT([&] { Load(proto); }, IsRefusedWith("model.onnx", "'w'", "2400 bytes"));
+  MakeExternal(weight, "../w.bin");
+  EXPECT_THAT([&] { Load(proto); }, IsRefusedWith("'w'", "../w.bin"));
+}
+
+WeightReader Negated(const Model& model) {
+  return [read = model.weights](const std::string& name, const Shard& shard) {
+    const Array values = read(name, shard).CastTo(DType::kFloat64);
+    for (double& value : values.values<double>()) value = -value;
+    return values;
+  };
+}
+
+TEST_F(WeightsTest, SavingOverTheSourceGivesTheModelWithNewWeights) {
+  const Model model = Load(Wide(600'000));
+  SaveOnnx(model, model.path, Negated(model));
+  const Model saved = LoadOnnx(model.path, {});
+  EXPECT_EQ(saved.fingerprint, model.fingerprint);
+  const std::vector<double> sums = FirstOutput(saved, {{"x", Floats({1, 3}, {1, 1, 1})}});
+  EXPECT_EQ(sums.front(), -1'800'000);
+  EXPECT_EQ(sums.back(), -1'800'000 - 3 * 599'999);
+}
+
+TEST_F(WeightsTest, AModelTooLargeForOneFileGetsExternalData) {
+  const std::string target = scratch_.Path("saved.onnx");
+  Model model = Load(Wide());
+  for (const double sign : {-1, 1, -1}) {
+    SaveOnnx(model, target, Negated(model), 2000);
+    model = LoadOnnx(target, {});
+    EXPECT_LT(std::filesystem::file_size(target), 2000);
+    EXPECT_EQ(Corner(model)[0], sign * 398);
+    EXPECT_NE(std::filesystem::exists(target + ".data"),
+              std::filesystem::exists(target + ".data2"));
+  }
+}
+
+TEST_F(WeightsTest, AFailedSaveLeavesTheOldModel) {
+  const Model model = Load(Wide());
+  const WeightReader failing = [](const std::string&, const Shard&) -> Array {
+    throw InputError("no weights");
+  };
+  EXPECT_THAT([&] { SaveOnnx(model, model.path, failing); }, IsRefusedWith("no weights"));
+  EXPECT_THAT(Corner(LoadOnnx(model.path, {})), ElementsAre(398, 399, 598, 599));
+}
+
+}  // namespace
+}  // namespace partita
