@@ -157,22 +157,34 @@ class BatchNormInfo : public ChannelwiseInfo {
     const Value x = backward.inputs[0];
     const Value mean = backward.inputs[3];
     const Value dy = backward.output_gradients[0];
-    const std::vector<Value> sums = x.builder().ApplyMany("BatchNormSums", {dy, x, mean});
+    const std::vector<bool>& wanted = backward.wanted;
+    const bool from_batch = backward.attributes.Flag("from_batch");
     const Value inverse_deviation =
         Unary("Rsqrt", backward.inputs[4] + backward.attributes.Float("epsilon"));
     const Value gain = backward.inputs[1] * inverse_deviation;
-    const Value dscale = sums[1] * inverse_deviation;
+    std::vector<Value> gradients(5);
+    if (wanted[0] && !from_batch) gradients[0] = ScaleChannels(dy, gain);
+    const bool through_statistics = from_batch ? wanted[0] : wanted[3] || wanted[4];
+    if (!through_statistics && !wanted[1] && !wanted[2]) return gradients;
+
+    const std::vector<Value> sums = x.builder().ApplyMany("BatchNormSums", {dy, x, mean});
+    gradients[1] = sums[1] * inverse_deviation;
+    gradients[2] = sums[0];
+    if (!through_statistics) return gradients;
+
     // These two are -dmean and -2 dvariance.
     const Value through_mean = gain * sums[0];
-    const Value through_variance = gain * inverse_deviation * dscale;
-    if (!backward.attributes.Flag("from_batch")) {
-      return {ScaleChannels(dy, gain), dscale, sums[0], -through_mean, through_variance * -0.5};
+    const Value through_variance = gain * inverse_deviation * gradients[1];
+    if (from_batch) {
+      // One pass over x carries the statistics' gradients too, so they get none of their own.
+      const double count = CountPerChannel(x);
+      gradients[0] = x.builder().Apply(
+          "BatchNormGrad", {dy, x, mean, gain, through_variance / -count, through_mean / -count});
+    } else {
+      gradients[3] = -through_mean;
+      gradients[4] = through_variance * -0.5;
     }
-    // One pass over x carries the statistics' gradients too, so they get none of their own.
-    const double count = CountPerChannel(x);
-    const Value dx = x.builder().Apply(
-        "BatchNormGrad", {dy, x, mean, gain, through_variance / -count, through_mean / -count});
-    return {dx, dscale, sums[0], Value(), Value()};
+    return gradients;
   }
 
   void Evaluate(const Call& call, const std::vector<Array>& inputs,

@@ -21,7 +21,7 @@ struct Product {
     a = equation.inputs[0];
     b = equation.inputs[1];
     out = equation.output;
-    ReadExtents(text, a, inputs);
+    ReadExtents(text, a, inputs, 0);
     ReadExtents(text, b, inputs, 1);
     for (const char letter : out) {
       (!HasLetter(b, letter) ? m : !HasLetter(a, letter) ? n : batch) += letter;
@@ -35,7 +35,7 @@ struct Product {
   }
 
   void ReadExtents(const std::string& text, const std::string& letters,
-                   const std::vector<TensorType>& inputs, int input = 0) {
+                   const std::vector<TensorType>& inputs, int input) {
     ExpectRank(inputs[input], letters.size(), fmt::format("the operand '{}'", letters));
     for (size_t d = 0; d < letters.size(); ++d) {
       if (letters.find(letters[d]) != d) {

@@ -25,51 +25,63 @@ auto CombinerOf(const std::string& reduction) -> T (*)(T, T) {
 // The gradients of the data and of the updates, under each reduction.
 class ScatterGradients {
  public:
-  using Pair = std::pair<Value, Value>;
-
   explicit ScatterGradients(const Backward& backward)
-      : axis_(backward.attributes.Int("axis")),
+      : reduction_(backward.attributes.String("reduction")),
+        axis_(backward.attributes.Int("axis")),
         data_(backward.inputs[0]),
         indices_(backward.inputs[1]),
         updates_(backward.inputs[2]),
         y_(backward.outputs[0]),
         dy_(backward.output_gradients[0]) {}
 
-  Pair OfSum() const { return {dy_, Pick(dy_)}; }
+  Value OfData() {
+    if (reduction_ == "none") return Put(dy_, Filled(updates_, 0, dy_.dtype()), "none");
+    if (reduction_ == "add") return dy_;
+    if (reduction_ == "mul") return Put(dy_, updates_, "mul");
+    ShareAmongTies();
+    return OnlyWhere(data_wins_, share_);
+  }
 
+  Value OfUpdates() {
+    if (reduction_ == "none") return OfOverwrites();
+    if (reduction_ == "add") return Pick(dy_);
+    if (reduction_ == "mul") return OfFactors();
+    ShareAmongTies();
+    return OnlyWhere(update_wins_, Pick(share_));
+  }
+
+ private:
   // Of several updates to one place, only the last counts.
-  Pair OfOverwrite() const {
+  Value OfOverwrites() const {
     Shape along_axis(indices_.rank(), 1);
     along_axis[axis_] = indices_.dim(axis_);
     const Value positions =
         Expand(Reshape(Iota(dy_.builder(), indices_.dim(axis_)), along_axis), indices_.shape());
     const Value last = Put(Filled(data_, 0, DType::kInt64), positions, "none");
     const Value is_last = Binary("Equal", Pick(last), positions);
-    return {Put(dy_, Filled(updates_, 0, dy_.dtype()), "none"), OnlyWhere(is_last, Pick(dy_))};
+    return OnlyWhere(is_last, Pick(dy_));
   }
 
   // Each factor's gradient is the product of the others, which is zero if one of those is.
-  Pair OfProduct() const {
+  Value OfFactors() const {
     const Value is_zero = Binary("Equal", updates_, ScalarLike(updates_, 0));
     const Value own_zeros = Cast(is_zero, DType::kInt64);
     const Value zeros = Put(Filled(data_, 0, DType::kInt64), own_zeros, "add");
     const Value no_other_zero = Binary("Equal", Pick(zeros), own_zeros);
     const Value nonzero = Where(is_zero, ScalarLike(updates_, 1), updates_);
-    const Value others = Pick(dy_ * Put(data_, nonzero, "mul")) / nonzero;
-    return {Put(dy_, updates_, "mul"), OnlyWhere(no_other_zero, others)};
+    return OnlyWhere(no_other_zero, Pick(dy_ * Put(data_, nonzero, "mul")) / nonzero);
   }
 
-  // Ties share the gradient evenly.
-  Pair OfExtreme() const {
-    const Value data_wins = Binary("Equal", data_, y_);
-    const Value update_wins = Binary("Equal", updates_, Pick(y_));
-    const Value own = Cast(data_wins, DType::kInt64);
-    const Value ties = Put(own, Cast(update_wins, DType::kInt64), "add");
-    const Value share = dy_ / Cast(ties, dy_.dtype());
-    return {OnlyWhere(data_wins, share), OnlyWhere(update_wins, Pick(share))};
+  // All that equal a maximum or minimum share its gradient evenly.
+  void ShareAmongTies() {
+    if (share_) return;
+    data_wins_ = Binary("Equal", data_, y_);
+    update_wins_ = Binary("Equal", updates_, Pick(y_));
+    const Value own = Cast(data_wins_, DType::kInt64);
+    const Value ties = Put(own, Cast(update_wins_, DType::kInt64), "add");
+    share_ = dy_ / Cast(ties, dy_.dtype());
   }
 
- private:
   static Value Filled(Value like, double value, DType dtype) {
     return Full(like.builder(), like.shape(), value, dtype);
   }
@@ -79,8 +91,10 @@ class ScatterGradients {
     return ScatterElements(into, indices_, values, axis_, reduction);
   }
 
+  std::string reduction_;
   int axis_;
   Value data_, indices_, updates_, y_, dy_;
+  Value data_wins_, update_wins_, share_;  // Set by ShareAmongTies.
 };
 
 class ScatterElementsInfo : public ElementIndexingInfo {
@@ -108,13 +122,9 @@ class ScatterElementsInfo : public ElementIndexingInfo {
   }
 
   std::vector<Value> Gradient(const Backward& backward) const override {
-    const std::string& reduction = backward.attributes.String("reduction");
-    const ScatterGradients gradients(backward);
-    const auto [data, updates] = reduction == "none"  ? gradients.OfOverwrite()
-                                 : reduction == "add" ? gradients.OfSum()
-                                 : reduction == "mul" ? gradients.OfProduct()
-                                                      : gradients.OfExtreme();
-    return {data, Value(), updates};
+    ScatterGradients gradients(backward);
+    return {backward.wanted[0] ? gradients.OfData() : Value(), Value(),
+            backward.wanted[2] ? gradients.OfUpdates() : Value()};
   }
 
   Work WorkOf(const OpTypes& types) const override {

@@ -152,8 +152,8 @@ class UnsliceInfo : public OpInfo {
         LocalStart(call.attributes, call.input_shards[0].GlobalShape()[axis], part[axis]);
     StridedCopy copy = SliceCopy(call.attributes, start, call.outputs[0].shape, part);
     std::swap(copy.source_offset, copy.target_offset);
-    // A copy reads backwards, but never writes so.
     std::swap(copy.source_strides, copy.target_strides);
+    // A copy may read backwards, but never writes so.
     if (copy.target_strides[axis] < 0) {
       copy.source_offset += (part[axis] - 1) * copy.source_strides[axis];
       copy.target_offset += (part[axis] - 1) * copy.target_strides[axis];

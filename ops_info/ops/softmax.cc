@@ -27,9 +27,8 @@ class SoftmaxInfo : public OpInfo {
   }
 
   std::vector<Value> Gradient(const Backward& backward) const override {
-    const Value y = backward.outputs[0];
-    return {
-        y.builder().Apply("SoftmaxGrad", {backward.output_gradients[0], y}, backward.attributes)};
+    const Value dy = backward.output_gradients[0];
+    return {dy.builder().Apply("SoftmaxGrad", {dy, backward.outputs[0]}, backward.attributes)};
   }
 
   Work WorkOf(const OpTypes& types) const override {
