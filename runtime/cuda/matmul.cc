@@ -20,7 +20,8 @@ using Letters = std::string;
 // An equation without its letters of extent 1, which do not affect the layout.
 struct Einsum {
   explicit Einsum(const Call& call) {
-    const std::string& equation = call.attributes.String("equation");
+    std::string equation = call.attributes.String("equation");
+    std::erase(equation, ' ');
     const size_t comma = equation.find(',');
     const size_t arrow = equation.find("->");
     a = Read(equation.substr(0, comma), call.inputs[0].shape);

@@ -49,13 +49,13 @@ __device__ void ForEachLinked(const PoolShape& shape, int64_t offset, const Visi
   }
 }
 
-// The offset of a window's first maximum, or -1 if it holds only padding. NaN is the largest.
+// The offset of a window's first maximum or last NaN, or -1 if it holds only padding.
 __device__ int64_t WinnerOf(const PoolShape& shape, In x, int64_t output) {
   int64_t winner = -1;
   float best = 0;
   ForEachLinked<OutputToInputs>(shape, output, [&](int64_t input) {
     const float value = Load(x, input);
-    if (winner < 0 || value > best || (std::isnan(value) && !std::isnan(best))) {
+    if (winner < 0 || value > best || std::isnan(value)) {
       winner = input;
       best = value;
     }
