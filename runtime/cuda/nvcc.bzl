@@ -8,7 +8,7 @@ visibility([
 # For target_compatible_with: such targets are skipped in a build without the toolkit.
 NEEDS_CUDA = select({
     "//third_party:with_cuda": [],
-    "//conditions:default": ["@platforms//:incompatible"],
+    "//conditions:default": ["//runtime/cuda:toolkit_found"],
 })
 
 # One pass of the front end serves Ampere, Hopper and, through PTX, whatever comes later.
@@ -23,7 +23,8 @@ _FLAGS = [
 ]
 
 def _nvcc_objects(ctx):
-    headers = depset(transitive = [dep[CcInfo].compilation_context.headers for dep in ctx.attr.deps])
+    # buildifier: disable=native-cc-info
+    headers = ctx.attr.library[CcInfo].compilation_context.headers
     objects = []
     for source in ctx.files.srcs:
         output = ctx.actions.declare_file(source.basename + ".pic.o")
@@ -44,6 +45,6 @@ nvcc_objects = rule(
     implementation = _nvcc_objects,
     attrs = {
         "srcs": attr.label_list(allow_files = [".cu"]),
-        "deps": attr.label_list(providers = [CcInfo], doc = "Libraries whose headers they include."),
+        "library": attr.label(mandatory = True, doc = "The cc_library whose headers they include."),
     },
 )
