@@ -38,4 +38,12 @@ int64_t ParseByteSize(std::string_view text) {
   return static_cast<int64_t>(bytes);
 }
 
+std::string FormatByteSize(double bytes) {
+  constexpr std::string_view kPrefixes = "kMGTPE";
+  if (bytes < 1000) return fmt::format("{:.0f} B", bytes);
+  size_t prefix = 0;
+  for (bytes /= 1000; bytes >= 999.5 && prefix + 1 < kPrefixes.size(); bytes /= 1000) ++prefix;
+  return fmt::format("{:.3g} {}B", bytes, kPrefixes[prefix]);
+}
+
 }  // namespace partita
