@@ -1,0 +1,64 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace partita {
+
+inline constexpr int kMaxDevices = 1 << 17;
+
+// proto/cluster.proto explains the fields of these types.
+struct Device {
+  std::string name;
+  double memory_bytes = 0;
+  double reserved_bytes = 0;
+  double matrix_flops_16 = 0;
+  double matrix_flops_32 = 0;
+  double matrix_flops_64 = 0;
+  double vector_flops = 0;
+  double memory_bandwidth = 0;
+  double kernel_seconds = 0;
+
+  auto operator<=>(const Device&) const = default;
+};
+
+struct Link {
+  double bandwidth = 0;
+  double latency_seconds = 0;
+  double hop_seconds = 0;
+};
+
+struct Cluster {
+  struct OtherDevices {
+    int first_rank = 0;
+    int count = 0;
+    Device device;
+  };
+
+  std::string name;
+  int devices = 1;
+  int devices_per_node = 1;
+  Device device;
+  std::vector<OtherDevices> other_devices;
+  Link inside_node;
+  Link between_nodes;
+  bool overlaps = false;
+  double overlap_slowdown = 0;
+
+  const Device& DeviceOf(int rank) const;
+  // Ranks that split work evenly go at the pace, and within the memory, of the least among them.
+  Device WeakestOf(std::span<const int> ranks) const;
+  int NodeOf(int rank) const { return rank / devices_per_node; }
+};
+
+// Reads a cluster file's text. Throws InputError, naming `source`.
+Cluster ParseCluster(const std::string& text, std::string_view source);
+
+std::vector<std::string> PresetNames();
+// Letter case does not matter.
+std::optional<Cluster> FindPreset(std::string_view name);
+
+}  // namespace partita

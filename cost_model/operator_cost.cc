@@ -1,0 +1,83 @@
+#include "cost_model/operator_cost.h"
+
+#include <algorithm>
+
+#include "cost_model/kernel_cost.h"
+#include "ops_info/op_info.h"
+
+namespace partita {
+
+OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& resharder) {
+  const Graph& graph = kind.graph;
+  OperatorCost cost;
+  // The layouts in which each tensor is at hand, first the one that it was made in.
+  std::vector<std::vector<Layout>> held(graph.tensors.size());
+  for (int i = 0; i < std::ssize(kind.node().inputs); ++i) {
+    cost.inputs.push_back(kind.factors().InputLayout(strategy, i));
+    held[kind.node().inputs[i]] = {cost.inputs[i]};
+  }
+  for (int i = 0; i < std::ssize(kind.node().outputs); ++i) {
+    cost.outputs.push_back(kind.factors().OutputLayout(strategy, i));
+    const TensorId gradient = kind.output_gradients[i];
+    if (gradient != kNone) held[gradient] = {cost.outputs[i].WithoutPartial()};
+  }
+
+  for (NodeId n = 0; n < std::ssize(graph.nodes); ++n) {
+    if (kind.IsTransparent(n)) continue;
+    const Node& node = graph.nodes[n];
+    const Layout own = kind.StrategyOf(n, strategy);
+    for (int i = 0; i < std::ssize(node.inputs); ++i) {
+      std::vector<Layout>& layouts = held[kind.root[node.inputs[i]]];
+      const Layout needed = kind.factoring.nodes[n].InputLayout(own, i);
+      if (layouts.empty() || std::ranges::find(layouts, needed) != layouts.end()) continue;
+      cost.inner_traffic_seconds +=
+          resharder.Seconds(kind.factoring.tensors[node.inputs[i]], layouts[0], needed);
+      layouts.push_back(needed);
+    }
+    for (int i = 0; i < std::ssize(node.outputs); ++i) {
+      held[node.outputs[i]] = {kind.factoring.nodes[n].OutputLayout(own, i)};
+    }
+    const double seconds = KernelSeconds(resharder.links().device, node.op,
+                                         LocalTypes(kind, n, own, resharder.site()));
+    (n == 0 ? cost.forward_seconds : cost.backward_seconds) += seconds;
+    if (kind.for_weights[n]) cost.weight_seconds += seconds;
+  }
+
+  for (size_t i = 0; i < kind.input_gradients.size(); ++i) {
+    std::optional<Layout>& layout = cost.input_gradients.emplace_back();
+    if (kind.input_gradients[i] == kNone) continue;
+    const std::vector<Layout>& layouts = held[kind.root[kind.input_gradients[i]]];
+    layout = layouts.empty() ? cost.inputs[i] : layouts[0];  // A constant comes in any layout.
+  }
+  return cost;
+}
+
+std::vector<StrategyCost> ListStrategyCosts(const OperatorKind& kind, const Cluster& cluster,
+                                            const std::vector<int>& ranks, int64_t rows) {
+  std::vector<StrategyCost> listed;
+  for (const MeshStrategy& choice : ListStrategies(kind, ranks.size())) {
+    Resharder resharder(cluster, MeshLinks::Of(cluster, {ranks, choice.device_matrix}), rows);
+    const OperatorCost cost = CostOf(kind, choice.strategy, resharder);
+    StrategyCost& entry =
+        listed.emplace_back(choice, CutsOfInputs(kind, choice.strategy, choice.device_matrix),
+                            cost.forward_seconds + cost.backward_seconds,
+                            OperandBytes(LocalTypes(kind, 0, choice.strategy, resharder.site())),
+                            cost.inner_traffic_seconds);
+    const auto reshard = [&](const FactoredType& type, Layout from, Layout to) {
+      for (const Move& move : resharder.Path(type, from, to)) {
+        entry.traffic_seconds += resharder.Seconds(type, move);
+        entry.traffic_bytes += resharder.SentBytes(type, move);
+      }
+    };
+    for (int i = 0; i < std::ssize(cost.outputs); ++i) {
+      reshard(kind.OutputType(i), cost.outputs[i], cost.outputs[i].WithoutPartial());
+    }
+    for (int i = 0; i < std::ssize(cost.inputs); ++i) {
+      if (cost.input_gradients[i])
+        reshard(kind.InputType(i), *cost.input_gradients[i], cost.inputs[i]);
+    }
+  }
+  return listed;
+}
+
+}  // namespace partita

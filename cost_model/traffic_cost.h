@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "cost_model/cluster.h"
+
+namespace partita {
+
+enum class TrafficKind : uint8_t {
+  kAllReduce,
+  kAllGather,
+  kReduceScatter,
+  kAllToAll,
+  kSend,
+  kReceive,
+};
+
+// Such as "all_reduce".
+std::string_view NameOf(TrafficKind kind);
+
+// How a group of ranks lies on the nodes, which decides the links that it crosses.
+struct Spread {
+  int nodes = 1;
+  int size = 1;
+
+  auto operator<=>(const Spread&) const = default;
+};
+
+Spread SpreadOf(const Cluster& cluster, std::span<const int> ranks);
+
+// `bytes` is the size of the whole buffer on one rank: the gathered one, the one before it is
+// scattered, or the message. All of a node's devices are taken to use its network at once.
+double TrafficSeconds(const Cluster& cluster, TrafficKind kind, Spread spread, double bytes);
+
+// The bytes that one rank sends.
+double SentBytes(TrafficKind kind, int group_size, double bytes);
+
+}  // namespace partita
