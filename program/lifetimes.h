@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "program/program.h"
+
+namespace partita {
+
+// When a buffer is in use, with time counting the steps of all segments in a row.
+struct Lifetime {
+  int first = kNone;
+  int last = kNone;
+  std::vector<int> segments;  // In ascending order.
+  bool is_sent = false;
+
+  bool used() const { return first != kNone; }
+};
+
+std::vector<Lifetime> FindLifetimes(const Program& program);
+
+// Whether a segment runs for each micro-batch, and not once in a step.
+inline bool IsRepeated(const Segment& segment) {
+  return segment.phase != Phase::kBegin && segment.phase != Phase::kUpdate;
+}
+
+}  // namespace partita

@@ -1,0 +1,26 @@
+#include "program/program.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace partita {
+
+int64_t TrafficStep::Bytes() const {
+  return SizeOf(dtype) * std::max(std::reduce(sent.begin(), sent.end()),
+                                  std::reduce(received.begin(), received.end()));
+}
+
+std::string_view NameOf(MemoryKind kind) {
+  constexpr std::array<std::string_view, kMemoryKinds> kNames = {
+      "weights", "optimizer", "gradients", "activations", "temporary"};
+  return kNames[static_cast<int>(kind)];
+}
+
+std::string_view NameOf(Phase phase) {
+  constexpr std::array<std::string_view, 9> kNames = {
+      "begin",    "expect-forward",  "forward",          "release-forward", "expect-backward",
+      "backward", "weight-gradient", "release-backward", "update"};
+  return kNames[static_cast<int>(phase)];
+}
+
+}  // namespace partita

@@ -1,0 +1,173 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "cost_model/traffic_cost.h"
+#include "graph/graph.h"
+#include "graph/reduction.h"
+#include "ops_info/call.h"
+
+namespace partita {
+
+using BufferId = int32_t;  // An index into Program::buffers.
+
+enum class MemoryKind : uint8_t { kWeights, kOptimizer, kGradients, kActivations, kTemporary };
+inline constexpr int kMemoryKinds = 5;
+std::string_view NameOf(MemoryKind kind);
+using MemoryByKind = std::array<int64_t, kMemoryKinds>;
+
+struct Buffer {
+  int64_t bytes = 0;
+  MemoryKind kind = MemoryKind::kTemporary;
+  bool persistent = false;  // It keeps its value from step to step.
+  // Where micro-batches are in flight together, each has a slot of its own.
+  int64_t offset = 0;
+  int slots = 1;
+  int64_t slot_stride = 0;
+
+  int64_t OffsetFor(int microbatch) const { return offset + microbatch % slots * slot_stride; }
+};
+
+// Ranks that have a communicator. Groups are made in this type's order, the same on every rank.
+struct Group {
+  // Traffic keeps its order only within a channel. A stage's own collectives have channel 0, and
+  // each flow of messages has one above 0, with a group of the sender and the receiver.
+  static constexpr int64_t kTiedWeightsChannel = -1;
+  static constexpr int64_t kTotalsChannel = -2;
+
+  int64_t channel = 0;
+  std::vector<int> ranks;
+
+  auto operator<=>(const Group&) const = default;
+};
+
+struct KernelStep {
+  std::shared_ptr<const Call> call;
+};
+
+struct CopyStep {
+  StridedCopy copy;
+  DType dtype = DType::kFloat32;
+};
+
+struct FillStep {
+  double value = 0;
+  DType dtype = DType::kFloat32;
+  int64_t count = 0;
+};
+
+// From the host: a shard of the micro-batch's data, or the random key.
+struct LoadStep {
+  TensorId tensor = kNone;
+  Shard shard;
+};
+
+// To the host: a shard of a tensor or of its gradient. Each element is stored by one rank.
+struct StoreStep {
+  TensorId tensor = kNone;
+  bool is_gradient = false;
+  DType dtype = DType::kFloat32;
+  Shard shard;
+};
+
+// Starts a collective or a message.
+struct TrafficStep {
+  TrafficKind kind = TrafficKind::kAllReduce;
+  int group = 0;
+  DType dtype = DType::kFloat32;
+  Reduction reduction = Reduction::kSum;
+  // Elements for and from each member, or one count where there is one part.
+  std::vector<int64_t> sent;
+  std::vector<int64_t> received;
+  int request = 0;
+
+  // The larger of the two buffers.
+  int64_t Bytes() const;
+};
+
+// Waits for the oldest traffic that was started under this request.
+struct WaitStep {
+  int request = 0;
+};
+
+struct Step {
+  std::variant<KernelStep, CopyStep, FillStep, LoadStep, StoreStep, TrafficStep, WaitStep> action;
+  std::vector<BufferId> reads;
+  std::vector<BufferId> writes;
+  int32_t op = kNone;  // The operator that it serves, for people.
+};
+
+// In the order in which one micro-batch meets a chunk's.
+enum class Phase : uint8_t {
+  kBegin,
+  kExpectForward,  // Posts the receives of the forward pass.
+  kForward,
+  kReleaseForward,  // Waits for its sends.
+  kExpectBackward,
+  kBackward,
+  kWeightGradient,
+  kReleaseBackward,
+  kUpdate,
+};
+
+std::string_view NameOf(Phase phase);
+
+struct Segment {
+  Phase phase = Phase::kBegin;
+  int chunk = 0;
+  // Micro-batches of one size share their segments, but for the last, which also starts to reduce
+  // the gradients.
+  int variant = 0;
+  std::vector<Step> steps;
+};
+
+struct ScheduleEntry {
+  int segment = 0;
+  int microbatch = 0;
+};
+
+struct ConstantBuffer {
+  BufferId buffer = kNone;
+  Array value;
+  Shard shard;
+};
+
+struct ParameterBuffers {
+  TensorId tensor = kNone;
+  BufferId storage = kNone;  // In the tensor's own type.
+  Shard storage_shard;
+  // In its accumulator type. It may be `storage`, and a 16-bit parameter that is fixed has none.
+  BufferId master = kNone;
+  std::vector<BufferId> moments;
+  Shard state_shard;
+  bool owner = false;  // Each element has one owner among all ranks, which counts and saves it.
+};
+
+// All that one rank does in a step, over one arena. It has two readers, the simulator and the
+// executor, so what is predicted is what runs.
+struct Program {
+  int rank = 0;
+  std::vector<Buffer> buffers;
+  std::vector<Group> groups;
+  int requests = 0;
+  std::vector<Segment> segments;
+  std::vector<ScheduleEntry> schedule;
+  std::vector<int64_t> first_rows;  // Of each micro-batch.
+
+  std::vector<ConstantBuffer> constants;
+  std::vector<ParameterBuffers> parameters;
+  // The host writes the first two before a step, and reads the third after it.
+  BufferId settings = kNone;  // See ops_info/ops/optimizer_math.h.
+  BufferId seed = kNone;      // The gradient of the summed loss, in its type.
+  BufferId totals = kNone;
+
+  int64_t arena_bytes = 0;
+  MemoryByKind memory{};  // When the most is live. What the arena loses to gaps is temporary.
+};
+
+}  // namespace partita

@@ -1,0 +1,111 @@
+#include "program/program_builder.h"
+
+namespace partita {
+
+void ProgramBuilder::StartSegment(Phase phase, int chunk, int variant) {
+  program_.segments.push_back({phase, chunk, variant});
+  op_ = kNone;
+}
+
+BufferId ProgramBuilder::NewBuffer(int64_t bytes, MemoryKind kind) {
+  program_.buffers.push_back({bytes, kind});
+  return program_.buffers.size() - 1;
+}
+
+BufferId ProgramBuilder::NewPersistent(int64_t bytes, MemoryKind kind) {
+  program_.buffers.push_back({bytes, kind, /*persistent=*/true});
+  return program_.buffers.size() - 1;
+}
+
+BufferId ProgramBuilder::Constant(const Array& value, const Shard& shard) {
+  Shape spans;
+  for (const Span& span : shard.Spans())
+    spans.insert(spans.end(), {span.extent, span.begin, span.size});
+  const auto [entry, is_new] = constants_.try_emplace({value.data(), std::move(spans)});
+  if (is_new) {
+    entry->second = NewPersistent(NumElements(shard.LocalShape()) * SizeOf(value.dtype()),
+                                  MemoryKind::kWeights);
+    program_.constants.push_back({entry->second, value, shard});
+  }
+  return entry->second;
+}
+
+void ProgramBuilder::Kernel(std::shared_ptr<const Call> call, std::vector<BufferId> reads,
+                            std::vector<BufferId> writes) {
+  Add({KernelStep{std::move(call)}, std::move(reads), std::move(writes)});
+}
+
+void ProgramBuilder::FlatKernel(std::string op, Attributes attributes,
+                                const std::vector<Flat>& inputs, const std::vector<Flat>& outputs) {
+  OpTypes types{std::move(attributes)};
+  std::vector<BufferId> reads;
+  std::vector<BufferId> writes;
+  for (const Flat input : inputs) {
+    if (CountOf(input) == 0) return;
+    types.inputs.push_back({input.dtype, {CountOf(input)}});
+    reads.push_back(input.buffer);
+  }
+  for (const Flat output : outputs) {
+    types.outputs.push_back({output.dtype, {CountOf(output)}});
+    writes.push_back(output.buffer);
+  }
+  Kernel(std::make_shared<Call>(WholeCall(std::move(op), std::move(types))), std::move(reads),
+         std::move(writes));
+}
+
+void ProgramBuilder::Copy(const StridedCopy& copy, DType dtype, BufferId from, BufferId to) {
+  if (NumElements(copy.extents) > 0) Add({CopyStep{Simplify(copy), dtype}, {from}, {to}});
+}
+
+void ProgramBuilder::CopyAll(Flat from, BufferId to) {
+  Copy({.extents = {CountOf(from)}, .source_strides = {1}, .target_strides = {1}}, from.dtype,
+       from.buffer, to);
+}
+
+void ProgramBuilder::Cast(Flat from, Flat to) {
+  if (from.dtype == to.dtype) return CopyAll(from, to.buffer);
+  FlatKernel("Cast", {{"to", static_cast<int64_t>(to.dtype)}}, {from}, {to});
+}
+
+BufferId ProgramBuilder::CastTo(Flat from, DType dtype, MemoryKind kind) {
+  if (from.dtype == dtype) return from.buffer;
+  const BufferId converted = NewBuffer(CountOf(from) * SizeOf(dtype), kind);
+  Cast(from, {converted, dtype});
+  return converted;
+}
+
+void ProgramBuilder::Fill(Flat buffer, double value) {
+  if (CountOf(buffer) > 0)
+    Add({FillStep{value, buffer.dtype, CountOf(buffer)}, {}, {buffer.buffer}});
+}
+
+BufferId ProgramBuilder::Load(TensorId tensor, DType dtype, Shard shard) {
+  const BufferId buffer = NewBuffer(NumElements(shard.LocalShape()) * SizeOf(dtype));
+  if (BytesOf(buffer) > 0) Add({LoadStep{tensor, std::move(shard)}, {}, {buffer}});
+  return buffer;
+}
+
+void ProgramBuilder::Store(StoreStep store, BufferId buffer) {
+  if (BytesOf(buffer) > 0) Add({std::move(store), {buffer}, {}});
+}
+
+int ProgramBuilder::Start(TrafficStep traffic, Group group, BufferId read, BufferId written) {
+  const auto [entry, is_new] = groups_.try_emplace(std::move(group), program_.groups.size());
+  if (is_new) program_.groups.push_back(entry->first);
+  traffic.group = entry->second;
+  traffic.request = program_.requests++;
+  Step& wait = waits_.emplace_back(WaitStep{traffic.request});
+  if (read != kNone) wait.reads = {read};
+  if (written != kNone) wait.writes = {written};
+  Add({std::move(traffic), wait.reads, wait.writes});
+  return program_.requests - 1;
+}
+
+void ProgramBuilder::Wait(int request) { Add(waits_[request]); }
+
+void ProgramBuilder::Add(Step step) {
+  step.op = op_;
+  program_.segments.back().steps.push_back(std::move(step));
+}
+
+}  // namespace partita

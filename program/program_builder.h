@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "program/program.h"
+
+namespace partita {
+
+// Appends steps to a Program's newest segment. Steps on no elements are left out.
+class ProgramBuilder {
+ public:
+  // A buffer taken as a flat vector.
+  struct Flat {
+    BufferId buffer = kNone;
+    DType dtype = DType::kFloat32;
+  };
+
+  explicit ProgramBuilder(int rank) { program_.rank = rank; }
+
+  Program& program() { return program_; }
+  void StartSegment(Phase phase, int chunk = 0, int variant = 0);
+  // Labels the steps that follow.
+  void SetOperator(int32_t op) { op_ = op; }
+
+  BufferId NewBuffer(int64_t bytes, MemoryKind kind = MemoryKind::kTemporary);
+  BufferId NewPersistent(int64_t bytes, MemoryKind kind);
+  BufferId Constant(const Array& value, const Shard& shard);
+  int64_t BytesOf(BufferId buffer) const { return program_.buffers[buffer].bytes; }
+
+  void Kernel(std::shared_ptr<const Call> call, std::vector<BufferId> reads,
+              std::vector<BufferId> writes);
+  void FlatKernel(std::string op, Attributes attributes, const std::vector<Flat>& inputs,
+                  const std::vector<Flat>& outputs);
+  void Copy(const StridedCopy& copy, DType dtype, BufferId from, BufferId to);
+  void CopyAll(Flat from, BufferId to);
+  // Copies and converts into `to`.
+  void Cast(Flat from, Flat to);
+  // `from` itself if it has that type.
+  BufferId CastTo(Flat from, DType dtype, MemoryKind kind = MemoryKind::kTemporary);
+  void Fill(Flat buffer, double value);
+  BufferId Load(TensorId tensor, DType dtype, Shard shard);
+  void Store(StoreStep store, BufferId buffer);
+
+  // Either buffer may be kNone. Returns the request.
+  int Start(TrafficStep traffic, Group group, BufferId read, BufferId written);
+  void Wait(int request);
+
+ private:
+  void Add(Step step);
+  int64_t CountOf(Flat flat) const { return BytesOf(flat.buffer) / SizeOf(flat.dtype); }
+
+  Program program_;
+  int32_t op_ = kNone;
+  std::map<Group, int> groups_;
+  std::map<std::pair<const void*, Shape>, BufferId> constants_;
+  std::vector<Step> waits_;  // For each request. A wait keeps its traffic's buffers alive.
+};
+
+}  // namespace partita

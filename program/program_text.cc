@@ -1,0 +1,70 @@
+#include "program/program_text.h"
+
+#include <fmt/ranges.h>
+
+namespace partita {
+namespace {
+
+struct Describe {
+  const Program& program;
+  const StepGraph& graph;
+
+  std::string operator()(const KernelStep& step) const {
+    return fmt::format("{} {}", step.call->op, ToString(step.call->outputs[0]));
+  }
+  std::string operator()(const CopyStep& step) const {
+    return "copy " + ToString(TensorType{step.dtype, step.copy.extents});
+  }
+  std::string operator()(const FillStep& step) const {
+    return fmt::format("fill {} with {}", ToString(TensorType{step.dtype, {step.count}}),
+                       step.value);
+  }
+  std::string operator()(const LoadStep& step) const {
+    return fmt::format("load {} {}", graph.tensor(step.tensor).name,
+                       ToString(step.shard.LocalShape()));
+  }
+  std::string operator()(const StoreStep& step) const {
+    return fmt::format("store {}{}", step.is_gradient ? "the gradient of " : "",
+                       graph.tensor(step.tensor).name);
+  }
+  std::string operator()(const TrafficStep& step) const {
+    const std::vector<int>& ranks = program.groups[step.group].ranks;
+    constexpr size_t kMostListed = 8;
+    return fmt::format("{} r{}, {} bytes, ranks {}", NameOf(step.kind), step.request, step.Bytes(),
+                       ranks.size() <= kMostListed
+                           ? fmt::format("{}", fmt::join(ranks, ","))
+                           : fmt::format("{},{},...,{}", ranks[0], ranks[1], ranks.back()));
+  }
+  std::string operator()(const WaitStep& step) const {
+    return fmt::format("wait r{}", step.request);
+  }
+};
+
+}  // namespace
+
+std::string ToString(const Program& program, const StepGraph& step) {
+  std::string text = fmt::format("rank {}, arena of {} bytes\n", program.rank, program.arena_bytes);
+  for (size_t s = 0; s < program.segments.size(); ++s) {
+    const Segment& segment = program.segments[s];
+    text += fmt::format("segment {}: {} of chunk {}\n", s, NameOf(segment.phase), segment.chunk);
+    for (const Step& one : segment.steps) {
+      text += fmt::format("  {}: {} -> {}{}\n", std::visit(Describe{program, step}, one.action),
+                          one.reads, one.writes,
+                          one.op == kNone ? "" : "  # " + step.operators[one.op].name);
+    }
+  }
+  text += "schedule, as segment@micro-batch:";
+  for (const auto [segment, microbatch] : program.schedule) {
+    text += fmt::format(" {}@{}", segment, microbatch);
+  }
+  text += "\n";
+  for (size_t b = 0; b < program.buffers.size(); ++b) {
+    const Buffer& buffer = program.buffers[b];
+    if (buffer.bytes == 0) continue;
+    text += fmt::format("buffer {}: {} bytes at {}{}\n", b, buffer.bytes, buffer.offset,
+                        buffer.slots > 1 ? fmt::format(", {} slots", buffer.slots) : "");
+  }
+  return text;
+}
+
+}  // namespace partita

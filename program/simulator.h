@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "cost_model/cluster.h"
+#include "program/program.h"
+
+namespace partita {
+
+// How one rank spends a step. The three times add up to the step's.
+struct RankPrediction {
+  int rank = 0;
+  double compute_seconds = 0;
+  double traffic_seconds = 0;  // In collectives that compute does not hide.
+  double bubble_seconds = 0;   // Waiting for other stages.
+  int64_t peak_bytes = 0;      // The arena, and the room that the device reserves.
+  MemoryByKind memory{};
+  std::map<TrafficKind, int64_t> traffic_counts;
+};
+
+struct Prediction {
+  double step_seconds = 0;
+  std::vector<RankPrediction> ranks;
+
+  int64_t PeakBytes() const;
+};
+
+// Walks the programs side by side, as if traffic ended only once all its members had started it.
+// So if it returns, these programs are free of deadlock; if they are not, or if members disagree
+// on a collective, it throws std::logic_error. Ranks that are left out count as always ready, so
+// one rank of each stage serves to predict. Each segment is priced once.
+Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster);
+
+}  // namespace partita
