@@ -1,0 +1,202 @@
+#include "planner/auto_search.h"
+
+#include <algorithm>
+#include <set>
+
+#include "planner/cut_search.h"
+#include "planner/pins.h"
+#include "planner/refinement.h"
+
+namespace partita {
+namespace {
+
+// The tables only estimate, so candidates this near to the best also go to the simulator.
+constexpr double kMargin = 1.01;
+constexpr size_t kShortlisted = 4;
+constexpr int kMostRanksInAnyStages = 4;
+constexpr int kMostRanksInNearlyEqualStages = 16;
+constexpr int kMostRounds = 8;
+
+// The sizes of stages that hold devices of one kind each.
+std::vector<int> SizesByKind(const Cluster& cluster) {
+  std::vector<int> sizes;
+  for (int rank = 0; rank < cluster.devices; ++rank) {
+    if (rank == 0 || cluster.DeviceOf(rank) != cluster.DeviceOf(rank - 1)) sizes.push_back(0);
+    ++sizes.back();
+  }
+  return sizes;
+}
+
+std::set<std::vector<int>> StageSizes(const SearchSpace& space) {
+  const PlanRequest& request = space.request();
+  const int ranks = request.cluster.devices;
+  const std::optional<int> fixed = request.options.stages;
+  const int rounds = request.options.interleave.value_or(1);
+  const int most = std::ssize(space.CutPoints(fixed.value_or(1) * rounds)) - 1;
+  std::set<std::vector<int>> all = {SizesByKind(request.cluster)};
+  for (int stages = 1; stages <= std::min(ranks, most); ++stages) {
+    if (ranks % stages == 0 || ranks <= kMostRanksInNearlyEqualStages || stages == fixed)
+      all.insert(EvenSizes(ranks, stages));
+  }
+  for (int cuts = 0; ranks <= kMostRanksInAnyStages && cuts < 1 << (ranks - 1); ++cuts) {
+    std::vector<int> sizes = {1};
+    for (int rank = 1; rank < ranks; ++rank)
+      cuts >> (rank - 1) & 1 ? sizes.push_back(1) : void(++sizes.back());
+    all.insert(sizes);
+  }
+  std::erase_if(all, [&](const std::vector<int>& sizes) {
+    const int stages = sizes.size();
+    return stages * rounds > most || stages != fixed.value_or(stages) ||
+           (rounds > 1 && stages == 1);
+  });
+  if (all.empty()) {
+    throw InputError("the model can be cut into at most {} chunks: lower --stages or --interleave",
+                     most);
+  }
+  return all;
+}
+
+std::vector<ScheduleKind> SchedulesFor(const PlanRequest& request, size_t stages) {
+  if (request.options.schedule) return {*request.options.schedule};
+  if (stages == 1 || !request.step.training) return {ScheduleKind::k1F1B};
+  return {ScheduleKind::k1F1B, ScheduleKind::kZeroBubble};  // GPipe only ever holds more.
+}
+
+// Outlines whose cuts are fixed have their bounds set.
+std::vector<Outline> AllOutlines(SearchSpace& space) {
+  const PlanRequest& request = space.request();
+  std::vector<Outline> shapes;
+  if (request.pins.places()) {
+    shapes = PinnedOutlines(space);
+  } else {
+    for (const std::vector<int>& sizes : StageSizes(space)) {
+      Outline& shape =
+          shapes.emplace_back(RoundRobin(sizes, request.options.interleave.value_or(1), 1, {}));
+      for (Outline::Group& group : shape.stages)
+        group.meshes = space.FreeMeshes(group.ranks.size());
+      if (shape.chunk_stages.size() > sizes.size()) shape.bounds = BalancedCuts(space, shape);
+    }
+  }
+  std::vector<Outline> outlines;
+  for (Outline& shape : shapes) {
+    for (const int count : MicrobatchCounts(request)) {
+      for (const ScheduleKind schedule : SchedulesFor(request, shape.stages.size())) {
+        shape.microbatches = count;
+        shape.schedule = schedule;
+        outlines.push_back(shape);
+      }
+    }
+  }
+  return outlines;
+}
+
+class AutoSearch {
+ public:
+  AutoSearch(SearchSpace& space, double known) : space_(space), best_(known) {}
+
+  Shortlist Run() {
+    std::vector<Outline> outlines = AllOutlines(space_);
+    std::vector<std::pair<double, Outline*>> by_bound;
+    for (Outline& outline : outlines)
+      by_bound.emplace_back(PipelineSolver(space_, outline).LeastSeconds(), &outline);
+    std::ranges::sort(by_bound);
+    for (const auto& [least, outline] : by_bound) {
+      if (least > best_ * kMargin || (space_.OutOfTime() && best_ < kInfeasible)) {
+        list_.bound = std::min(list_.bound, least);
+        break;
+      }
+      Search(std::move(*outline), least);
+    }
+    if (!space_.request().options.interleave && !space_.request().pins.places()) Interleave();
+    Refine();
+    return std::move(list_);
+  }
+
+ private:
+  void Search(Outline outline, double least) {
+    PipelineSolver solver(space_, outline);
+    std::vector<OperatorId> bounds = outline.bounds;
+    double bound = least;
+    if (bounds.empty()) {
+      CutResult cuts = FindCuts(space_, solver, outline.stages.size(), best_ * kMargin);
+      bound = std::max(bound, cuts.bound);
+      bounds = std::move(cuts.bounds);
+    } else {
+      bound = std::max(bound, solver.Bound(bounds, best_ * kMargin));
+    }
+    list_.bound = std::min(list_.bound, bound);
+    if (bounds.empty()) return;
+    std::optional<PipelineSolver::Solved> solved =
+        solver.Solve(bounds, best_ * kMargin, PipelineSolver::Otherwise::kGiveUp);
+    outline.bounds = std::move(bounds);
+    if (solved) Keep(Candidate{std::move(outline), std::move(*solved)});
+  }
+
+  void Keep(std::optional<Candidate> candidate) {
+    if (!candidate) return;
+    const auto seconds = [](const Candidate& kept) { return kept.solved.seconds; };
+    best_ = std::min(best_, seconds(*candidate));
+    std::vector<Candidate>& kept = list_.candidates;
+    kept.insert(std::ranges::upper_bound(kept, seconds(*candidate), {}, seconds),
+                std::move(*candidate));
+    if (kept.size() > kShortlisted) kept.pop_back();
+  }
+
+  // The best pipelines again, with several chunks for each stage, on the meshes that they chose.
+  void Interleave() {
+    for (const Candidate& base : std::vector(list_.candidates)) {
+      const int stages = base.outline.stages.size();
+      for (int rounds = 2; rounds <= kMostRounds && stages > 1 && !space_.OutOfTime(); ++rounds) {
+        if (std::ssize(space_.CutPoints(1)) <= stages * rounds) break;
+        Outline outline = base.outline;
+        for (int s = 0; s < stages; ++s)
+          outline.stages[s].meshes = {{base.solved.plan.devices.stages()[s].mesh}};
+        for (int chunk = stages; chunk < stages * rounds; ++chunk)
+          outline.chunk_stages.push_back(chunk % stages);
+        outline.bounds = BalancedCuts(space_, outline);
+        Keep(SolveOutline(space_, std::move(outline), best_));
+      }
+    }
+  }
+
+  void Refine() {
+    if (list_.candidates.empty() || space_.OutOfTime()) return;
+    const Candidate& best = list_.candidates[0];
+    Outline outline = best.outline;
+    for (int s = 0; s < std::ssize(outline.stages); ++s) {
+      outline.stages[s].meshes = {{best.solved.plan.devices.stages()[s].mesh}};
+      std::ranges::copy(FinerMeshes(space_.step(), best.solved.plan, s),
+                        std::back_inserter(outline.stages[s].meshes));
+    }
+    Keep(SolveOutline(space_, std::move(outline), best.solved.seconds * (2 - kMargin)));
+  }
+
+  SearchSpace& space_;
+  double best_;
+  Shortlist list_;
+};
+
+}  // namespace
+
+Shortlist SearchAll(SearchSpace& space, double known) { return AutoSearch(space, known).Run(); }
+
+std::vector<Candidate> SmallestCandidates(SearchSpace& space) {
+  std::vector<Outline> outlines = AllOutlines(space);
+  const int most_microbatches = MicrobatchCounts(space.request()).back();
+  std::erase_if(outlines,
+                [&](const Outline& outline) { return outline.microbatches < most_microbatches; });
+  // The fewest stages shard the most widely, and the most need the least gathering.
+  const auto stages = [](const Outline& outline) { return outline.stages.size(); };
+  std::vector<Candidate> candidates;
+  for (Outline outline :
+       {std::ranges::min(outlines, {}, stages), std::ranges::max(outlines, {}, stages)}) {
+    if (outline.bounds.empty()) outline.bounds = BalancedCuts(space, outline);
+    outline.headroom.assign(outline.stages.size(), kInfeasible);
+    std::optional<Candidate> smallest =
+        SolveOutline(space, std::move(outline), kInfeasible, PipelineSolver::Otherwise::kSmallest);
+    if (smallest) candidates.push_back(std::move(*smallest));
+  }
+  return candidates;
+}
+
+}  // namespace partita

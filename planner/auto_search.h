@@ -1,0 +1,21 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/candidate.h"
+
+namespace partita {
+
+struct Shortlist {
+  std::vector<Candidate> candidates;  // The best by the tables first.
+  double bound = kInfeasible;         // On the table cost of all that the search covers.
+};
+
+// Searches stages, cuts, micro-batches, schedules, meshes, strategies, sharding and recomputation
+// together. It looks only for plans that come near to a table cost of `known`, or beat it.
+Shortlist SearchAll(SearchSpace& space, double known);
+
+// Candidates that hold as little as they can.
+std::vector<Candidate> SmallestCandidates(SearchSpace& space);
+
+}  // namespace partita

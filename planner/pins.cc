@@ -1,0 +1,198 @@
+#include "planner/pins.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "io/glob.h"
+#include "proto/pins.pb.h"
+#include "proto/text_format.h"
+
+namespace partita {
+namespace {
+
+constexpr uint32_t kPinsVersion = 1;
+
+using RanksOfOperators = std::vector<const std::vector<int>*>;
+
+std::vector<OperatorId> Matching(const std::string& pattern, const StepGraph& step) {
+  std::vector<OperatorId> matched;
+  for (OperatorId id = 0; id < std::ssize(step.operators); ++id) {
+    const Operator& op = step.operators[id];
+    const bool by_parameter = std::ranges::any_of(op.inputs, [&](TensorId t) {
+      return step.IsParameter(t) && MatchesGlob(pattern, step.tensor(t).name);
+    });
+    if (by_parameter || MatchesGlob(pattern, op.name)) matched.push_back(id);
+  }
+  if (matched.empty()) {
+    throw InputError(
+        "'{}' matches no operator or parameter; `partita inspect --operators` lists their names",
+        pattern);
+  }
+  return matched;
+}
+
+class Resolver {
+ public:
+  Resolver(const StepGraph& step, int ranks) : step_(step), ranks_(ranks) {}
+
+  // Stages cannot share ranks, so two sets of ranks must be equal or apart.
+  std::vector<int> Group(std::vector<int> ranks, const std::string& name) {
+    std::ranges::sort(ranks);
+    ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+    for (const int rank : ranks) {
+      if (rank < 0 || rank >= ranks_)
+        throw InputError("{} names rank {}, but the ranks are 0 to {}", name, rank, ranks_ - 1);
+      const auto& [other, other_name] = group_of_rank_.try_emplace(rank, ranks, name).first->second;
+      if (other != ranks) {
+        throw InputError(
+            "{} and {} contradict each other: they share rank {}, but not all their ranks",
+            other_name, name, rank);
+      }
+    }
+    return ranks;
+  }
+
+  void Add(const PinRule& rule) {
+    if (rule.patterns.empty() || (rule.ranks.empty() && rule.strategy.empty())) {
+      throw InputError("a pin needs `match`, and `ranks` or `strategy`");
+    }
+    for (const std::string& pattern : rule.patterns) {
+      const std::vector<int> ranks = Group(rule.ranks, fmt::format("'{}'", pattern));
+      for (const OperatorId op : Matching(pattern, step_)) {
+        if (!ranks.empty()) Set(op, ranks, pattern, pins_.ranks, placed_by_);
+        if (!rule.strategy.empty()) Set(op, ParseCuts(rule.strategy), pattern, pins_.cuts, cut_by_);
+      }
+    }
+  }
+
+  Pins Finish(const std::vector<int>& default_ranks) {
+    pins_.default_ranks = Group(default_ranks, "default_ranks");
+    for (const auto& [op, cuts] : pins_.cuts) {
+      const std::vector<int>& ranks =
+          pins_.ranks.contains(op) ? pins_.ranks[op] : pins_.default_ranks;
+      try {
+        const MeshStrategy resolved =
+            ResolveCuts(step_.KindOf(op), cuts,
+                        ranks.empty() ? std::nullopt : std::optional<int>(ranks.size()));
+        if (resolved.device_matrix.size() > ranks_)
+          throw InputError("it needs {} ranks", resolved.device_matrix.size());
+      } catch (const InputError& error) {
+        throw InputError("'{}' gives {} the strategy {}, but {}", cut_by_[op],
+                         step_.operators[op].name, ToString(cuts), error.what());
+      }
+    }
+    return pins_;
+  }
+
+ private:
+  template <typename T>
+  void Set(OperatorId op, const T& value, const std::string& pattern,
+           std::map<OperatorId, T>& values, std::map<OperatorId, std::string>& patterns) {
+    if (values.try_emplace(op, value).first->second != value) {
+      throw InputError("'{}' and '{}' contradict each other: both match {}", patterns[op], pattern,
+                       step_.operators[op].name);
+    }
+    patterns.try_emplace(op, pattern);
+  }
+
+  const StepGraph& step_;
+  const int ranks_;
+  Pins pins_;
+  std::map<OperatorId, std::string> placed_by_;
+  std::map<OperatorId, std::string> cut_by_;
+  std::map<int, std::pair<std::vector<int>, std::string>> group_of_rank_;
+};
+
+// Gives each operator that has no ranks those of the one before it.
+template <typename Iterator>
+void SpreadAlong(Iterator first, Iterator last) {
+  for (Iterator next = first + 1; next < last; ++first, ++next) {
+    if (*next == nullptr) *next = *first;
+  }
+}
+
+std::optional<Outline> OutlineOf(const SearchSpace& space, const RanksOfOperators& ranks) {
+  Outline outline;
+  for (OperatorId op = 0; op < std::ssize(ranks); ++op) {
+    if (op > 0 && *ranks[op] == *ranks[op - 1]) continue;
+    if (!space.CanCutAt(op)) return std::nullopt;
+    auto stage = std::ranges::find(outline.stages, *ranks[op], &Outline::Group::ranks);
+    if (stage == outline.stages.end())
+      stage = outline.stages.insert(stage, {*ranks[op], space.FreeMeshes(ranks[op]->size())});
+    outline.chunk_stages.push_back(stage - outline.stages.begin());
+    outline.bounds.push_back(op);
+  }
+  outline.bounds.push_back(ranks.size());
+  return outline;
+}
+
+// Operators that cannot be parted go where a pinned one of them does.
+RanksOfOperators PinnedRanks(const SearchSpace& space) {
+  RanksOfOperators ranks(space.step().operators.size());
+  for (const auto& [op, own] : space.request().pins.ranks) {
+    ranks[op] = &own;
+    for (OperatorId other = op; !space.CanCutAt(other) && ranks[other - 1] == nullptr; --other)
+      ranks[other - 1] = &own;
+    for (OperatorId other = op + 1; !space.CanCutAt(other); ++other) ranks[other] = &own;
+  }
+  return ranks;
+}
+
+}  // namespace
+
+PinRules ParsePins(const std::string& text, const std::string& source) {
+  proto::Pins stored;
+  const std::string error = ParseStored(text, kPinsVersion, stored);
+  if (!error.empty()) throw InputError("{}: {}", source, error);
+  PinRules rules{source, {}, {stored.default_ranks().begin(), stored.default_ranks().end()}};
+  for (const proto::Pin& pin : stored.pin()) {
+    rules.rules.push_back({{pin.match().begin(), pin.match().end()},
+                           {pin.ranks().begin(), pin.ranks().end()},
+                           pin.strategy()});
+  }
+  return rules;
+}
+
+Pins ResolvePins(const PinRules& rules, const StepGraph& step, int ranks) {
+  try {
+    Resolver resolver(step, ranks);
+    for (const PinRule& rule : rules.rules) resolver.Add(rule);
+    return resolver.Finish(rules.default_ranks);
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", rules.source, error.what());
+  }
+}
+
+std::vector<Outline> PinnedOutlines(const SearchSpace& space) {
+  const Pins& pins = space.request().pins;
+  const RanksOfOperators pinned = PinnedRanks(space);
+  std::vector<int> rest = pins.default_ranks;
+  std::vector<RanksOfOperators> choices;
+  if (rest.empty()) {
+    std::set<int> taken;
+    for (const auto& [op, ranks] : pins.ranks) taken.insert(ranks.begin(), ranks.end());
+    rest = RankRange(space.request().cluster.devices);
+    std::erase_if(rest, [&](int rank) { return taken.contains(rank); });
+    choices = {pinned, pinned};
+    SpreadAlong(choices[0].begin(), choices[0].end());
+    SpreadAlong(choices[0].rbegin(), choices[0].rend());
+    SpreadAlong(choices[1].rbegin(), choices[1].rend());
+    SpreadAlong(choices[1].begin(), choices[1].end());
+  }
+  if (!rest.empty()) std::ranges::replace(choices.emplace_back(pinned), nullptr, &rest);
+
+  std::vector<Outline> outlines;
+  for (const RanksOfOperators& choice : choices) {
+    if (std::optional<Outline> outline = OutlineOf(space, choice))
+      outlines.push_back(std::move(*outline));
+  }
+  if (outlines.empty())
+    throw InputError(
+        "the pins part a normalisation from its running statistics: pin all of its operators "
+        "together");
+  return outlines;
+}
+
+}  // namespace partita

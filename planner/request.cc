@@ -1,0 +1,76 @@
+#include "planner/request.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
+
+namespace partita {
+namespace {
+
+Grid ParseGrid(std::string_view text) {
+  Grid grid;
+  int sp = 0;
+  struct Key {
+    int* value;
+    int lowest;
+    int highest;
+  };
+  std::map<std::string_view, Key> keys = {
+      {"dp", {&grid.dp, 1, kMaxDevices}}, {"tp", {&grid.tp, 1, kMaxDevices}},
+      {"pp", {&grid.pp, 1, kMaxDevices}}, {"cp", {&grid.cp, 1, kMaxDevices}},
+      {"zero", {&grid.zero, 0, 3}},       {"sp", {&sp, 0, 1}}};
+  for (const std::string_view setting : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
+    const std::pair<std::string_view, std::string_view> parts =
+        absl::StrSplit(setting, absl::MaxSplits('=', 1));
+    const auto key = keys.extract(absl::StripAsciiWhitespace(parts.first));
+    if (key.empty()) {
+      throw InputError(
+          "--strategy: '{}' is unknown or given twice; a grid takes dp, tp, pp, cp, zero and sp",
+          setting);
+    }
+    const auto [value, lowest, highest] = key.mapped();
+    if (!absl::SimpleAtoi(parts.second, value) || *value < lowest || *value > highest) {
+      throw InputError("--strategy: in '{}', {} must be a whole number from {} to {}", setting,
+                       key.key(), lowest, highest);
+    }
+  }
+  grid.sp = sp == 1;
+  return grid;
+}
+
+}  // namespace
+
+StrategyName ParseStrategy(const std::string& text) {
+  const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  std::string_view rest = lower;
+  if (rest == "auto") return {};
+  if (rest == "data") return {StrategyName::Kind::kData};
+  if (rest == "fsdp") return {StrategyName::Kind::kFsdp};
+  if (absl::ConsumePrefix(&rest, "grid:")) return {StrategyName::Kind::kGrid, ParseGrid(rest)};
+  StrategyName random{StrategyName::Kind::kRandom};
+  if (absl::ConsumePrefix(&rest, "random:") && absl::SimpleAtoi(rest, &random.seed)) return random;
+  throw InputError(
+      "--strategy: '{}' is none of auto, data, fsdp, grid:dp=4,tp=2,... and random:SEED", text);
+}
+
+std::string ToString(const StrategyName& name) {
+  switch (name.kind) {
+    case StrategyName::Kind::kAuto: return "auto";
+    case StrategyName::Kind::kData: return "data";
+    case StrategyName::Kind::kFsdp: return "fsdp";
+    case StrategyName::Kind::kRandom: return fmt::format("random:{}", name.seed);
+    case StrategyName::Kind::kGrid: break;
+  }
+  const Grid& grid = name.grid;
+  return fmt::format("grid:dp={},tp={},pp={}{}{}{}", grid.dp, grid.tp, grid.pp,
+                     grid.cp > 1 ? fmt::format(",cp={}", grid.cp) : "",
+                     grid.zero > 0 ? fmt::format(",zero={}", grid.zero) : "",
+                     grid.sp ? ",sp=1" : "");
+}
+
+double PlanRequest::MemoryLimit(const Device& device) const {
+  return options.memory_limit ? *options.memory_limit : device.memory_bytes;
+}
+
+}  // namespace partita

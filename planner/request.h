@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cost_model/cluster.h"
+#include "ops_info/step_graph.h"
+#include "ops_info/strategy.h"
+#include "program/lowering_options.h"
+#include "program/plan.h"
+
+namespace partita {
+
+// Megatron's layout. Ranks are numbered with tp innermost, then cp, dp and pp.
+struct Grid {
+  int dp = 1;
+  int tp = 1;
+  int pp = 1;
+  int cp = 1;
+  int zero = 0;
+  bool sp = false;
+};
+
+struct StrategyName {
+  enum class Kind : uint8_t { kAuto, kData, kFsdp, kGrid, kRandom };
+
+  Kind kind = Kind::kAuto;
+  Grid grid;
+  uint64_t seed = 0;
+};
+
+// Reads "auto", "data", "fsdp", "grid:dp=4,tp=2" or "random:7". Throws InputError.
+StrategyName ParseStrategy(const std::string& text);
+std::string ToString(const StrategyName& name);
+
+enum class RecomputePolicy : uint8_t { kAuto, kNone, kAttention, kBlocks };
+
+// The user's pins, operator by operator.
+struct Pins {
+  std::map<OperatorId, std::vector<int>> ranks;
+  std::map<OperatorId, Cuts> cuts;
+  std::vector<int> default_ranks;
+
+  bool places() const { return !ranks.empty() || !default_ranks.empty(); }
+};
+
+// What the user leaves to the search, and what not.
+struct SearchOptions {
+  StrategyName strategy;
+  std::optional<int> stages;
+  std::optional<int> microbatches;
+  std::optional<ScheduleKind> schedule;
+  std::optional<int> interleave;
+  RecomputePolicy recompute = RecomputePolicy::kAuto;
+  std::optional<int64_t> memory_limit;
+  double time_limit_seconds = 60;
+};
+
+// A job to plan, on all of a cluster's devices.
+struct PlanRequest {
+  const StepGraph& step;
+  Cluster cluster;
+  int64_t batch = 1;  // See Plan::batch.
+  LoweringOptions lowering;
+  SearchOptions options;
+  Pins pins;
+
+  // What a rank may hold, the device's reserve included.
+  double MemoryLimit(const Device& device) const;
+};
+
+}  // namespace partita

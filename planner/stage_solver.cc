@@ -1,0 +1,343 @@
+#include "planner/stage_solver.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace partita {
+namespace {
+
+// Seconds for each byte, at which memory is all that counts.
+constexpr double kHighestPrice = 1;
+// Prices are rounded to this many steps for each doubling, so that stages share reduced pieces.
+constexpr double kPriceSteps = 16;
+constexpr int kMostPrices = 16;
+constexpr size_t kMostVariablesToBranchOn = 120;
+constexpr int64_t kMostVisits = 20'000;
+constexpr double kRounding = 1e-9;
+
+// Variables with one choice are left out, since they would only widen the elimination.
+std::vector<int> Varying(std::vector<int> scope, const std::vector<int>& sizes) {
+  std::erase_if(scope, [&](int v) { return sizes[v] == 1; });
+  return scope;
+}
+
+Table Renamed(Table table, const std::vector<int>& names) {
+  for (int& v : table.scope) v = names[v];
+  return table;
+}
+
+}  // namespace
+
+struct StageSolver::Weights {
+  double time = 1;
+  double memory = 0;
+};
+
+struct StageSolver::ReducedPiece {
+  struct Decoded {
+    std::shared_ptr<const Assignment> choices;
+    double seconds = 0;
+    double bytes = 0;
+  };
+
+  std::vector<int> sizes;
+  Elimination elimination;
+  // Piece::outer, then any that could not be eliminated within the limit on tables.
+  std::vector<int> kept;
+  std::map<Assignment, Decoded> decoded;  // By the choices of those.
+};
+
+// The best solution at one price on bytes.
+struct StageSolver::Priced {
+  double price = 0;
+  double bound = 0;  // On seconds + price * bytes.
+  std::vector<int> sizes;
+  Assignment choices;                  // The stage's variables, then those that pieces passed up.
+  std::vector<std::vector<int>> kept;  // For each piece, where its kept variables are in that.
+  StageSolution solution;
+};
+
+StageSolver::StageSolver(const PieceCatalog& catalog, MeshTables& tables, ModeList modes,
+                         StageLoad load)
+    : catalog_(catalog), tables_(tables), modes_(std::move(modes)), load_(load) {}
+
+StageSolver::~StageSolver() = default;
+
+ModeList StageSolver::ModesOf(const Piece& piece) const {
+  ModeList modes = modes_;
+  if (!piece.has_quadratic && modes.size() > 1) std::erase(modes, BlockMode::kQuadratic);
+  return modes;
+}
+
+std::vector<int> StageSolver::SizesOf(const std::vector<Variable>& variables, size_t modes) {
+  std::vector<int> sizes;
+  for (const Variable variable : variables) {
+    sizes.push_back(variable.kind == Variable::Kind::kMode ? modes
+                    : variable.kind == Variable::Kind::kSharding
+                        ? tables_.shardings().size()
+                        : tables_.LayoutsOf(variable).size());
+  }
+  return sizes;
+}
+
+Table StageSolver::Price(const Term& term, const std::vector<int>& sizes, const ModeList& modes,
+                         const Weights& weights) {
+  const std::vector<Cost>& costs = tables_.TableOf(term.key);
+  const bool by_mode = std::ranges::any_of(modes, [&](BlockMode mode) {
+    const int m = static_cast<int>(mode), first = static_cast<int>(modes[0]);
+    return term.redone[m] != term.redone[first] || term.held[m] != term.held[first];
+  });
+  auto values = std::make_shared<std::vector<double>>();
+  values->reserve(costs.size() * (by_mode ? modes.size() : 1));
+  for (size_t m = 0; m < (by_mode ? modes.size() : 1); ++m) {
+    const double redo = term.redone[static_cast<int>(modes[m])] ? load_.passes : 0;
+    const double held = term.held[static_cast<int>(modes[m])] ? load_.in_flight : 0;
+    for (const Cost& cost : costs) {
+      values->push_back(weights.time * (load_.passes * cost.seconds + redo * cost.redo_seconds +
+                                        cost.once_seconds) +
+                        weights.memory * (cost.bytes + held * cost.saved_bytes));
+    }
+  }
+  std::vector<int> scope = term.scope;
+  if (by_mode) scope.insert(scope.begin(), Piece::kModeVariable);
+  return {Varying(std::move(scope), sizes), std::move(values)};
+}
+
+void StageSolver::AddCost(const std::vector<Term>& terms, const std::vector<int>& sizes,
+                          const Assignment& choices, BlockMode mode, StageSolution& total) {
+  for (const Term& term : terms) {
+    const Cost& cost = tables_.TableOf(term.key)[IndexIn(term.scope, sizes, choices)];
+    const double redo = term.redone[static_cast<int>(mode)] ? cost.redo_seconds : 0;
+    total.seconds += load_.passes * (cost.seconds + redo) + cost.once_seconds;
+    total.bytes +=
+        cost.bytes + (term.held[static_cast<int>(mode)] ? load_.in_flight * cost.saved_bytes : 0);
+  }
+}
+
+StageSolver::ReducedPiece& StageSolver::Reduce(int id, double price) {
+  std::unique_ptr<ReducedPiece>& reduced = reduced_[{id, price}];
+  if (reduced) return *reduced;
+  const Piece& piece = catalog_.piece(id);
+  ModeList modes = ModesOf(piece);
+  if (price == 0) modes.resize(1);
+  CostGraph graph{SizesOf(piece.variables, modes.size())};
+  for (const Term& term : piece.terms)
+    graph.tables.push_back(Price(term, graph.sizes, modes, {1, price}));
+  std::vector<bool> settled(graph.sizes.size());
+  for (const int v : piece.outer) settled[v] = true;
+  const EliminationOrder order = FindOrder(graph, &settled);
+
+  reduced = std::make_unique<ReducedPiece>(graph.sizes, Eliminate(graph, order), piece.outer);
+  for (const EliminationStep& step : order) settled[step.variable] = true;
+  for (int v = 0; v < std::ssize(settled); ++v) {
+    if (!settled[v]) reduced->kept.push_back(v);
+  }
+  return *reduced;
+}
+
+StageSolver::Priced StageSolver::SolveAt(const StageShape& shape, double price) {
+  Priced priced{.price = price};
+  CostGraph graph{SizesOf(shape.variables, 1)};
+  for (const Term& term : shape.terms)
+    graph.tables.push_back(Price(term, graph.sizes, {BlockMode::kNone}, {1, price}));
+  for (const StageShape::Member& member : shape.members) {
+    const ReducedPiece& reduced = Reduce(member.piece, price);
+    std::vector<int>& places = priced.kept.emplace_back(member.outer);
+    std::vector<int> names(reduced.sizes.size());
+    for (size_t k = 0; k < reduced.kept.size(); ++k) {
+      if (k == places.size()) {
+        places.push_back(graph.sizes.size());
+        graph.sizes.push_back(reduced.sizes[reduced.kept[k]]);
+      }
+      names[reduced.kept[k]] = places[k];
+    }
+    for (const Table& table : reduced.elimination.rest)
+      graph.tables.push_back(Renamed(table, names));
+  }
+  Minimum minimum = Minimize(graph, FindOrder(graph));
+  priced.bound = minimum.bound;
+  priced.choices = std::move(minimum.choices);
+  priced.sizes = std::move(graph.sizes);
+  priced.solution = Combine(shape, priced, priced, 0);
+  return priced;
+}
+
+// The pieces before `split` choose as in `front`, and the others as in `back`. A shared tensor
+// goes with the first piece to use it, and the piece at the seam adapts to its neighbours.
+StageSolution StageSolver::Combine(const StageShape& shape, const Priced& front, const Priced& back,
+                                   size_t split) {
+  StageSolution solution{.seconds = 0};
+  int front_variables = 0;
+  for (size_t p = 0; p < split; ++p) {
+    for (const int v : shape.members[p].outer) front_variables = std::max(front_variables, v + 1);
+  }
+  for (int v = 0; v < std::ssize(shape.variables); ++v) {
+    const int with = shape.variables[v].kind == Variable::Kind::kSharding ? v - 1 : v;
+    solution.outer.push_back((with < front_variables ? front : back).choices[v]);
+  }
+  AddCost(shape.terms, front.sizes, solution.outer, BlockMode::kNone, solution);
+
+  Assignment kept;
+  for (size_t p = 0; p < shape.members.size(); ++p) {
+    const Priced& side = p < split ? front : back;
+    const Piece& piece = catalog_.piece(shape.members[p].piece);
+    ReducedPiece& reduced = Reduce(shape.members[p].piece, side.price);
+    kept.clear();
+    for (const int v : side.kept[p])
+      kept.push_back(v < std::ssize(solution.outer) ? solution.outer[v] : side.choices[v]);
+    const auto [entry, is_new] = reduced.decoded.try_emplace(kept);
+    if (is_new) {
+      Assignment choices(reduced.sizes.size());
+      for (size_t k = 0; k < kept.size(); ++k) choices[reduced.kept[k]] = kept[k];
+      reduced.elimination.Decode(reduced.sizes, choices);
+      StageSolution cost{.seconds = 0};
+      AddCost(piece.terms, reduced.sizes, choices, ModesOf(piece)[choices[Piece::kModeVariable]],
+              cost);
+      entry->second = {std::make_shared<Assignment>(std::move(choices)), cost.seconds, cost.bytes};
+    }
+    solution.pieces.push_back(entry->second.choices);
+    solution.seconds += entry->second.seconds;
+    solution.bytes += entry->second.bytes;
+  }
+  return solution;
+}
+
+StageSolution StageSolver::CrossOver(const StageShape& shape, const Priced& fits,
+                                     const Priced& overflows) {
+  StageSolution best = fits.solution;
+  for (size_t too_few = 0, enough = shape.members.size(); enough - too_few > 1;) {
+    const size_t split = (too_few + enough) / 2;
+    StageSolution mixed = Combine(shape, fits, overflows, split);
+    (mixed.bytes <= load_.memory_limit ? enough : too_few) = split;
+    if (mixed.bytes <= load_.memory_limit && mixed.seconds < best.seconds) best = std::move(mixed);
+  }
+  return best;
+}
+
+bool StageSolver::HasChoices(const StageShape& shape) {
+  return std::ranges::none_of(shape.members, [&](const StageShape::Member& member) {
+    return !reduced_.contains({member.piece, 0}) &&
+           std::ranges::count(SizesOf(catalog_.piece(member.piece).variables, 1), 0) > 0;
+  });
+}
+
+StageSolution StageSolver::Fastest(const StageShape& shape) {
+  return HasChoices(shape) ? SolveAt(shape, 0).solution : StageSolution();
+}
+
+StageSolution StageSolver::Smallest(const StageShape& shape) {
+  return HasChoices(shape) ? SolveAt(shape, kHighestPrice).solution
+                           : StageSolution{.bytes = kInfeasible};
+}
+
+const StageSolver::Result& StageSolver::Solve(const StageShape& shape, double threshold) {
+  Result& result = results_[&shape];
+  if (result.finished || result.bound > threshold) return result;
+  if (!HasChoices(shape)) return result = {{}, kInfeasible, true};
+  const double limit = load_.memory_limit;
+  Priced overflows = SolveAt(shape, 0);
+  result.bound = overflows.bound;
+  if (overflows.solution.bytes <= limit)
+    return result = {std::move(overflows.solution), result.bound, true};
+  if (result.bound > threshold) return result;
+  Priced fits = SolveAt(shape, kHighestPrice);
+  if (fits.solution.bytes > limit) return result = {{}, kInfeasible, true};
+
+  // Each price is the one at which the two solutions so far cost the same.
+  double price = 0;
+  for (int round = 0; round < kMostPrices; ++round) {
+    const double even = (fits.solution.seconds - overflows.solution.seconds) /
+                        (overflows.solution.bytes - fits.solution.bytes);
+    if (even <= 0) break;
+    price = std::exp2(std::round(std::log2(even) * kPriceSteps) / kPriceSteps);
+    if (price >= fits.price || price <= overflows.price) break;
+    Priced priced = SolveAt(shape, price);
+    result.bound = std::max(result.bound, priced.bound - price * limit);
+    if (result.bound > threshold) return result;
+    (priced.solution.bytes <= limit ? fits : overflows) = std::move(priced);
+  }
+  result.best = CrossOver(shape, fits, overflows);
+  result.finished = true;
+  CloseGap(shape, price, result);
+  return result;
+}
+
+StageSolver::Flat StageSolver::Flatten(const StageShape& shape) {
+  Flat flat;
+  std::vector<int> sizes = SizesOf(shape.variables, 1);
+  const auto add = [&](const Term& term, const std::vector<int>& own_sizes, const ModeList& modes,
+                       const std::vector<int>& names) {
+    flat.seconds.tables.push_back(Renamed(Price(term, own_sizes, modes, {1, 0}), names));
+    flat.bytes.tables.push_back(Renamed(Price(term, own_sizes, modes, {0, 1}), names));
+  };
+  for (const Term& term : shape.terms)
+    add(term, sizes, {BlockMode::kNone}, RankRange(sizes.size()));
+  for (const StageShape::Member& member : shape.members) {
+    const Piece& piece = catalog_.piece(member.piece);
+    const std::vector<int> own_sizes = SizesOf(piece.variables, ModesOf(piece).size());
+    std::vector<int>& names = flat.variables_of_piece.emplace_back(own_sizes.size(), kNone);
+    for (size_t k = 0; k < piece.outer.size(); ++k) names[piece.outer[k]] = member.outer[k];
+    for (size_t v = 0; v < names.size(); ++v) {
+      if (names[v] != kNone) continue;
+      names[v] = sizes.size();
+      sizes.push_back(own_sizes[v]);
+    }
+    for (const Term& term : piece.terms) add(term, own_sizes, ModesOf(piece), names);
+  }
+  flat.seconds.sizes = flat.bytes.sizes = sizes;
+  return flat;
+}
+
+void StageSolver::CloseGap(const StageShape& shape, double price, Result& result) {
+  size_t variables = 0;
+  for (const StageShape::Member& member : shape.members)
+    variables += catalog_.piece(member.piece).variables.size();
+  if (variables > kMostVariablesToBranchOn || result.best.seconds <= result.bound * (1 + kRounding))
+    return;
+  const Flat flat = Flatten(shape);
+  const Minimum minimum = MinimizeWithin(flat.seconds, flat.bytes, load_.memory_limit, price,
+                                         result.best.seconds, kMostVisits);
+  result.bound = std::max(result.bound, minimum.bound);
+  if (minimum.choices.empty()) return;
+  result.best = {minimum.cost,
+                 CostAt(flat.bytes.tables, flat.bytes.sizes, minimum.choices),
+                 {minimum.choices.begin(), minimum.choices.begin() + shape.variables.size()}};
+  for (const std::vector<int>& names : flat.variables_of_piece) {
+    auto choices = std::make_shared<Assignment>();
+    for (const int v : names) choices->push_back(minimum.choices[v]);
+    result.best.pieces.push_back(std::move(choices));
+  }
+}
+
+void StageSolver::Apply(const PlacedStage& stage, const StageSolution& solution, int stage_index,
+                        Plan& plan) {
+  const StepGraph& step = catalog_.step();
+  StageLayouts& layouts = plan.layouts[stage_index];
+  const auto apply = [&](const std::vector<Variable>& variables,
+                         const std::vector<int32_t>& subjects, const Assignment& choices) {
+    for (size_t v = 0; v < variables.size(); ++v) {
+      const int32_t subject = subjects[v];
+      if (variables[v].kind == Variable::Kind::kStrategy) {
+        plan.operators[subject].strategy = tables_.LayoutsOf(variables[v])[choices[v]];
+      } else if (variables[v].kind == Variable::Kind::kSharding) {
+        const Layout use = tables_.LayoutsOf(variables[v - 1])[choices[v - 1]];
+        layouts.parameters[subject] = ShardParameter(
+            step.types[subject], use, tables_.shardings()[choices[v]], tables_.mesh());
+      } else if (variables[v].kind == Variable::Kind::kShared && !step.IsParameter(subject)) {
+        layouts.shared[subject] = tables_.LayoutsOf(variables[v])[choices[v]];
+      }
+    }
+  };
+  apply(stage.shape->variables, stage.subjects, solution.outer);
+  for (size_t p = 0; p < stage.pieces.size(); ++p) {
+    const PlacedPiece& placed = *stage.pieces[p];
+    const Piece& piece = catalog_.piece(placed.piece);
+    apply(piece.variables, placed.subjects, *solution.pieces[p]);
+    const BlockMode mode = ModesOf(piece)[(*solution.pieces[p])[Piece::kModeVariable]];
+    for (OperatorId op = placed.range.first; op < placed.range.last; ++op) {
+      plan.operators[op].recompute = RecomputeOf(mode, step.operators[op]);
+    }
+  }
+}
+
+}  // namespace partita
