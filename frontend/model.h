@@ -62,6 +62,12 @@ struct Model {
   // Reads values, and reports bad files, only when called. Empty if the model is meant to start
   // from `initializations`.
   WeightReader weights;
+  std::vector<std::string> output_names;  // An output without one goes by its tensor's.
+
+  const std::string& OutputName(size_t output) const {
+    return output < output_names.size() ? output_names[output]
+                                        : graph.tensors[graph.outputs[output]].name;
+  }
 };
 
 }  // namespace partita

@@ -107,6 +107,7 @@ void DecoderBuilder::Warn(std::string_view warning) {
 
 Model DecoderBuilder::Finish() && {
   model_.graph = std::move(graph_).Finish();
+  model_.output_names = {"logits"};
   model_.fingerprint = fmt::format("{:016x}", StableHash(identity_));
   return std::move(model_);
 }

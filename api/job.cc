@@ -1,0 +1,90 @@
+#include "api/job.h"
+
+#include <array>
+#include <utility>
+
+#include "frontend/load.h"
+#include "io/glob.h"
+
+namespace partita {
+namespace {
+
+LoweringOptions LoweringFor(const JobOptions& options, const StepGraph& step) {
+  const bool is_sgd = options.optimizer == JobOptions::Optimizer::kSgd;
+  if (!is_sgd && options.momentum != 0)
+    throw InputError("--momentum is for --optimizer sgd; AdamW takes --betas");
+  LoweringOptions lowering{!is_sgd                 ? OptimizerKind::kAdamW
+                           : options.momentum != 0 ? OptimizerKind::kSgdWithMomentum
+                                                   : OptimizerKind::kSgd};
+  for (const std::string& pattern : options.no_decay) {
+    bool matched = false;
+    for (const TensorId t : step.graph.TensorsOfKind(TensorKind::kParameter)) {
+      if (!MatchesGlob(pattern, step.tensor(t).name)) continue;
+      lowering.undecayed.insert(t);
+      matched = true;
+    }
+    if (!matched)
+      throw InputError("--no-decay '{}' matches no parameter; `partita inspect` lists them",
+                       pattern);
+  }
+  return lowering;
+}
+
+void Build(const ModelOptions& model_options, const Purpose& purpose, Job& job) {
+  job.model = job.options.load(model_options);
+  try {
+    job.step = MakeStepGraph(job.model.graph, {job.options.loss, job.options.precision,
+                                               purpose.training, purpose.store_outputs});
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", job.model.path, error.what());
+  }
+}
+
+}  // namespace
+
+std::function<Model(const ModelOptions&)> ModelFile(std::string path) {
+  return [path = std::move(path)](const ModelOptions& options) { return LoadModel(path, options); };
+}
+
+Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int> microbatches) {
+  if (options.loss.label_smoothing != 0 && options.loss.kind != LossKind::kCrossEntropy) {
+    throw InputError("--label-smoothing is for --loss cross_entropy");
+  }
+  Job job{options};
+  ModelOptions model_options = options.model;
+  model_options.training = purpose.training;
+  Build(model_options, purpose, job);
+  job.batch = job.step.batch;
+  job.warnings = job.model.warnings;
+  if (const std::string coupling = job.step.row_coupling; microbatches > 1 && !coupling.empty()) {
+    if (job.batch % *microbatches != 0) {
+      throw InputError(
+          "'{}' ties the rows of a batch together, so {} micro-batches must divide the batch of {} "
+          "evenly",
+          coupling, *microbatches, job.batch);
+    }
+    model_options.batch = job.batch / *microbatches;
+    Build(model_options, purpose, job);
+    job.step.row_coupling = coupling;
+    job.warnings.push_back(
+        fmt::format("'{}' ties the rows of a batch together. With {} micro-batches it sees {} rows "
+                    "at a time, so the result differs from that of one batch",
+                    coupling, *microbatches, job.step.batch));
+  }
+  job.lowering = LoweringFor(options, job.step);
+  job.lowering.store_everything = purpose.store_everything;
+  return job;
+}
+
+std::string NameOfLoss(LossKind kind) {
+  constexpr std::array kNames = {"cross_entropy", "mse", "model"};
+  return kNames[static_cast<int>(kind)];
+}
+
+std::string NameOfPrecision(DType precision) {
+  constexpr std::array kNames = {"fp16", "bf16", "fp32", "fp64"};
+  PARTITA_CHECK(IsFloat(precision));
+  return kNames[static_cast<int>(precision)];
+}
+
+}  // namespace partita

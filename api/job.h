@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "frontend/model.h"
+#include "ops_info/step_graph.h"
+#include "program/lowering_options.h"
+
+namespace partita {
+
+// A model, and all about its training that shapes the programs.
+struct JobOptions {
+  enum class Optimizer : uint8_t { kSgd, kAdamW };
+
+  // Makes the model, for the dimensions that the job settles. It may be called more than once.
+  std::function<Model(const ModelOptions&)> load;
+  ModelOptions model;
+  LossOptions loss;
+  DType precision = DType::kFloat32;
+  Optimizer optimizer = Optimizer::kAdamW;
+  double momentum = 0;
+  double clip = 0;  // The largest norm of the gradient; 0 is no limit.
+  std::vector<std::string> no_decay;
+};
+
+// For JobOptions::load: an ONNX file, or a Hugging Face config or folder.
+std::function<Model(const ModelOptions&)> ModelFile(std::string path);
+
+// What the programs are for.
+struct Purpose {
+  bool training = true;
+  bool store_outputs = false;
+  bool store_everything = false;
+};
+
+struct Job {
+  JobOptions options;
+  Model model;
+  StepGraph step;
+  LoweringOptions lowering;
+  int64_t batch = 1;  // See Plan::batch.
+  std::vector<std::string> warnings;
+};
+
+// `microbatches` matters only to a model whose rows are coupled, as by BatchNorm: its graph is then
+// built for one of them. Throws InputError.
+Job LoadJob(const JobOptions& options, const Purpose& purpose = {},
+            std::optional<int> microbatches = std::nullopt);
+
+// As the command line spells them.
+std::string NameOfLoss(LossKind kind);
+std::string NameOfPrecision(DType precision);
+
+}  // namespace partita

@@ -1,0 +1,122 @@
+#include "api/planning.h"
+
+#include <fmt/ranges.h>
+
+#include <filesystem>
+
+#include "io/file.h"
+#include "planner/adapt_plan.h"
+#include "program/lowering.h"
+#include "program/plan_file.h"
+#include "program/program_text.h"
+
+namespace partita {
+namespace {
+
+constexpr int64_t kMostSettingsBytes = 16 << 20;
+constexpr int64_t kMostPlanBytes = 256 << 20;
+constexpr int kMostRanksWalked = 32;
+
+Cluster NamedCluster(const std::string& name, std::optional<int> devices) {
+  if (std::optional<Cluster> preset = FindPreset(name)) {
+    preset->devices = devices.value_or(preset->devices);
+    return *preset;
+  }
+  std::error_code ignored;
+  if (!std::filesystem::exists(name, ignored)) {
+    throw InputError("--cluster: '{}' is neither a file nor one of the presets {}", name,
+                     fmt::join(PresetNames(), ", "));
+  }
+  Cluster cluster = ParseCluster(ReadTextFile(name, kMostSettingsBytes), name);
+  if (devices > cluster.devices)
+    throw InputError("{}: it has {} devices, but the job needs {}", name, cluster.devices,
+                     *devices);
+  cluster.devices = devices.value_or(cluster.devices);
+  if (cluster.name.empty()) cluster.name = name;
+  return cluster;
+}
+
+PlanSubject SubjectOf(const Job& job, int ranks) {
+  return {job.model.path,
+          job.model.fingerprint,
+          ranks,
+          job.batch,
+          NameOfLoss(job.options.loss.kind),
+          NameOfPrecision(job.options.precision)};
+}
+
+Plan StoredPlan(const Job& job, const std::string& path, int ranks) {
+  const std::string text = ReadTextFile(path, kMostPlanBytes);
+  if (job.step.training) return ReadPlanText(job, text, path, ranks);
+  const Job training = LoadJob(job.options, {}, StoredMicrobatches(text, path));
+  return AdaptPlan(ReadPlanText(training, text, path, ranks), training.step, job.step);
+}
+
+}  // namespace
+
+Cluster ChooseCluster(const PlanningOptions& options, const std::optional<Cluster>& running) {
+  if (running && options.devices && *options.devices != running->devices) {
+    throw InputError("--devices is {}, but {} ranks are running: start it with mpirun -np {}",
+                     *options.devices, running->devices, *options.devices);
+  }
+  Cluster cluster = running && options.cluster.empty()
+                        ? *running
+                        : NamedCluster(options.cluster.empty() ? "cpu" : options.cluster,
+                                       running ? running->devices : options.devices);
+  if (options.network_gbit) cluster.between_nodes.bandwidth = *options.network_gbit * 1e9 / 8;
+  cluster.overlaps &= options.overlap;
+  return cluster;
+}
+
+std::optional<int> FixedMicrobatches(const PlanningOptions& options) {
+  if (options.plan_file.empty()) return options.search.microbatches;
+  return StoredMicrobatches(ReadTextFile(options.plan_file, kMostPlanBytes), options.plan_file);
+}
+
+PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cluster& cluster) {
+  const PinRules rules =
+      options.pins_file.empty()
+          ? options.pins
+          : ParsePins(ReadTextFile(options.pins_file, kMostSettingsBytes), options.pins_file);
+  return {job.step,     cluster,        job.batch,
+          job.lowering, options.search, ResolvePins(rules, job.step, cluster.devices)};
+}
+
+PlanResult PlanJob(const Job& job, const PlanningOptions& options, const Cluster& cluster) {
+  const PlanRequest request = MakeRequest(job, options, cluster);
+  return options.plan_file.empty()
+             ? FindPlan(request)
+             : PredictPlan(request, StoredPlan(job, options.plan_file, cluster.devices));
+}
+
+std::string PlanText(const Job& job, const Plan& plan) {
+  return PrintPlan(plan, job.step, SubjectOf(job, plan.ranks));
+}
+
+Plan ReadPlanText(const Job& job, const std::string& text, const std::string& source, int ranks) {
+  return ParsePlan(text, source, job.step, SubjectOf(job, ranks));
+}
+
+std::vector<Program> ProvenPrograms(const Job& job, const Plan& plan, const Cluster& cluster) {
+  std::vector<int> ranks;
+  for (const Stage& stage : plan.devices.stages()) ranks.push_back(stage.ranks[0]);
+  if (plan.ranks <= kMostRanksWalked) ranks = RankRange(plan.ranks);
+  std::vector<Program> programs = Lower(job.step, plan, cluster, job.lowering, ranks);
+  Simulate(programs, cluster);
+  return programs;
+}
+
+void Dump(const Job& job, const Plan& plan, const Cluster& cluster, const std::string& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) throw InputError("--dump: cannot make the folder {}: {}", folder, error.message());
+  WriteFileAtomically(folder + "/model.txt", ToString(job.model.graph));
+  WriteFileAtomically(folder + "/graph.txt", ToString(job.step));
+  WriteFileAtomically(folder + "/plan.textproto", PlanText(job, plan));
+  for (const Program& program : ProvenPrograms(job, plan, cluster)) {
+    WriteFileAtomically(fmt::format("{}/program_{}.txt", folder, program.rank),
+                        ToString(program, job.step));
+  }
+}
+
+}  // namespace partita

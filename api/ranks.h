@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "runtime/comm/world.h"
+
+namespace partita {
+
+// The process's exit status for an error: 2 for bad input, 3 where no plan fits, else 1.
+int ExitStatusOf(const std::exception& error);
+
+// An error that every rank knows of and throws, so that one of them can report it.
+class SharedError : public std::runtime_error {
+ public:
+  SharedError(int status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+  int status() const { return status_; }
+
+ private:
+  int status_;
+};
+
+// The running ranks, as one of them sees them. All ranks must make the same calls.
+class Ranks {
+ public:
+  // Takes progress and warnings, one line at a time.
+  using Log = std::function<void(const std::string&)>;
+
+  // The world must outlive it. Only the first rank's log is used.
+  explicit Ranks(World& world, Log log = {});
+
+  World& world() const { return world_; }
+  // Among all ranks, for host memory.
+  Communicator& everyone() const { return *everyone_; }
+  bool is_first() const { return world_.rank() == 0; }
+
+  void Say(const std::string& line) const;
+  void Warn(const std::string& line) const { Say("warning: " + line); }
+
+  // Runs work that involves no other rank. If it throws on any, all throw the first one's error.
+  void Together(const std::function<void()>& work) const;
+  // The same for work that only the first rank does. Every rank gets its result.
+  std::string OnFirst(const std::function<std::string()>& work) const;
+  int64_t Largest(int64_t value) const;
+
+ private:
+  World& world_;
+  Log log_;
+  std::unique_ptr<Communicator> everyone_;
+};
+
+}  // namespace partita

@@ -1,0 +1,145 @@
+#include "api/session.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "frontend/weights.h"
+#include "io/byte_size.h"
+#include "planner/summary.h"
+#include "program/lowering.h"
+
+namespace partita {
+
+Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose)
+    : ranks_(ranks), seed_(options.seed) {
+  ranks.Together([&] {
+    job_ = LoadJob(options.job, purpose, FixedMicrobatches(options.planning));
+    initial_weights_ = ChooseWeights(options);
+  });
+  for (const std::string& warning : job_.warnings) ranks.Warn(warning);
+  for (const TensorId t : job_.step.graph.TensorsOfKind(TensorKind::kParameter))
+    parameters_[job_.step.tensor(t).name] = t;
+  device_ = OpenDevice(ranks, options.device, options.job.precision);
+  MakePlan(options);
+  ranks.Together([&] {
+    Program program =
+        std::move(Lower(job_.step, plan_, cluster_, job_.lowering, {ranks.world().rank()})[0]);
+    executor_ = std::make_unique<Executor>(std::move(program), backend(),
+                                           job_.step.types[job_.step.loss_sum].dtype);
+  });
+  executor_->Connect(ranks.world());
+  LoadWeights(initial_weights_);
+}
+
+WeightReader Session::ChooseWeights(const RunOptions& options) const {
+  if (options.weights.empty() && job_.model.weights) return job_.model.weights;
+  if (!options.weights.empty() && options.weights != "random")
+    return SafetensorsWeights(options.weights, job_.model);
+  if (options.weights.empty())
+    ranks_.Say(fmt::format("{} has no weights, so they start at random, from seed {}",
+                           job_.model.path, seed_));
+  return RandomWeights(job_.model, seed_);
+}
+
+// One rank searches, since where a time limit stops a search differs from rank to rank.
+void Session::MakePlan(const RunOptions& options) {
+  ranks_.Together([&] { cluster_ = ChooseCluster(options.planning, device_.cluster); });
+  const std::string text = ranks_.OnFirst([&] {
+    planned_ = PlanJob(job_, options.planning, cluster_);
+    summary_ = Summarize(MakeRequest(job_, options.planning, cluster_), planned_);
+    if (options.dump_folder.empty()) {
+      ProvenPrograms(job_, planned_.plan, cluster_);
+    } else {
+      Dump(job_, planned_.plan, cluster_, options.dump_folder);
+    }
+    if (!planned_.fits)
+      ranks_.Warn(fmt::format("the plan needs {} on one device, which is over its limit",
+                              FormatByteSize(planned_.prediction.PeakBytes())));
+    return PlanText(job_, planned_.plan);
+  });
+  ranks_.Together(
+      [&] { plan_ = ReadPlanText(job_, text, "the first rank's plan", cluster_.devices); });
+}
+
+void Session::LoadWeights(const WeightReader& weights) {
+  ranks_.Together([&] {
+    for (const ParameterBuffers& buffers : executor_->program().parameters) {
+      const Tensor& tensor = job_.step.tensor(buffers.tensor);
+      const auto write = [&](BufferId buffer, const Shard& shard, DType dtype) {
+        if (NumElements(shard.LocalShape()) > 0)
+          executor_->Write(buffer, weights(tensor.name, shard).CastTo(dtype));
+      };
+      write(buffers.storage, buffers.storage_shard, tensor.dtype);
+      if (buffers.master != kNone && buffers.master != buffers.storage)
+        write(buffers.master, buffers.state_shard, AccumulatorOf(tensor.dtype));
+      for (const BufferId moment : buffers.moments)
+        executor_->Write(moment,
+                         Array(AccumulatorOf(tensor.dtype), buffers.state_shard.LocalShape()));
+    }
+  });
+  initial_weights_ = weights;
+}
+
+Array Session::ReadLoad(const Executor::Load& load, const Batch& batch) const {
+  const Tensor& tensor = job_.step.tensor(load.tensor);
+  if (tensor.kind == TensorKind::kRandomKey) {
+    return ExtractShard(
+        Array::FromInts({3}, {static_cast<int64_t>(seed_), batch.step, load.first_row}),
+        load.shard);
+  }
+  // A short batch is padded with its last row.
+  std::vector<int64_t> rows, real;
+  for (const int64_t row : load.shard.GlobalIndices(0)) {
+    real.push_back(load.first_row + row < std::ssize(batch.rows));
+    rows.push_back(real.back() ? batch.rows[load.first_row + row] : batch.rows.back());
+  }
+  const int64_t count = rows.size();
+  if (tensor.name == kRealRowsName) return Array::FromInts({count}, real, DType::kBool);
+  Shard of_rows = load.shard;
+  of_rows.dims[0] = {{count, 0, count}};
+  return ExtractShard(batch.data.Read(tensor.name, rows), of_rows);
+}
+
+Executor::Totals Session::Run(const Batch& batch, const Executor::Settings& settings,
+                              double seed_gradient) {
+  std::vector<Array> loaded;
+  ranks_.Together([&] {
+    for (const Executor::Load& load : executor_->loads()) loaded.push_back(ReadLoad(load, batch));
+  });
+  stored_.clear();
+  const bool whole_batches = job_.batch != job_.step.batch;
+  return executor_->Run(
+      settings, seed_gradient, loaded,
+      [&](const StoreStep& store, int64_t first_row, Array values) {
+        // Where each micro-batch is a batch of the graph's, only the first is kept.
+        if (whole_batches && first_row > 0 && !job_.step.IsParameter(store.tensor)) return;
+        stored_[{store.tensor, store.is_gradient}].push_back(
+            {store.shard.AtRow(first_row), std::move(values)});
+      });
+}
+
+std::optional<Array> Session::TakeStored(TensorId tensor, bool is_gradient) {
+  const TensorType type = job_.step.tensor(tensor).type();
+  return GatherOnFirst(ranks_.everyone(), {AccumulatorOf(type.dtype), type.shape},
+                       std::exchange(stored_[{tensor, is_gradient}], {}));
+}
+
+std::optional<Array> Session::Parameter(const std::string& name) {
+  const TensorId t = parameters_.at(name);
+  const Tensor& tensor = job_.step.tensor(t);
+  const TensorType type{AccumulatorOf(tensor.dtype), tensor.shape};
+  const std::vector<ParameterBuffers>& all = executor_->program().parameters;
+  const auto own = std::ranges::lower_bound(all, t, {}, &ParameterBuffers::tensor);
+  std::vector<ShardValues> mine;
+  if (own != all.end() && own->tensor == t && own->owner && own->master != kNone) {
+    mine.push_back({own->state_shard,
+                    executor_->Read(own->master, type.dtype, own->state_shard.LocalShape())});
+  }
+  std::optional<Array> whole = GatherOnFirst(ranks_.everyone(), type, mine);
+  // What no step changes and no rank holds in full precision is as it was read.
+  if (ranks_.is_first() && !whole)
+    whole = initial_weights_(name, Shard::Whole(tensor.shape)).CastTo(type.dtype);
+  return whole;
+}
+
+}  // namespace partita

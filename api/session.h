@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "api/device.h"
+#include "api/job.h"
+#include "api/planning.h"
+#include "api/ranks.h"
+#include "runtime/data/dataset.h"
+#include "runtime/executor.h"
+#include "runtime/gather.h"
+
+namespace partita {
+
+// All that a job needs to get onto the running ranks.
+struct RunOptions {
+  JobOptions job;
+  PlanningOptions planning;
+  DeviceOptions device;
+  // A safetensors file or folder, or "random". If empty, the model's own.
+  std::string weights;
+  uint64_t seed = 0;
+  std::string dump_folder;
+};
+
+// A job on the running ranks: planned, lowered, and with its weights in place. All ranks must make
+// the same calls. Errors that any rank can meet on its own come as SharedError on all.
+class Session {
+ public:
+  // The ranks must outlive it.
+  Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose);
+
+  const Ranks& ranks() const { return ranks_; }
+  const Job& job() const { return job_; }
+  const Plan& plan() const { return plan_; }
+  // The search's result with its prediction, and its summary. Only on the first rank.
+  const PlanResult& planned() const { return planned_; }
+  const std::string& summary() const { return summary_; }
+  Backend& backend() const { return *device_.backend; }
+  const Executor& executor() const { return *executor_; }
+
+  // Sets the weights, each rank reading only its shards, and zeroes the optimizer's state.
+  void LoadWeights(const WeightReader& weights);
+
+  struct Batch {
+    const Dataset& data;
+    std::span<const int64_t> rows;  // As many as the job's batch; evaluation may have fewer.
+    int64_t step = 0;               // Keys dropout.
+  };
+  Executor::Totals Run(const Batch& batch, const Executor::Settings& settings = {},
+                       double seed_gradient = 1);
+
+  // These give a whole tensor on the first rank, and nothing on the others.
+  // A parameter's master weights, as they are now.
+  std::optional<Array> Parameter(const std::string& name);
+  // What the last step stored, if it did. A parameter's gradient is the raw sum. Each can be taken
+  // once.
+  std::optional<Array> TakeStored(TensorId tensor, bool is_gradient = false);
+
+ private:
+  WeightReader ChooseWeights(const RunOptions& options) const;
+  void MakePlan(const RunOptions& options);
+  Array ReadLoad(const Executor::Load& load, const Batch& batch) const;
+
+  const Ranks& ranks_;
+  const uint64_t seed_;
+  Job job_;
+  RunningDevice device_;
+  Cluster cluster_;
+  Plan plan_;
+  PlanResult planned_;
+  std::string summary_;
+  WeightReader initial_weights_;
+  std::unique_ptr<Executor> executor_;
+  std::map<std::string, TensorId> parameters_;
+  std::map<std::pair<TensorId, bool>, std::vector<ShardValues>> stored_;
+};
+
+}  // namespace partita

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/session.h"
+#include "api/trainer.h"
+
+namespace partita {
+
+struct DataFiles {
+  std::vector<std::string> paths;
+  DataOptions options;
+};
+
+// The options, with the dimensions that they leave open taken from the data.
+RunOptions WithShapesOf(const DataFiles& data, const Ranks& ranks, RunOptions options);
+Dataset OpenData(const DataFiles& data, const Session& session);
+
+struct TrainOptions {
+  DataFiles data;
+  // Training ends at the first of these; without either, after one epoch.
+  std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
+  bool shuffle = true;
+  Hyperparameters hyperparameters;
+  std::string metrics_file;
+  std::string save_file;
+  DType save_dtype = DType::kFloat32;
+};
+
+struct TrainProgress {
+  StepReport report;
+  int64_t total_steps = 0;
+  int64_t rows = 0;    // In a step.
+  int64_t tokens = 0;  // In a step, or 0 if the model does not read tokens.
+};
+
+struct TrainResult {
+  int64_t steps = 0;
+  double loss = 0;  // Of the last step.
+  double seconds = 0;
+  double step_seconds = 0;  // The mean, without the first step.
+  double predicted_step_seconds = 0;
+};
+
+// Plans, trains and saves. `on_step` is called on the first rank, which also has the whole result.
+TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions& options,
+                  const std::function<void(const TrainProgress&)>& on_step = {});
+
+}  // namespace partita

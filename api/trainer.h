@@ -1,0 +1,52 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "api/session.h"
+#include "runtime/learning_rate.h"
+#include "runtime/loss_scale.h"
+
+namespace partita {
+
+// The optimizer's numbers, which are PyTorch's.
+struct Hyperparameters {
+  LearningRate learning_rate;
+  std::optional<double> weight_decay;  // By default 0.01 for AdamW, and 0 for SGD.
+  double epsilon = 1e-8;
+  std::array<double, 2> betas = {0.9, 0.999};
+};
+
+struct StepReport {
+  int64_t step = 0;          // From 1.
+  double loss = 0;           // Before the step's update.
+  double gradient_norm = 0;  // Before clipping.
+  double learning_rate = 0;
+  double seconds = 0;
+  // What a stored raw gradient is to be multiplied by to give that of the mean loss.
+  double gradient_factor = 1;
+  bool skipped = false;  // Its float16 gradients overflowed, so it only lowered the loss scale.
+};
+
+// Takes training steps. The session must outlive it, and all ranks must make the same calls.
+class Trainer {
+ public:
+  // `total_steps` is what the learning rate's schedule counts on.
+  Trainer(Session& session, Hyperparameters hyperparameters, int64_t total_steps)
+      : session_(session), hyperparameters_(hyperparameters), total_steps_(total_steps) {}
+
+  // Throws SharedError, with the weights unchanged, if the loss or the gradient is not finite.
+  StepReport Step(const Dataset& data, std::span<const int64_t> rows);
+
+ private:
+  Session& session_;
+  const Hyperparameters hyperparameters_;
+  const int64_t total_steps_;
+  int64_t steps_ = 0;
+  int64_t updates_ = 0;
+  LossScale loss_scale_;
+};
+
+}  // namespace partita

@@ -1,0 +1,69 @@
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <iostream>
+#include <map>
+
+#include "cli/command.h"
+#include "graph/error.h"
+#include "runtime/comm/mpi_world.h"
+
+namespace partita {
+namespace {
+
+int Dispatch(const Ranks& ranks, int argc, char** argv) {
+  CLI::App app("Plans how to split a model over devices, and trains it there.", "partita");
+  app.set_version_flag("--version", "partita 0.1.0");
+  app.require_subcommand(1);
+  std::map<const CLI::App*, Action> actions;
+  const auto add = [&](const char* name, const char* about, Action (*set_up)(CLI::App&)) {
+    CLI::App* command = app.add_subcommand(name, about);
+    actions[command] = set_up(*command);
+  };
+  add("inspect", "List a model's inputs, parameters and operators", SetUpInspect);
+  add("plan", "Search for a plan, and predict its time and memory", SetUpPlan);
+  add("train", "Train, under mpirun or alone as one rank", SetUpTrain);
+  add("eval", "Measure the loss and accuracy, without training", SetUpEval);
+  add("bench", "Time training on random weights and data", SetUpBench);
+
+  bool answered = false;
+  ranks.Together([&] {
+    try {
+      app.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      if (ranks.is_first()) app.exit(request);
+      answered = true;
+    } catch (const CLI::ParseError& error) {
+      throw InputError("{}; see --help", error.what());
+    }
+  });
+  return answered ? 0 : actions.at(app.get_subcommands().front())(ranks);
+}
+
+int Main(int argc, char** argv) {
+  // A reader that goes away, or a file that grows past its limit, is an error to report.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  std::unique_ptr<World> world;
+  try {
+    world = JoinMpiWorld();
+    return Dispatch(Ranks(*world,
+                          [](const std::string& line) {
+                            std::cerr << line + (line.ends_with('\n') ? "" : "\n");
+                          }),
+                    argc, argv);
+  } catch (const SharedError& error) {
+    if (world->rank() == 0) std::cerr << fmt::format("partita: {}\n", error.what());
+    return error.status();
+  } catch (const std::exception& error) {
+    const bool has_others = world && world->size() > 1;
+    std::cerr << fmt::format(
+        "partita: {}{}\n", has_others ? fmt::format("rank {}: ", world->rank()) : "", error.what());
+    if (has_others) world->Abort(ExitStatusOf(error));
+    return ExitStatusOf(error);
+  }
+}
+
+}  // namespace
+}  // namespace partita
+
+int main(int argc, char** argv) { return partita::Main(argc, argv); }

@@ -1,0 +1,57 @@
+#include "cli/output.h"
+
+#include <unistd.h>
+
+#include <iostream>
+
+#include "planner/summary.h"
+
+namespace partita {
+namespace {
+
+bool OnTerminal() { return isatty(STDERR_FILENO) == 1; }
+
+}  // namespace
+
+void PrintResult(const Ranks& ranks, bool as_json, const Json& json, const std::string& text) {
+  if (!ranks.is_first()) return;
+  std::cout << (as_json ? json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n" : text)
+            << std::flush;
+  if (!std::cout) throw std::runtime_error("cannot write to standard output");
+}
+
+std::string WithCommas(int64_t count) { return fmt::format("{}", fmt::group_digits(count)); }
+
+ProgressLine::~ProgressLine() {
+  if (line_is_open_) std::cerr << '\n';
+}
+
+bool ProgressLine::IsDue(bool is_last) const {
+  return is_last || std::chrono::steady_clock::now() - shown_ >
+                        std::chrono::milliseconds(OnTerminal() ? 200 : 3000);
+}
+
+void ProgressLine::Show(const std::string& line, bool is_last) {
+  if (!IsDue(is_last)) return;
+  shown_ = std::chrono::steady_clock::now();
+  line_is_open_ = OnTerminal() && !is_last;
+  std::cerr << (OnTerminal() ? "\r\033[K" : "") + line + (line_is_open_ ? "" : "\n");
+}
+
+void ProgressLine::ShowStep(const TrainProgress& progress) {
+  const StepReport& report = progress.report;
+  ++steps_;
+  loss_sum_ += report.loss;
+  seconds_ += report.seconds;
+  const bool is_last = report.step == progress.total_steps;
+  if (!IsDue(is_last)) return;
+  const double seconds = seconds_ / steps_;
+  Show(fmt::format("step {}/{}  loss {:.4f}  {}/step  {} {}/s", report.step, progress.total_steps,
+                   loss_sum_ / steps_, FormatSeconds(seconds),
+                   WithCommas(std::max(progress.tokens, progress.rows) / seconds),
+                   progress.tokens > 0 ? "tokens" : "rows"),
+       is_last);
+  steps_ = loss_sum_ = seconds_ = 0;
+}
+
+}  // namespace partita

@@ -1,0 +1,95 @@
+#include "api/train.h"
+
+#include "cli/command.h"
+#include "cli/flags.h"
+#include "cli/output.h"
+#include "planner/summary.h"
+
+namespace partita {
+namespace {
+
+struct TrainFlags {
+  RunOptions run;
+  TrainOptions train;
+  bool json = false;
+};
+
+void AddOptimizerFlags(CLI::App& command, Hyperparameters& numbers) {
+  LearningRate& rate = numbers.learning_rate;
+  command.option_defaults()->group("Optimizer");
+  command.add_option("--lr", rate.peak, "The learning rate; 0.001 by default")
+      ->check(Between(0, kHuge));
+  command
+      .add_option("--weight-decay", numbers.weight_decay,
+                  "0.01 by default for adamw, and 0 for sgd")
+      ->check(Between(0, kHuge));
+  command.add_option("--eps", numbers.epsilon, "For adamw; 1e-8 by default")
+      ->check(Between(0, kHuge));
+  command.add_option("--betas", numbers.betas, "For adamw; 0.9,0.999 by default")
+      ->delimiter(',')
+      ->check(Between(0, 0.99999999));
+  using Decay = LearningRate::Decay;
+  AddChoice(
+      command, "--lr-schedule", rate.decay,
+      std::map<std::string, Decay>{
+          {"constant", Decay::kConstant}, {"linear", Decay::kLinear}, {"cosine", Decay::kCosine}},
+      "After the warm-up; constant by default");
+  command.add_option("--warmup", rate.warmup_steps, "Steps over which the rate rises")
+      ->check(Between(0, kHuge));
+  command
+      .add_option("--decay-steps", rate.decay_steps,
+                  "The step by which the rate has fallen; the last by default")
+      ->check(Between(1, kHuge));
+  command.add_option("--min-lr", rate.least, "What it falls to")->check(Between(0, kHuge));
+  command.option_defaults()->group("OPTIONS");
+}
+
+}  // namespace
+
+Action SetUpTrain(CLI::App& command) {
+  auto flags = std::make_shared<TrainFlags>();
+  TrainOptions& train = flags->train;
+  AddRunFlags(command, flags->run);
+  AddDataFlags(command, train.data, flags->run);
+  AddOptimizerFlags(command, train.hyperparameters);
+  command.add_option("--steps", train.steps, "Stop after this many steps")
+      ->check(Between(0, kHuge));
+  command.add_option("--epochs", train.epochs, "Stop after this many epochs; 1 without --steps")
+      ->check(Between(0, 1e6));
+  command.add_flag("!--no-shuffle", train.shuffle, "Read the rows in order");
+  command.add_option("--metrics", train.metrics_file,
+                     "Write a line of JSON for each step to this file");
+  command.add_option("--save", train.save_file,
+                     "Write the final weights to this .safetensors or .onnx file");
+  AddChoice(command, "--save-dtype", train.save_dtype,
+            std::map<std::string, DType>{
+                {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}},
+            "fp32 by default");
+  AddJsonFlag(command, flags->json);
+  command.footer(
+      "Example: mpirun -np 4 partita train model.onnx --data train.safetensors --batch 64 --epochs "
+      "3 --save weights.safetensors");
+  return [flags](const Ranks& ranks) {
+    ProgressLine line;
+    const TrainResult result =
+        Train(ranks, flags->run, flags->train,
+              [&](const TrainProgress& progress) { line.ShowStep(progress); });
+    PrintResult(
+        ranks, flags->json,
+        {{"steps", result.steps},
+         {"loss", result.steps > 0 ? Json(result.loss) : Json()},
+         {"seconds", result.seconds},
+         {"step_seconds", result.step_seconds},
+         {"predicted_step_seconds", result.predicted_step_seconds}},
+        result.steps == 0
+            ? "Took no step.\n"
+            : fmt::format(
+                  "Trained {} steps in {}, to a loss of {:.4f}. A step took {}; predicted: {}.\n",
+                  result.steps, FormatSeconds(result.seconds), result.loss,
+                  FormatSeconds(result.step_seconds),
+                  FormatSeconds(result.predicted_step_seconds)));
+    return 0;
+  };
+}
+
+}  // namespace partita
