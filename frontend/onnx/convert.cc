@@ -38,6 +38,7 @@ class Converter {
       initializers_[tensor.stored.name] = tensor;
     }
     model_.path = source.path;
+    model_.output_names = source.graph.outputs;
     model_.fingerprint = FingerprintOf(source);
     if (options.training) model_.warnings = ExportWarnings(source, verdicts_);
   }

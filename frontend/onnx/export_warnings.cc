@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <string_view>
 
@@ -46,13 +47,27 @@ void CheckListedParameters(const OnnxModel& model, const Verdicts& verdicts, Str
   }
 }
 
-// A Linear's transposed weight is named "val_N". Other results take the name of their operation.
-void CheckPrecomputed(const Verdicts& verdicts, Strings& warnings) {
+// The exporter names a value after the operation that gave it, or "val_N" if it is its own, as a
+// Linear's transposed weight is.
+bool OnlyRearranges(std::string_view name) {
+  name = name.substr(0, name.find_last_not_of("_0123456789") + 1);
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"clone", "permute", "squeeze", "t", "transpose", "unsqueeze", "val", "view"});
+  return std::ranges::count(kNames, name) > 0;
+}
+
+void CheckPrecomputed(const OnnxModel& model, const Verdicts& verdicts, Strings& warnings) {
   Strings origins;
-  for (const auto& [name, verdict] : verdicts) {
-    if (verdict.origins.empty() || verdict.origins[0] == name) continue;
-    if (verdict.origins.size() > 1 || !name.starts_with("val_"))
-      origins.push_back(verdict.origins[0]);
+  for (const OnnxTensor& tensor : model.graph.initializers) {
+    const auto verdict = verdicts.find(tensor.stored.name);
+    if (verdict == verdicts.end() || verdict->second.origins.empty()) continue;
+    const std::string& origin = verdict->second.origins[0];
+    const auto is_harmless = [&](const std::string& step) {
+      return step == origin || OnlyRearranges(step);
+    };
+    if (!is_harmless(tensor.stored.name) || !std::ranges::all_of(tensor.folded_from, is_harmless)) {
+      origins.push_back(origin);
+    }
   }
   if (origins.empty()) return;
   warnings.push_back(fmt::format(
@@ -114,7 +129,7 @@ std::vector<std::string> ExportWarnings(const OnnxModel& model, const Verdicts& 
   Strings warnings;
   if (model.listed_parameters) {
     CheckListedParameters(model, verdicts, warnings);
-    CheckPrecomputed(verdicts, warnings);
+    CheckPrecomputed(model, verdicts, warnings);
   } else {
     CheckMergedByIdentity(model, verdicts, warnings);
   }

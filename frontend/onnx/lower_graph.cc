@@ -14,6 +14,8 @@ namespace {
 
 // Lowering makes a few primitives of each node.
 constexpr int64_t kMaxPrimitives = 4 * kMaxOnnxNodes;
+constexpr int64_t kMaxIterations = 10'000;
+constexpr int64_t kMaxConstantBytes = int64_t{1} << 32;
 
 LoweringTable MakeTable() {
   LoweringTable table;
@@ -24,8 +26,8 @@ LoweringTable MakeTable() {
         AddWindowLowerings}) {
     add(table);
   }
-  // These two only pass values on, so GraphLowerer sees to them.
-  table["Identity"] = table["If"] = {.since = 1};
+  // These only pass values on, so GraphLowerer sees to them.
+  table["Identity"] = table["If"] = table["Loop"] = {.since = 1};
   return table;
 }
 
@@ -72,7 +74,7 @@ std::string_view Reason(const InputError& error) {
 
 class GraphLowerer {
  public:
-  // A branch of an If also sees the names of the graph around it.
+  // The body of an If or a Loop also sees the names of the graph around it.
   GraphLowerer(LoweringState& state, GraphLowerer* outer) : state_(state), outer_(outer) {}
 
   void Define(const std::string& name, OnnxValue value) {
@@ -119,12 +121,13 @@ class GraphLowerer {
 
   std::vector<OnnxValue> LowerNode(const OnnxNode& node) {
     state_.rewriter.set_origin(OriginOf(node));
+    CountStep();
     std::vector<OnnxValue> inputs = LookUpAll(node.inputs);
+    if (node.op == "Loop") return Unroll(node, inputs);
     if (node.op == "Identity") return inputs;
     if (node.op == "If") {
-      const bool condition = NodeContext(state_, node, inputs).KnownInt(0) != 0;
-      return GraphLowerer(state_, this)
-          .Lower(node.graphs.at(condition ? "then_branch" : "else_branch"));
+      const char* branch = IsTrue(inputs[0]) ? "then_branch" : "else_branch";
+      return GraphLowerer(state_, this).Lower(node.graphs.at(branch));
     }
     const Lowering& lowering = Table().at(node.op);
     const Graph& graph = state_.builder.graph();
@@ -132,6 +135,10 @@ class GraphLowerer {
     Values results = Apply(lowering, node, std::move(inputs));
     for (size_t t = first_new; t < graph.tensors.size(); ++t) {
       RequireSaneShape(graph.tensors[t].shape);
+      state_.constant_bytes += graph.tensors[t].value.bytes();
+    }
+    if (state_.constant_bytes > kMaxConstantBytes) {
+      throw InputError("the model computes more than the limit of 4 GiB of constants");
     }
     if (graph.nodes.size() > kMaxPrimitives) {
       throw InputError("the model needs more than the limit of {} operators", kMaxPrimitives);
@@ -141,6 +148,56 @@ class GraphLowerer {
     std::vector<OnnxValue> outputs;
     for (const Value& result : results) outputs.push_back({{result}});
     return outputs;
+  }
+
+  void CountStep() {
+    if (++state_.steps > kMaxOnnxNodes) {
+      throw InputError("unrolled, the model passes the limit of {} nodes", kMaxOnnxNodes);
+    }
+  }
+
+  bool IsTrue(const OnnxValue& condition) const {
+    const std::optional<Array> known =
+        condition.tensors.size() == 1 ? EvaluateConstant(condition.tensors[0], kMaxFoldedElements)
+                                      : std::nullopt;
+    if (!known || known->size() != 1) {
+      throw InputError("its condition must be known before the model runs");
+    }
+    return known->ToInts()[0] != 0;
+  }
+
+  // The body maps (iteration, condition, carried...) to (condition, carried..., collected...).
+  std::vector<OnnxValue> Unroll(const OnnxNode& node, const std::vector<OnnxValue>& inputs) {
+    const NodeContext context(state_, node, inputs);
+    const OnnxGraph& body = node.graphs.at("body");
+    if (inputs.size() < 2 || body.inputs.size() != inputs.size() ||
+        body.outputs.size() + 1 < inputs.size()) {
+      throw InputError("its body does not fit its {} inputs", inputs.size());
+    }
+    const int64_t trips = context.Has(0) ? context.KnownInt(0) : kMaxIterations + 1;
+    std::vector<OnnxValue> carried(inputs.begin() + 1, inputs.end());
+    if (!context.Has(1)) carried[0] = {{state_.builder.Scalar(1, DType::kBool)}};
+    std::vector<Values> collected(body.outputs.size() - carried.size());
+    for (int64_t i = 0; i < trips && (!context.Has(1) || IsTrue(carried[0])); ++i) {
+      if (i == kMaxIterations) throw InputError("it passes the limit of {} iterations", i);
+      CountStep();
+      GraphLowerer inner(state_, this);
+      inner.Define(body.inputs[0], {{context.IntConstant({}, {i})}});
+      for (size_t c = 0; c < carried.size(); ++c) inner.Define(body.inputs[c + 1], carried[c]);
+      const std::vector<OnnxValue> results = inner.Lower(body);
+      std::copy_n(results.begin(), carried.size(), carried.begin());
+      for (size_t c = 0; c < collected.size(); ++c) {
+        const Values& tensors = results[carried.size() + c].tensors;
+        if (tensors.size() != 1) throw InputError("it can collect only tensors");
+        collected[c].push_back(Reshape(tensors[0], Joined({1}, tensors[0].shape())));
+      }
+    }
+    carried.erase(carried.begin());
+    for (const Values& parts : collected) {
+      if (parts.empty()) throw InputError("it collects the results of no iteration");
+      carried.push_back({{context.Settled(Join(context, parts, 0))}});
+    }
+    return carried;
   }
 
   // No primitive takes an operand without elements. Such a node is lowered with a stand-in extent

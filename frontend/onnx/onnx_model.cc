@@ -110,6 +110,7 @@ class GraphReader {
   OnnxGraph Read(const onnx::GraphProto& proto, Names& needed) const {
     if (!proto.sparse_initializer().empty()) throw InputError("sparse tensors are not supported");
     OnnxGraph graph;
+    for (const onnx::ValueInfoProto& input : proto.input()) graph.inputs.push_back(input.name());
     for (const onnx::ValueInfoProto& output : proto.output()) {
       graph.outputs.push_back(output.name());
       needed.insert(output.name());

@@ -39,6 +39,7 @@ struct OnnxTensor {
 struct OnnxNode;
 
 struct OnnxGraph {
+  std::vector<std::string> inputs;
   std::vector<OnnxTensor> initializers;
   std::vector<OnnxNode> nodes;  // Only those that an output needs.
   std::vector<std::string> outputs;

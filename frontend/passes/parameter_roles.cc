@@ -15,7 +15,7 @@ constexpr Initialization kOnes = {1, 0};
 constexpr Initialization kEmbedding = {0, 0.02};
 constexpr int kMaxDepth = 4;
 
-Initialization ForFanIn(double inputs) { return {0, 1 / std::sqrt(inputs)}; }
+Initialization ForFanIn(int64_t inputs) { return {0, 1 / std::sqrt(inputs)}; }
 
 bool IsVector(const Shape& shape) {
   return std::ranges::count_if(shape, [](int64_t extent) { return extent > 1; }) <= 1;

@@ -16,7 +16,9 @@ bool NodeContext::Has(int input) const {
 
 Value NodeContext::In(int input) const {
   if (!Has(input)) throw InputError("input {} is missing", input);
-  if (inputs_[input].is_sequence) throw InputError("input {} must be a tensor", input);
+  if (inputs_[input].is_sequence || inputs_[input].tensors.empty()) {
+    throw InputError("input {} must be a tensor", input);
+  }
   return inputs_[input].tensors[0];
 }
 

@@ -31,6 +31,9 @@ struct LoweringState {
   const ModelOptions& options;
   ParameterValues fixed_values;
   int64_t dropout_nodes = 0;
+  // For the limits: the nodes and iterations lowered so far, and what they have stored.
+  int64_t steps = 0;
+  int64_t constant_bytes = 0;
 };
 
 // One node with its inputs. Throws InputError for whatever is missing or of the wrong kind.

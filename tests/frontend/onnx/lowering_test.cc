@@ -64,6 +64,9 @@ const Example kExamples[] = {
     {"int64 two = {2}", R"(n = Size(x) c = Equal(n, two)
         y = If(c) <then_branch = t () => (float[] a) { a = Neg(x) },
                    else_branch = e () => (float[] b) { b = Abs(x) }>)", {2}, {1, -2}, {-1, 2}},
+    {"int64 n = {3}", R"(last, y = Loop(n, "", x) <body = b (int64 i, bool go, float[1] a)
+        => (bool on, float[1] sum, float[1] seen) { on = Identity(go) sum = Add(a, x) seen = Neg(a) }>)",
+     {1}, {2}, {-2, -4, -6}},
     {"", "y = AveragePool<kernel_shape = [2], strides = [2], ceil_mode = 1>(x)",
      {1, 1, 3}, {1, 3, 8}, {2, 8}},
     {"", "y = AveragePool<kernel_shape = [2], pads = [1, 0], count_include_pad = 1>(x)",
@@ -148,6 +151,17 @@ TEST_F(LoweringTest, AKeyValueCacheIsRefused) {
   const onnx::ModelProto proto = ParseModel(
       R"(g (float[1, 1, 2, 2] x) => (float[] y) { y = Attention(x, x, x, "", x, x) })", 23);
   EXPECT_THAT([&] { Load(proto); }, IsRefusedWith("Attention", "use_cache=False"));
+}
+
+TEST_F(LoweringTest, AnEndlessLoopIsRefused) {
+  const char* text = R"(
+    g (float[1] x) => (float[] y) <bool yes = {1}> {
+      y = Loop("", yes, x) <body = b (int64 i, bool go, float[1] a) => (bool on, float[1] same) {
+        on = Identity(go)
+        same = Identity(a)
+      }>
+    })";
+  EXPECT_THAT([&] { Load(text); }, IsRefusedWith("Loop", "limit of 10000 iterations"));
 }
 
 TEST_F(LoweringTest, TheManualListsEveryOperator) {
