@@ -19,5 +19,6 @@ Action SetUpPlan(CLI::App& command);
 Action SetUpTrain(CLI::App& command);
 Action SetUpEval(CLI::App& command);
 Action SetUpBench(CLI::App& command);
+Action SetUpCheck(CLI::App& command);
 
 }  // namespace partita

@@ -24,6 +24,7 @@ int Dispatch(const Ranks& ranks, int argc, char** argv) {
   add("train", "Train, under mpirun or alone as one rank", SetUpTrain);
   add("eval", "Measure the loss and accuracy, without training", SetUpEval);
   add("bench", "Time training on random weights and data", SetUpBench);
+  add("check", "Compare outputs and gradients across plans with those of float64", SetUpCheck);
 
   bool answered = false;
   ranks.Together([&] {
