@@ -33,6 +33,12 @@ double NotNegative(double value, std::string_view field) {
   return value;
 }
 
+double Share(bool given, double value, std::string_view field) {
+  if (!given) return 1;
+  if (!(value > 0 && value <= 1)) throw InputError("{} must be above 0 and at most 1", field);
+  return value;
+}
+
 int Count(int value, std::string_view field) {
   if (value < 1 || value > kMaxDevices) {
     throw InputError("{} must lie between 1 and {}", field, kMaxDevices);
@@ -49,7 +55,14 @@ Device ReadDevice(const proto::Device& stored) {
                 Positive(stored.matrix_flops_64(), "device.matrix_flops_64"),
                 Positive(stored.vector_flops(), "device.vector_flops"),
                 Positive(stored.memory_bandwidth(), "device.memory_bandwidth"),
-                NotNegative(stored.kernel_seconds(), "device.kernel_seconds")};
+                NotNegative(stored.kernel_seconds(), "device.kernel_seconds"),
+                NotNegative(stored.peak_flops_16(), "device.peak_flops_16"),
+                NotNegative(stored.peak_flops_32(), "device.peak_flops_32"),
+                Share(stored.has_attention_efficiency(), stored.attention_efficiency(),
+                      "device.attention_efficiency"),
+                stored.has_tile_size() ? Positive(stored.tile_size(), "device.tile_size") : 1,
+                NotNegative(stored.tile_startup_depth(), "device.tile_startup_depth"),
+                NotNegative(stored.tiles_per_wave(), "device.tiles_per_wave")};
   if (device.reserved_bytes >= device.memory_bytes) {
     throw InputError("device.reserved_bytes must be less than device.memory_bytes");
   }
@@ -57,9 +70,14 @@ Device ReadDevice(const proto::Device& stored) {
 }
 
 Link ReadLink(const proto::Link& stored, const std::string& field) {
-  return {Positive(stored.bandwidth(), field + ".bandwidth"),
-          NotNegative(stored.latency_seconds(), field + ".latency_seconds"),
-          NotNegative(stored.hop_seconds(), field + ".hop_seconds")};
+  return {
+      Positive(stored.bandwidth(), field + ".bandwidth"),
+      NotNegative(stored.latency_seconds(), field + ".latency_seconds"),
+      NotNegative(stored.hop_seconds(), field + ".hop_seconds"),
+      Share(stored.has_efficiency(), stored.efficiency(), field + ".efficiency"),
+      Share(stored.has_eager_efficiency(), stored.eager_efficiency(), field + ".eager_efficiency"),
+      NotNegative(stored.handshake_seconds(), field + ".handshake_seconds"),
+      NotNegative(stored.switch_reduce_bandwidth(), field + ".switch_reduce_bandwidth")};
 }
 
 Cluster ReadCluster(const proto::Cluster& stored) {
@@ -73,10 +91,20 @@ Cluster ReadCluster(const proto::Cluster& stored) {
   if (stored.has_between_nodes() || cluster.devices > cluster.devices_per_node) {
     cluster.between_nodes = ReadLink(stored.between_nodes(), "between_nodes");
   }
+  if (cluster.between_nodes.switch_reduce_bandwidth > 0) {
+    throw InputError("switch_reduce_bandwidth belongs in inside_node, not in between_nodes");
+  }
   for (const proto::OtherDevices& other : stored.other_devices()) {
     if (other.first_rank() < 0 ||
         other.first_rank() > cluster.devices - Count(other.count(), "other_devices.count")) {
       throw InputError("other_devices names ranks outside the {} devices", cluster.devices);
+    }
+    for (const Cluster::OtherDevices& earlier : cluster.other_devices) {
+      const int first = std::max(earlier.first_rank, other.first_rank());
+      if (first <
+          std::min(earlier.first_rank + earlier.count, other.first_rank() + other.count())) {
+        throw InputError("other_devices names rank {} twice", first);
+      }
     }
     proto::Device merged = stored.device();
     merged.MergeFrom(other.device());
@@ -101,10 +129,12 @@ Device Cluster::WeakestOf(std::span<const int> ranks) const {
     const Device& own = DeviceOf(rank);
     for (const auto rate :
          {&Device::memory_bytes, &Device::matrix_flops_16, &Device::matrix_flops_32,
-          &Device::matrix_flops_64, &Device::vector_flops, &Device::memory_bandwidth}) {
+          &Device::matrix_flops_64, &Device::vector_flops, &Device::memory_bandwidth,
+          &Device::peak_flops_16, &Device::peak_flops_32, &Device::attention_efficiency}) {
       weakest.*rate = std::min(weakest.*rate, own.*rate);
     }
-    for (const auto cost : {&Device::reserved_bytes, &Device::kernel_seconds}) {
+    for (const auto cost : {&Device::reserved_bytes, &Device::kernel_seconds, &Device::tile_size,
+                            &Device::tile_startup_depth, &Device::tiles_per_wave}) {
       weakest.*cost = std::max(weakest.*cost, own.*cost);
     }
   }

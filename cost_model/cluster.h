@@ -21,6 +21,12 @@ struct Device {
   double vector_flops = 0;
   double memory_bandwidth = 0;
   double kernel_seconds = 0;
+  double peak_flops_16 = 0;  // 0 if unknown.
+  double peak_flops_32 = 0;
+  double attention_efficiency = 1;
+  double tile_size = 1;
+  double tile_startup_depth = 0;
+  double tiles_per_wave = 0;
 
   auto operator<=>(const Device&) const = default;
 };
@@ -29,6 +35,10 @@ struct Link {
   double bandwidth = 0;
   double latency_seconds = 0;
   double hop_seconds = 0;
+  double efficiency = 1;
+  double eager_efficiency = 1;
+  double handshake_seconds = 0;
+  double switch_reduce_bandwidth = 0;
 };
 
 struct Cluster {

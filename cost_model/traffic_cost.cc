@@ -6,6 +6,37 @@
 #include <vector>
 
 namespace partita {
+namespace {
+
+// What an algorithm asks of the links: hops in series, and the bytes that one rank sends.
+struct Route {
+  double inside_hops = 0;
+  double network_hops = 0;  // 0 if it stays in one node.
+  double inside_bytes = 0;
+  double network_bytes = 0;
+};
+
+// Under the faster protocol. Data streams through both kinds of link at once.
+double RouteSeconds(const Cluster& cluster, const Route& route, bool may_be_eager = true) {
+  const Link& inside = cluster.inside_node;
+  double latency = inside.latency_seconds;
+  double hops = route.inside_hops * inside.hop_seconds;
+  double handshakes = route.inside_hops * inside.handshake_seconds;
+  double bulk = route.inside_bytes / (inside.bandwidth * inside.efficiency);
+  double eager = bulk / inside.eager_efficiency;
+  if (route.network_hops > 0) {
+    const Link& network = cluster.between_nodes;
+    const double share = network.bandwidth * network.efficiency / cluster.devices_per_node;
+    latency = network.latency_seconds;
+    hops += route.network_hops * network.hop_seconds;
+    handshakes += route.network_hops * network.handshake_seconds;
+    bulk = std::max(bulk, route.network_bytes / share);
+    eager = std::max(eager, route.network_bytes / (share * network.eager_efficiency));
+  }
+  return latency + hops + (may_be_eager ? std::min(eager, handshakes + bulk) : handshakes + bulk);
+}
+
+}  // namespace
 
 std::string_view NameOf(TrafficKind kind) {
   constexpr std::array<std::string_view, 6> kNames = {"all_reduce", "all_gather", "reduce_scatter",
@@ -29,21 +60,35 @@ double SentBytes(TrafficKind kind, int group_size, double bytes) {
 double TrafficSeconds(const Cluster& cluster, TrafficKind kind, Spread spread, double bytes) {
   if (spread.size == 1) return 0;
   const Link& inside = cluster.inside_node;
-  const Link& between = cluster.between_nodes;
-  const double passes = kind == TrafficKind::kAllReduce ? 2 : 1;
-  const double sent = SentBytes(kind, spread.size, bytes);
   const double per_node = static_cast<double>(spread.size) / spread.nodes;
-  const double inside_hops = passes * (per_node - 1) * inside.hop_seconds;
-  if (spread.nodes == 1) return inside.latency_seconds + inside_hops + sent / inside.bandwidth;
+  const double sent = SentBytes(kind, spread.size, bytes);
+  const double passes = kind == TrafficKind::kAllReduce ? 2 : 1;
 
   // A ring leaves a node once, over the network shares of all its members there. An all-to-all
   // sends each member's own data out.
-  const double share = between.bandwidth / cluster.devices_per_node;
-  const double leaving =
-      kind == TrafficKind::kAllToAll ? SentBytes(kind, spread.nodes, bytes) : sent / per_node;
-  const double hops = passes * std::log2(spread.nodes) * between.hop_seconds;
-  return between.latency_seconds + inside_hops + hops +
-         std::max(leaving / share, per_node > 1 ? sent / inside.bandwidth : 0);
+  const Route ring{.inside_hops = passes * (spread.size - spread.nodes),
+                   .network_hops = passes * (spread.nodes - 1),
+                   .inside_bytes = per_node > 1 ? sent : 0,
+                   .network_bytes = kind == TrafficKind::kAllToAll
+                                        ? SentBytes(kind, spread.nodes, bytes)
+                                        : sent / per_node};
+  double seconds = RouteSeconds(cluster, ring);
+  if (kind != TrafficKind::kAllReduce) return seconds;
+
+  // Up and down a chain in each node, and two binary trees of nodes that carry half each.
+  Route tree{.inside_hops = 2 * (per_node - 1),
+             .network_hops = 2 * std::log2(spread.nodes),
+             .inside_bytes = 2 * bytes * std::min(per_node - 1, 1.0),
+             .network_bytes = std::min(spread.nodes - 1, 2) * bytes / per_node};
+  if (spread.nodes > 1) seconds = std::min(seconds, RouteSeconds(cluster, tree));
+
+  // The same, with the node's switch in place of the chain.
+  if (inside.switch_reduce_bandwidth > 0 && per_node > 1) {
+    tree.inside_bytes =
+        bytes * inside.bandwidth * inside.efficiency / inside.switch_reduce_bandwidth;
+    seconds = std::min(seconds, RouteSeconds(cluster, tree, /*may_be_eager=*/false));
+  }
+  return seconds;
 }
 
 }  // namespace partita
