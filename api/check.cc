@@ -107,9 +107,10 @@ void Judge(const std::vector<Difference>& differences, Verdict& verdict) {
 
 void Judge(const Truth& truth, const Recording& tried, const Tolerances& tolerances,
            Verdict& verdict) {
-  Judge(Compare(truth.recording, tried, tolerances), verdict);
+  const std::vector<Difference> plain = Compare(truth.recording, tried, tolerances);
+  Judge(plain, verdict);
   if (!verdict.first_mismatch || !HasBranches(truth.recording.step)) return;
-  verdict.worst_with_other_branches = verdict.worst;
+  verdict.worst_with_other_branches = std::ranges::max(plain, {}, &Difference::error);
   Judge(Compare(FollowBranches(truth, tried), tried, tolerances), verdict);
 }
 
@@ -163,8 +164,8 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
     }
     const Job& job = session->job();
     const int batches = job.batch / job.step.batch;
-    const Recording tried = RecordStep(*session, WeightsOf(run, job.model),
-                                       InputsOf(*session, options.data, run.seed));
+    const Recording tried =
+        RecordStep(*session, WeightsOf(run, job.model), InputsOf(*session, options.data, run.seed));
     session.reset();
     ranks.Together([&] {
       if (!ranks.is_first()) return;

@@ -28,8 +28,9 @@ struct Tolerances {
   double float32 = 1e-3;
   double float64 = 1e-5;
   double integer = 0;  // The share of the elements that differ.
-  // In 16 bits, for the gradients that come through a BatchNorm, which are judged together.
-  double batch_norm = 3e-1;
+  // In 16 bits, for the parameters before a BatchNorm, whose gradients are judged together. By
+  // default the precision's own, or 0.5 with micro-batches.
+  std::optional<double> batch_norm;
   // The share of the largest gradient's norm below which an error's divisor does not fall. By
   // default 1e-3, or 1e-2 in 16 bits.
   std::optional<double> floor;
@@ -62,7 +63,7 @@ struct Verdict {
   std::optional<Difference> first_mismatch;
   // Rounding can tip a ReLU, a maximum or a comparison the other way. So after a mismatch, the
   // truth is computed again with the configuration's own choices, and that is what the fields
-  // above refer to. This is then the worst tensor against the plain truth.
+  // above refer to. This is then the largest error against the plain truth.
   std::optional<Difference> worst_with_other_branches;
 };
 

@@ -182,26 +182,38 @@ class Comparison {
       floor = std::max(floor, floor_ * std::sqrt(gradient.squares.truth));
     }
     const std::vector<bool> before_batch_norm = FindBeforeBatchNorm(step_);
-    std::optional<Squares> together;
-    for (const auto& [t, contributors, squares] : gradients) {
-      const bool is_noisy = IsHalf(tried_.precision) && before_batch_norm[t];
-      if (is_noisy && step_.IsParameter(t)) {
-        if (!together) together.emplace();
-        together->Add(squares);
-        continue;
+    std::vector<const Gradient*> pooled;
+    for (const Gradient& gradient : gradients) {
+      const bool is_parameter = step_.IsParameter(gradient.tensor);
+      if (IsHalf(tried_.precision) && is_parameter && before_batch_norm[gradient.tensor]) {
+        pooled.push_back(&gradient);
+      } else {
+        differences_.emplace_back("gradient of " + step_.tensor(gradient.tensor).name,
+                                  SourceOf(gradient), gradient.squares.Error(floors[is_parameter]),
+                                  tolerance_);
       }
-      std::vector<std::string> mentions;
-      for (const OperatorId id : contributors) mentions.push_back(Mention(id));
-      differences_.emplace_back("gradient of " + step_.tensor(t).name,
-                                fmt::format("{}, backward", fmt::join(mentions, " or ")),
-                                squares.Error(floors[step_.IsParameter(t)]),
-                                is_noisy ? tolerances_.batch_norm : tolerance_);
     }
-    if (together) {
-      differences_.emplace_back("gradients of the parameters before a BatchNorm, together",
-                                "one of their operators, backward", together->Error(floors[true]),
-                                tolerances_.batch_norm);
-    }
+    if (!pooled.empty()) AddTogether(pooled, floors[true]);
+  }
+
+  std::string SourceOf(const Gradient& gradient) const {
+    std::vector<std::string> mentions;
+    for (const OperatorId id : gradient.contributors) mentions.push_back(Mention(id));
+    return fmt::format("{}, backward", fmt::join(mentions, " or "));
+  }
+
+  // BatchNorm cancels most of some gradients, but none of their rounding.
+  void AddTogether(const std::vector<const Gradient*>& gradients, double floor) {
+    // The truth can follow only the first micro-batch's branches.
+    constexpr double kWithOwnBranches = 0.5;
+    Squares together;
+    for (const Gradient* gradient : gradients) together.Add(gradient->squares);
+    const Gradient* furthest = std::ranges::max(
+        gradients, {}, [](const Gradient* gradient) { return gradient->squares.distance; });
+    differences_.emplace_back(
+        "gradient of all parameters before a BatchNorm", SourceOf(*furthest), together.Error(floor),
+        tolerances_.batch_norm.value_or(tried_.is_first_of_several ? kWithOwnBranches
+                                                                   : tolerance_));
   }
 
   const Recording& truth_;

@@ -32,8 +32,7 @@ void AddToleranceFlags(CLI::App& command, Tolerances& tolerances) {
       ->check(Between(0, 1));
   command
       .add_option("--batch-norm-tolerance", tolerances.batch_norm,
-                  fmt::format("In 16 bits, for gradients through a BatchNorm; {:g} by default",
-                              usual.batch_norm))
+                  "In 16 bits, for the gradients of all parameters before a BatchNorm, together")
       ->check(Between(0, kHuge));
   command
       .add_option("--floor", tolerances.floor,
@@ -75,16 +74,18 @@ Json ToJson(const CheckReport& report) {
 std::string ToText(const Verdict& verdict) {
   if (!verdict.skipped.empty())
     return fmt::format("{:<10} skipped: {}\n", verdict.configuration, verdict.skipped);
-  std::string text = fmt::format("{:<10} {:<8} {:>7} {:>8.1e} {:>9g}  {}\n", verdict.configuration,
-                                 verdict.first_mismatch ? "MISMATCH" : "ok", verdict.compared,
-                                 verdict.worst.error, verdict.worst.tolerance, verdict.worst.tensor);
+  std::string text =
+      fmt::format("{:<10} {:<8} {:>7} {:>8.1e} {:>9g}  {}\n", verdict.configuration,
+                  verdict.first_mismatch ? "MISMATCH" : "ok", verdict.compared, verdict.worst.error,
+                  verdict.worst.tolerance, verdict.worst.tensor);
   if (const auto& first = verdict.first_mismatch) {
     text += fmt::format("  first to differ: {}: {} is off by {:.1e}\n", first->source,
                         first->tensor, first->error);
   } else if (const auto& plain = verdict.worst_with_other_branches) {
-    text += fmt::format("  rounding tipped near ties, and the truth follows; without that, {:.1e} "
-                        "in {}\n",
-                        plain->error, plain->tensor);
+    text += fmt::format(
+        "  rounding tipped near ties, and the truth follows; without that, {:.1e} "
+        "in {}\n",
+        plain->error, plain->tensor);
   }
   return text;
 }
