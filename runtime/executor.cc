@@ -1,6 +1,7 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "cost_model/device_manager.h"
@@ -12,6 +13,7 @@ struct Executor::Pass {
   const StoreHandler& on_store;
   int microbatch = 0;
   int under_way = 0;  // Requests.
+  std::chrono::steady_clock::time_point polled;
 };
 
 Executor::Executor(Program program, Backend& backend, DType seed_type)
@@ -54,6 +56,7 @@ Kernel* Executor::Prepare(const Step& step) {
 }
 
 void Executor::Connect(World& world) {
+  world_ = &world;
   std::vector<int> order = RankRange(program_.groups.size());
   std::ranges::sort(order, {}, [&](int g) -> const Group& { return program_.groups[g]; });
   communicators_.resize(order.size());
@@ -70,7 +73,7 @@ void Executor::Write(BufferId buffer, const Array& values) {
   if (values.bytes() > 0) backend_.Upload(values.data(), AddressOf(buffer), values.bytes());
 }
 
-Array Executor::Read(BufferId buffer, DType dtype, Shape shape) {
+Array Executor::Read(BufferId buffer, DType dtype, Shape shape) const {
   Array values(dtype, std::move(shape));
   PARTITA_CHECK(values.bytes() == program_.buffers[buffer].bytes);
   if (values.bytes() > 0) backend_.Download(AddressOf(buffer), values.data(), values.bytes());
@@ -105,6 +108,7 @@ void Executor::RunStep(const Prepared& prepared, Pass& pass) {
 
   if (prepared.kernel != nullptr) {
     prepared.kernel->Run(reads_, writes_, workspace_.get());
+    if (pass.under_way > 0) PollIfDue(pass);
   } else if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
     requests_[traffic->request].push_back(StartTraffic(*traffic));
     ++pass.under_way;
@@ -122,6 +126,15 @@ void Executor::RunStep(const Prepared& prepared, Pass& pass) {
     backend_.Upload(values.data(), writes_[0], values.bytes());
     pass.loaded = pass.loaded.subspan(1);
   }
+}
+
+// MPI moves a long message only while its sender is inside a call, so without this the receiver
+// would wait until the sender had nothing left to compute.
+void Executor::PollIfDue(Pass& pass) {
+  constexpr std::chrono::microseconds kInterval(200);
+  if (std::chrono::steady_clock::now() - pass.polled < kInterval) return;
+  world_->Poll();
+  pass.polled = std::chrono::steady_clock::now();
 }
 
 std::unique_ptr<Request> Executor::StartTraffic(const TrafficStep& traffic) {

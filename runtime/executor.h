@@ -42,7 +42,7 @@ class Executor {
 
   // Between steps, for persistent buffers.
   void Write(BufferId buffer, const Array& values);
-  Array Read(BufferId buffer, DType dtype, Shape shape);
+  Array Read(BufferId buffer, DType dtype, Shape shape) const;
 
   // One step, with an array for each of loads(). `seed` is the gradient of the summed loss.
   Totals Run(const Settings& settings, double seed, std::span<const Array> loaded,
@@ -57,11 +57,13 @@ class Executor {
 
   Kernel* Prepare(const Step& step);
   void RunStep(const Prepared& prepared, Pass& pass);
+  void PollIfDue(Pass& pass);
   std::unique_ptr<Request> StartTraffic(const TrafficStep& traffic);
   std::byte* AddressOf(BufferId buffer, int microbatch = 0) const;
 
   const Program program_;
   Backend& backend_;
+  World* world_ = nullptr;
   const DType seed_type_;
   DeviceMemory arena_;
   DeviceMemory workspace_;

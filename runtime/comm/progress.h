@@ -35,6 +35,8 @@ class Progress : public std::enable_shared_from_this<Progress> {
   // A request that is dropped unfinished waits first. If an exception drops it, its peers may never
   // come, so all traffic is given up instead, and later calls throw.
   std::unique_ptr<Request> Start(Operation operation);
+  // Never blocks. Returns whether anything happened.
+  bool Advance();
 
  private:
   class Handle;
@@ -47,8 +49,6 @@ class Progress : public std::enable_shared_from_this<Progress> {
   };
 
   bool IsQueued(const Running& running) const;
-  // Returns whether anything happened.
-  bool Advance();
   void Wait(const Running& running);
   void GiveUp();
   void ThrowIfGivenUp() const;

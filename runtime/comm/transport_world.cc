@@ -58,6 +58,8 @@ class TransportWorld final : public World {
     return texts;
   }
 
+  void Poll() override { progress_->Advance(); }
+
   [[noreturn]] void Abort(int status) override {
     std::fflush(nullptr);
     progress_->transport().EndOthers(status);

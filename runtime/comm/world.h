@@ -27,6 +27,9 @@ class World {
   // Every rank's text, in order of rank.
   virtual std::vector<std::string> Exchange(const std::string& mine) = 0;
 
+  // Moves this rank's unfinished traffic on, without waiting. A rank may call it alone.
+  virtual void Poll() = 0;
+
   // Ends every rank at once, with this exit status.
   [[noreturn]] virtual void Abort(int status) = 0;
 };
