@@ -53,6 +53,32 @@ void GradientLowering::Contribute(TensorId t, Held part) {
   Sum& sum = sums_[t];
   AddArrived(t, sum);
   sum.arriving = reshard_.Start({reshard_.MakeJob(step.types[t], part, layout)});
+  ++sum.parts;
+  // Parts that add up unreduced leave for the producer as soon as the last is in, so that the
+  // reduction runs beside that reader's weight gradient.
+  if (!reshard_.overlaps() || layout.PartialAxes() == 0 || part.layout != layout ||
+      !IsComplete(t, sum)) {
+    return;
+  }
+  AddArrived(t, sum);
+  const auto [producer, index] = step.uses[t].producer;
+  const Layout wanted = step.KindOf(producer).factors().OutputLayout(
+      context_.plan.operators[producer].strategy, index);
+  const Held whole = *std::exchange(sum.so_far, std::nullopt);
+  sum.arriving = reshard_.Start({reshard_.MakeJob(step.types[t], whole, wanted.WithoutPartial())});
+}
+
+// Says so only of a tensor that one chunk makes and reads.
+bool GradientLowering::IsComplete(TensorId t, const Sum& sum) const {
+  const TensorUse& use = context_.step.uses[t];
+  if (use.producer.op == kNone) return false;
+  const std::vector<OperatorPlan>& plans = context_.plan.operators;
+  int due = 0;
+  for (const auto [reader, index] : use.readers) {
+    if (plans[reader].chunk != plans[use.producer.op].chunk) return false;
+    due += context_.step.KindOf(reader).input_gradients[index] != kNone;
+  }
+  return sum.parts == due;
 }
 
 void GradientLowering::AddArrived(TensorId t, Sum& sum) {

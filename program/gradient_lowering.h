@@ -32,6 +32,7 @@ class GradientLowering {
   struct Sum {
     std::optional<Held> so_far;
     std::optional<ReshardLowering::Pending> arriving;
+    int parts = 0;
   };
 
   void EmitOperator(OperatorId op, bool put_off);
@@ -39,6 +40,7 @@ class GradientLowering {
   void EmitNodes(OperatorId op, bool for_weights, Locals& locals);
   Held ObtainLocal(const OperatorKind& kind, TensorId tensor, Layout layout, Locals& locals);
   void ContributeToParameter(TensorId parameter, Held part, int chunk);
+  bool IsComplete(TensorId tensor, const Sum& sum) const;
   void AddArrived(TensorId tensor, Sum& sum);
   std::vector<TensorUse::Operand> ParameterReads(const std::vector<OperatorId>& chunk) const;
 

@@ -143,7 +143,17 @@ std::vector<int> ReshardLowering::RunBounds(const Pending& pending, int group_si
   return bounds;
 }
 
-ReshardLowering::Packing ReshardLowering::Pack(const Pending& pending, bool sending) const {
+ReshardLowering::Packing ReshardLowering::Pack(const Pending& pending, bool sending) {
+  if (pending.jobs_.size() > 1) return FindPacking(pending, sending);
+  const Job& job = pending.jobs_[0];
+  const Move& move = job.path[pending.next_move_];
+  const auto [entry, is_new] =
+      packings_.try_emplace({job.type, move.kind, move.axes, move.from, move.to, sending});
+  if (is_new) entry->second = FindPacking(pending, sending);
+  return entry->second;
+}
+
+ReshardLowering::Packing ReshardLowering::FindPacking(const Pending& pending, bool sending) const {
   const Move& common = pending.jobs_[0].path[pending.next_move_];
   const bool one_part = common.kind == MoveKind::kAllReduce ||
                         common.kind == (sending ? MoveKind::kAllGather : MoveKind::kReduceScatter);

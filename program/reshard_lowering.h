@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "cost_model/device_manager.h"
@@ -73,7 +74,8 @@ class ReshardLowering {
   void RunLocally(Job& job, size_t index);
   void StartCollective(Pending& pending);
   void FinishCollective(Pending& pending);
-  Packing Pack(const Pending& pending, bool sending) const;
+  Packing Pack(const Pending& pending, bool sending);
+  Packing FindPacking(const Pending& pending, bool sending) const;
   std::vector<int> RunBounds(const Pending& pending, int group_size) const;
   Shard PartFor(const Job& job, const Move& move, int peer, bool sending) const;
   BufferId ResultBuffer(const Job& job, size_t index);
@@ -84,6 +86,8 @@ class ReshardLowering {
   const Stage& stage_;
   const int member_;
   const bool overlap_;
+  // Of single jobs, by their move and side. Layers repeat them, and a permute visits every member.
+  std::map<std::tuple<FactoredType, MoveKind, AxisSet, Layout, Layout, bool>, Packing> packings_;
 };
 
 // Reshards many tensors beside other work. Small ones travel in buckets, and only a few

@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "program/segment_price.h"
+#include "program/workspace.h"
 
 namespace partita {
 namespace {
@@ -92,7 +93,10 @@ class Walker {
     result_.bubble_seconds =
         std::max(step_seconds - result_.compute_seconds - result_.traffic_seconds, 0.0);
     result_.memory = program_.memory;
-    result_.peak_bytes = program_.arena_bytes + cluster_.DeviceOf(program_.rank).reserved_bytes;
+    const int64_t workspace = EstimateWorkspaceBytes(program_);
+    result_.memory[static_cast<int>(MemoryKind::kTemporary)] += workspace;
+    result_.peak_bytes =
+        program_.arena_bytes + workspace + cluster_.DeviceOf(program_.rank).reserved_bytes;
     return result_;
   }
 
