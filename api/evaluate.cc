@@ -13,6 +13,11 @@ class OutputsFile {
  public:
   OutputsFile(const Session& session, const std::string& path, int64_t rows) {
     const Job& job = session.job();
+    session.ranks().Together([&] {
+      if (job.batch == job.step.batch) return;
+      throw InputError("--outputs needs one micro-batch, since '{}' ties rows together",
+                       job.step.row_coupling);
+    });
     std::vector<SafetensorsWriter::Entry> entries;
     for (int i = 0; i < job.step.model_outputs; ++i) {
       const Tensor& output = job.step.tensor(job.step.graph.outputs[i]);
@@ -23,7 +28,7 @@ class OutputsFile {
             fmt::format("--outputs leaves out '{}', which is not computed for each row", name));
         continue;
       }
-      outputs_.emplace_back(job.step.graph.outputs[i], name);
+      outputs_.emplace_back(i, name);
       entries.push_back({name, AccumulatorOf(output.dtype), output.shape});
       entries.back().shape[0] = rows;
     }
@@ -33,8 +38,9 @@ class OutputsFile {
   }
 
   void Append(Session& session, int64_t rows) {
-    for (const auto& [tensor, name] : outputs_) {
-      const std::optional<Array> values = session.TakeStored(tensor);
+    for (const auto& [index, name] : outputs_) {
+      const std::optional<Array> values =
+          session.TakeStored(session.job().step.graph.outputs[index]);
       if (!values) continue;
       Shard real = Shard::Whole(values->shape());
       real.dims[0][0].size = rows;
@@ -47,7 +53,8 @@ class OutputsFile {
   }
 
  private:
-  std::vector<std::pair<TensorId, std::string>> outputs_;
+  // By their place among the outputs, as the last rows may have a graph with other ids.
+  std::vector<std::pair<int, std::string>> outputs_;
   std::optional<SafetensorsWriter> writer_;
 };
 
