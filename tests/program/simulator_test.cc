@@ -1,0 +1,116 @@
+#include "program/simulator.h"
+
+#include <gmock/gmock.h>
+
+#include "ops_info/ops/functions.h"
+#include "program/lowering.h"
+#include "program/program_builder.h"
+#include "tests/training/placement.h"
+
+namespace partita {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+// Only matrix products take time.
+Cluster FreeButForProducts() {
+  constexpr double kEndless = 1e30;
+  Cluster cluster = *FindPreset("cpu");
+  cluster.device.matrix_flops_32 = 1;
+  cluster.device.vector_flops = cluster.device.memory_bandwidth = kEndless;
+  cluster.inside_node = cluster.between_nodes = {.bandwidth = kEndless};
+  return cluster;
+}
+
+// The idle time, in one stage's times for one micro-batch. Each chunk is one square product, so
+// its forward pass and its two gradients take equally long.
+double Bubble(ScheduleKind schedule, int stages, int rounds, int microbatches) {
+  constexpr int64_t kWidth = 64;
+  GraphBuilder b;
+  Placement placement{std::vector<Mesh>(stages), {}, {}, microbatches, schedule};
+  Value x = b.Input("x", DType::kFloat32, {microbatches * kWidth, kWidth}) + b.Parameter("b", {1});
+  for (int chunk = 0; chunk < stages * rounds; ++chunk) {
+    const std::string name = fmt::format("layer{}", chunk);
+    const GraphBuilder::Scope scope(b, name);
+    x = MatMul(x, b.Parameter(name + ".weight", {kWidth, kWidth}));
+    if (chunk > 0) placement.chunk_starts.push_back(name + "/*");
+  }
+  b.Output(x);
+  const StepGraph step = MakeStepGraph(b.graph(), {.loss = {LossKind::kMse}});
+  const Cluster cluster = FreeButForProducts();
+  const Prediction prediction =
+      Simulate(Lower(step, Place(step, placement), cluster, {}, RankRange(stages)), cluster);
+  return prediction.ranks[0].bubble_seconds / prediction.ranks[0].compute_seconds * microbatches;
+}
+
+TEST(Simulator, GivesEachScheduleItsTextbookBubble) {
+  constexpr double kTolerance = 1e-6;
+  for (const int p : {2, 3, 4}) {
+    for (const int m : {2 * p, 3 * p}) {
+      SCOPED_TRACE(fmt::format("{} stages, {} micro-batches", p, m));
+      EXPECT_NEAR(Bubble(ScheduleKind::kGPipe, p, 1, m), p - 1, kTolerance);
+      EXPECT_NEAR(Bubble(ScheduleKind::k1F1B, p, 1, m), p - 1, kTolerance);
+      EXPECT_NEAR(Bubble(ScheduleKind::k1F1B, p, 2, m), (p - 1) / 2.0, kTolerance);
+      EXPECT_NEAR(Bubble(ScheduleKind::k1F1B, p, 3, m), (p - 1) / 3.0, kTolerance);
+      EXPECT_NEAR(Bubble(ScheduleKind::kZeroBubble, p, 1, m), (p - 1) / 3.0, kTolerance);
+    }
+  }
+}
+
+// Starts and awaits each in turn.
+Program ProgramOf(int rank, const std::vector<std::pair<TrafficStep, Group>>& all) {
+  ProgramBuilder builder(rank);
+  builder.StartSegment(Phase::kForward);
+  for (const auto& [traffic, group] : all)
+    builder.Wait(builder.Start(traffic, group, kNone, kNone));
+  builder.program().schedule = {{0, 0}};
+  return builder.program();
+}
+
+void SimulatePair(const std::vector<std::pair<TrafficStep, Group>>& first,
+                  const std::vector<std::pair<TrafficStep, Group>>& second) {
+  Simulate({ProgramOf(0, first), ProgramOf(1, second)}, *FindPreset("cpu"));
+}
+
+TEST(Simulator, ReportsRanksThatBothSendFirst) {
+  const TrafficStep send{.kind = TrafficKind::kSend, .sent = {4}};
+  const TrafficStep receive{.kind = TrafficKind::kReceive, .received = {4}};
+  const Group there{1, {0, 1}}, back{2, {1, 0}};
+  EXPECT_NO_THROW(SimulatePair({{send, there}, {receive, back}}, {{receive, there}, {send, back}}));
+  EXPECT_THAT(
+      [&] { SimulatePair({{send, there}, {receive, back}}, {{send, back}, {receive, there}}); },
+      ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 0 waits in the forward")));
+}
+
+TEST(Simulator, ReportsACollectiveThatOneMemberLeavesOut) {
+  const std::pair sum{TrafficStep{.sent = {4}}, Group{0, {0, 1}}};
+  EXPECT_THAT([&] { SimulatePair({sum}, {sum, sum}); },
+              ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 1")));
+}
+
+TEST(Simulator, ReportsMembersThatDisagree) {
+  const Group both{0, {0, 1}};
+  for (const TrafficStep& other :
+       {TrafficStep{.sent = {5}}, TrafficStep{.dtype = DType::kFloat16, .sent = {4}},
+        TrafficStep{.reduction = Reduction::kMax, .sent = {4}},
+        TrafficStep{.kind = TrafficKind::kReduceScatter, .sent = {2, 2}, .received = {2}}}) {
+    EXPECT_THAT([&] { SimulatePair({{{.sent = {4}}, both}}, {{other, both}}); },
+                ThrowsMessage<std::logic_error>(HasSubstr("ranks [0, 1] disagree")));
+  }
+}
+
+TEST(Simulator, LeavesRoomForAConvolutionsWorkspace) {
+  GraphBuilder b;
+  b.Output(Conv(b.Input("x", DType::kFloat32, {2, 3, 8}), b.Parameter("w", {5, 3, 1}),
+                {{1}, {1}, {0}, {0}}));
+  const StepGraph step = MakeStepGraph(b.graph(), {.loss = {LossKind::kMse}});
+  Cluster cluster = *FindPreset("cpu");
+  cluster.device.reserved_bytes = 1000;
+  const std::vector<Program> programs = Lower(step, Place(step, {}), cluster, {}, {0});
+  EXPECT_EQ(Simulate(programs, cluster).PeakBytes(),
+            programs[0].arena_bytes + 1000 + sizeof(float) * (2 * 3 * 8 + 5 * 3 + 2 * 5 * 8));
+}
+
+}  // namespace
+}  // namespace partita
