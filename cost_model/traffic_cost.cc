@@ -64,10 +64,14 @@ double TrafficSeconds(const Cluster& cluster, TrafficKind kind, Spread spread, d
   const double sent = SentBytes(kind, spread.size, bytes);
   const double passes = kind == TrafficKind::kAllReduce ? 2 : 1;
 
+  // With one member on each node, gathers and scatters send a ring's bytes along binomial trees.
+  const bool binomial = spread.size == spread.nodes &&
+                        (kind == TrafficKind::kAllGather || kind == TrafficKind::kReduceScatter);
+
   // A ring leaves a node once, over the network shares of all its members there. An all-to-all
   // sends each member's own data out.
   const Route ring{.inside_hops = passes * (spread.size - spread.nodes),
-                   .network_hops = passes * (spread.nodes - 1),
+                   .network_hops = binomial ? std::log2(spread.nodes) : passes * (spread.nodes - 1),
                    .inside_bytes = per_node > 1 ? sent : 0,
                    .network_bytes = kind == TrafficKind::kAllToAll
                                         ? SentBytes(kind, spread.nodes, bytes)

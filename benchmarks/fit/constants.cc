@@ -12,7 +12,7 @@ namespace partita {
 namespace {
 
 // How much slower than the presets a trainer of unknown speed is expected to be, as a logarithm.
-constexpr double kScaleSpread = 0.1;
+constexpr double kScaleSpread = 0.15;
 
 // `deviations` are the constants' distances from their priors, in spreads.
 Presets With(Presets presets, const std::vector<Constant>& constants,
@@ -47,16 +47,18 @@ std::vector<Constant> LinkConstants() {
           {"h100", FIELD(inside_node.switch_reduce_bandwidth), 270e9, 0.2},
           {"", FIELD(between_nodes.efficiency), 0.92, 0.05, 1},
           {"", FIELD(between_nodes.latency_seconds), 15e-6, 0.5},
-          {"", FIELD(between_nodes.hop_seconds), 5e-6, 0.5},
-          {"", FIELD(between_nodes.handshake_seconds), 10e-6, 0.5},
-          {"", FIELD(between_nodes.eager_efficiency), 0.5, 0.3, 1}};
+          {"", FIELD(between_nodes.hop_seconds), 4e-6, 0.2},
+          {"", FIELD(between_nodes.handshake_seconds), 7e-6, 0.3},
+          {"", FIELD(between_nodes.eager_efficiency), 0.5, 0.15, 1}};
 }
 
+// The limits on matrix rates are about the best that a lone large product reaches within the power
+// limit. They keep the fit from explaining a better trainer by a faster device.
 std::vector<Constant> DeviceConstants() {
-  return {{"a100", FIELD(device.matrix_flops_16), 270e12, 0.08, 312e12},
-          {"h100", FIELD(device.matrix_flops_16), 750e12, 0.08, 989e12},
+  return {{"a100", FIELD(device.matrix_flops_16), 270e12, 0.08, 295e12},
+          {"h100", FIELD(device.matrix_flops_16), 750e12, 0.08, 810e12},
           {"", FIELD(device.attention_efficiency), 0.7, 0.15, 1},
-          {"", FIELD(device.tile_startup_depth), 128, 0.7},
+          {"", FIELD(device.tile_startup_depth), 128, 0.4},
           {"", FIELD(overlap_slowdown), 0.15, 0.5, 1}};
 }
 
@@ -74,7 +76,7 @@ Presets Fit(const Presets& presets, const std::vector<Constant>& constants,
         errors.push_back(std::log(scale) / kScaleSpread);
       }
       for (const double ratio : score.ratios) {
-        errors.push_back(Robust(std::log(ratio / scale) / score.target.error));
+        errors.push_back(Robust(std::log(ratio / scale) / (score.target.error / 2)));
       }
     }
     return errors;

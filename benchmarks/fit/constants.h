@@ -14,7 +14,7 @@ struct Constant {
   double& (*place)(Cluster&) = nullptr;
   double prior = 0;
   double spread = 0;  // The standard deviation of its logarithm.
-  double most = 0;    // What physics allows, if it sets a limit.
+  double most = 0;    // What the hardware allows, or 0 for no limit.
 };
 
 // Those that collectives decide, and those that training runs decide.

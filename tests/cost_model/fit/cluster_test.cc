@@ -1,0 +1,86 @@
+#include "cost_model/cluster.h"
+
+#include <absl/strings/str_replace.h>
+#include <gtest/gtest.h>
+
+#include "io/file.h"
+#include "tests/support/refusal.h"
+
+namespace partita {
+namespace {
+
+Cluster Edited(std::string_view from = "", std::string_view to = "") {
+  const std::string text = ReadTextFile("tests/cost_model/fit/cluster_v1.textproto", 1 << 16);
+  return ParseCluster(absl::StrReplaceAll(text, {{from, to}}), "lab.textproto");
+}
+
+TEST(ClusterFile, ReadsVersion1WithDefaultsForWhatItLeavesOut) {
+  const Cluster cluster = Edited();
+  EXPECT_EQ(cluster.devices, 8);
+  EXPECT_EQ(cluster.NodeOf(5), 1);
+  EXPECT_EQ(cluster.device.matrix_flops_16, 100e12);
+  EXPECT_EQ(cluster.device.peak_flops_16, 0);
+  EXPECT_EQ(cluster.device.attention_efficiency, 1);
+  EXPECT_EQ(cluster.device.tile_size, 1);
+  EXPECT_EQ(cluster.inside_node.efficiency, 1);
+  EXPECT_EQ(cluster.between_nodes.efficiency, 0.9);
+  EXPECT_TRUE(cluster.overlaps);
+}
+
+TEST(ClusterFile, ReadsWindowsLineEnds) { EXPECT_EQ(Edited("\n", "\r\n").device, Edited().device); }
+
+TEST(ClusterFile, OtherDevicesKeepWhatTheyDoNotChange) {
+  const Cluster cluster = Edited();
+  EXPECT_EQ(cluster.DeviceOf(5).memory_bytes, 24e9);
+  EXPECT_EQ(cluster.DeviceOf(6).memory_bytes, 12e9);
+  EXPECT_EQ(cluster.DeviceOf(6).vector_flops, 20e12);
+  EXPECT_EQ(cluster.WeakestOf(std::vector{0, 5}), cluster.device);
+  Device weakest = cluster.WeakestOf(std::vector{0, 7});
+  weakest.name = "small";
+  EXPECT_EQ(weakest, cluster.DeviceOf(7));
+}
+
+TEST(ClusterFile, RefusesOtherVersions) {
+  EXPECT_REFUSED(Edited("version: 1", ""), "lab.textproto: it has no version");
+  EXPECT_REFUSED(Edited("version: 1", "version: 2 racks: 3"), "upgrade partita");
+}
+
+TEST(ClusterFile, RefusesBadValuesByName) {
+  EXPECT_REFUSED(Edited("overlaps", "overlap"), "line 23");
+  EXPECT_REFUSED(Edited("devices: 8", "devices: 0"), "devices must lie between");
+  for (const char* bad : {"0", "-1", "nan", "inf"}) {
+    EXPECT_REFUSED(Edited("800e9", bad), "device.memory_bandwidth must be a number above 0");
+    EXPECT_REFUSED(Edited("0.9", bad), "between_nodes.efficiency must be above 0 and at most 1");
+  }
+  EXPECT_REFUSED(Edited("0.5", "50"), "attention_efficiency must be above 0 and at most 1");
+  EXPECT_REFUSED(Edited("4e-6", "-4e-6"), "kernel_seconds must be a number from 0 up");
+  EXPECT_REFUSED(Edited("24e9", "24e9 reserved_bytes: 13e9"), "reserved_bytes must be less");
+  EXPECT_REFUSED(Edited("between_nodes", "#"), "between_nodes.bandwidth must be");
+  EXPECT_REFUSED(Edited("0.9", "0.9 switch_reduce_bandwidth: 1e9"), "belongs in inside_node");
+  EXPECT_REFUSED(Edited("count: 2", "count: 3"), "outside the 8 devices");
+  EXPECT_REFUSED(Edited("overlaps: true", "other_devices { first_rank: 7 count: 1 }"),
+                 "rank 7 twice");
+}
+
+TEST(Presets, StayBelowTheirPeaks) {
+  for (const std::string& name : PresetNames()) {
+    const Device device = FindPreset(name)->device;
+    if (device.peak_flops_16 == 0) continue;
+    EXPECT_LT(device.matrix_flops_16, device.peak_flops_16) << name;
+    EXPECT_LT(device.matrix_flops_32, device.peak_flops_32) << name;
+  }
+  EXPECT_TRUE(FindPreset("H100"));
+  EXPECT_FALSE(FindPreset("h101"));
+}
+
+TEST(Presets, TheA100sDifferOnlyInMemory) {
+  Device small = FindPreset("a100-40gb")->device;
+  const Device large = FindPreset("a100-80gb")->device;
+  small.name = large.name;
+  small.memory_bytes = large.memory_bytes;
+  small.memory_bandwidth = large.memory_bandwidth;
+  EXPECT_EQ(small, large);
+}
+
+}  // namespace
+}  // namespace partita

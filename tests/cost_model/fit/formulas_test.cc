@@ -1,0 +1,127 @@
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "cost_model/kernel_cost.h"
+#include "cost_model/traffic_cost.h"
+#include "tests/support/samples.h"
+
+namespace partita {
+namespace {
+
+constexpr double kRounding = 1 + 1e-12;
+
+OpTypes Product(int64_t m, int64_t n, int64_t k) {
+  return {{{"equation", "mk,kn->mn"}},
+          {{DType::kBFloat16, {m, k}}, {DType::kBFloat16, {k, n}}},
+          {{DType::kBFloat16, {m, n}}}};
+}
+
+TEST(KernelCost, TheLeastWorkBoundsEverySplitOfEveryOperator) {
+  // With endless bandwidth, the small samples are bound by arithmetic.
+  Device computing = FindPreset("h100")->device;
+  computing.memory_bandwidth = 1e30;
+  for (const Device& device : {FindPreset("cpu")->device, FindPreset("h100")->device, computing}) {
+    for (const std::string& op : RegisteredOps()) {
+      const OpInfo& info = InfoOf(op);
+      if (info.IsView()) continue;
+      for (const Sample& sample : info.Samples()) {
+        const Call whole = CallOf(op, sample);
+        const double least = LeastWorkSeconds(device, op, whole);
+        EXPECT_GE(KernelSeconds(device, op, whole), device.kernel_seconds + least)
+            << Describe(whole);
+        const Signature signature = info.Factors(whole);
+        for (int factor = 0; factor < std::ssize(signature.factors); ++factor) {
+          if (signature.factors[factor].kind == FactorKind::kWhole) continue;
+          double sum = 0;
+          for (const Call& part : SplitCall(whole, factor, 3))
+            sum += LeastWorkSeconds(device, op, part);
+          EXPECT_LE(least, sum * kRounding) << Describe(whole) << ", factor " << factor;
+        }
+      }
+    }
+  }
+}
+
+TEST(KernelCost, ALargerProductIsNeverCheaper) {
+  const Device device = FindPreset("h100")->device;
+  std::mt19937 random(1);
+  const auto size = [&] { return 1 + static_cast<int64_t>(random() % (1U << random() % 15)); };
+  for (int trial = 0; trial < 2000; ++trial) {
+    const int64_t m = size();
+    const int64_t n = size();
+    const int64_t k = size();
+    const double seconds = KernelSeconds(device, "MatMul", Product(m, n, k));
+    for (const OpTypes& larger :
+         {Product(m + size(), n, k), Product(m, n + size(), k), Product(m, n, k + size())}) {
+      ASSERT_LE(seconds, KernelSeconds(device, "MatMul", larger)) << m << " " << n << " " << k;
+    }
+  }
+}
+
+TEST(KernelCost, OnlyLargeProductsComeNearTheBestRate) {
+  const Device device = FindPreset("h100")->device;
+  const auto efficiency = [&](int64_t m, int64_t n, int64_t k) {
+    return 2.0 * m * n * k / device.matrix_flops_16 /
+           KernelSeconds(device, "MatMul", Product(m, n, k));
+  };
+  EXPECT_GT(efficiency(16384, 16384, 16384), 0.95);
+  EXPECT_LT(efficiency(1024, 1024, 16384), 0.6);  // Half a wave.
+  EXPECT_LT(efficiency(16384, 16384, 128), 0.6);  // Short sums.
+  EXPECT_LT(efficiency(8, 16384, 16384), 0.05);   // Skinny.
+  EXPECT_LT(efficiency(64, 64, 64), 0.001);       // All launch.
+  EXPECT_LT(efficiency(1025, 16384, 16384), 0.92 * efficiency(1024, 16384, 16384));
+}
+
+Cluster PlainLinks() {
+  return {.devices = 64,
+          .devices_per_node = 8,
+          .inside_node = {.bandwidth = 100, .latency_seconds = 5, .hop_seconds = 1},
+          .between_nodes = {.bandwidth = 16, .latency_seconds = 50, .hop_seconds = 10}};
+}
+
+TEST(TrafficCost, ARingPaysForItsHopsAndItsNarrowestLink) {
+  const Cluster cluster = PlainLinks();
+  EXPECT_EQ(TrafficSeconds(cluster, TrafficKind::kAllReduce, {1, 1}, 800), 0);
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kAllGather, {1, 4}, 800), 5 + 3 + 6);
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kAllReduce, {1, 4}, 800), 5 + 6 + 12);
+  // Whole nodes have all of their network, and a lone member an eighth.
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kAllGather, {2, 16}, 256), 50 + 24 + 15);
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kAllGather, {2, 2}, 256), 50 + 10 + 64);
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kSend, {2, 2}, 256), 50 + 10 + 128);
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kAllToAll, {2, 16}, 256), 50 + 24 + 64);
+}
+
+TEST(TrafficCost, TheFastestAlgorithmAndProtocolWin) {
+  Cluster cluster = PlainLinks();
+  // A tree over 8 nodes has 3 levels.
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kAllReduce, {8, 64}, 0), 50 + 14 + 60);
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kAllGather, {8, 8}, 0), 50 + 30);
+  cluster.inside_node.eager_efficiency = 0.5;
+  cluster.inside_node.handshake_seconds = 4;
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kSend, {1, 2}, 100), 6 + 2);
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kSend, {1, 2}, 1000), 6 + 4 + 10);
+  cluster.inside_node.switch_reduce_bandwidth = 80;
+  EXPECT_DOUBLE_EQ(TrafficSeconds(cluster, TrafficKind::kAllReduce, {1, 8}, 80000), 5 + 70 + 1000);
+}
+
+TEST(TrafficCost, MoreBytesOrASlowerNetworkAreNeverCheaper) {
+  for (const std::string& name : PresetNames()) {
+    const Cluster cluster = *FindPreset(name);
+    Cluster slower = cluster;
+    slower.between_nodes.bandwidth /= 4;
+    for (const TrafficKind kind : {TrafficKind::kAllReduce, TrafficKind::kAllGather,
+                                   TrafficKind::kReduceScatter, TrafficKind::kAllToAll}) {
+      for (const Spread spread : {Spread{1, 2}, {1, 7}, {2, 2}, {2, 9}, {128, 1024}}) {
+        for (int64_t bytes = 1; bytes < int64_t{1} << 40; bytes *= 2) {
+          const double seconds = TrafficSeconds(cluster, kind, spread, bytes);
+          ASSERT_LT(seconds, TrafficSeconds(cluster, kind, spread, 2 * bytes)) << name;
+          ASSERT_LE(seconds, TrafficSeconds(slower, kind, spread, bytes)) << name;
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace partita
