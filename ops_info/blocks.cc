@@ -8,6 +8,7 @@ namespace partita {
 namespace {
 
 constexpr int kMostBlocksInLayer = 16;
+constexpr int kMostMatricesInBranch = 4;
 
 // For each place before an operator, and at the end: how many activations pass it.
 std::vector<int> CountPassing(const StepGraph& step) {
@@ -34,24 +35,46 @@ std::vector<OperatorId> FindValleys(const std::vector<int>& passing) {
   return valleys;
 }
 
-bool HoldsMatrix(const StepGraph& step, OperatorId first, OperatorId last) {
-  return std::any_of(&step.operators[first], &step.operators[last - 1] + 1, [&](const auto& op) {
-    return std::ranges::any_of(op.inputs, [&](TensorId t) {
+// For each place, how many operators before it read a weight matrix.
+std::vector<int> CountMatrices(const StepGraph& step) {
+  std::vector<int> matrices = {0};
+  for (const Operator& op : step.operators) {
+    const bool reads_one = std::ranges::any_of(op.inputs, [&](TensorId t) {
       return step.IsParameter(t) && step.tensor(t).shape.size() > 1;
     });
-  });
+    matrices.push_back(matrices.back() + (reads_one ? 1 : 0));
+  }
+  return matrices;
+}
+
+// A valley with a deeper one close by on either side lies inside a residual branch.
+std::vector<OperatorId> DeepValleys(const std::vector<int>& passing, const std::vector<int>& matrices) {
+  const std::vector<OperatorId> valleys = FindValleys(passing);
+  const auto has_deeper = [&](int v, int direction) {
+    for (int other = v; other >= 0 && other < std::ssize(valleys); other += direction) {
+      if (std::abs(matrices[valleys[other]] - matrices[valleys[v]]) > kMostMatricesInBranch) break;
+      if (passing[valleys[other]] < passing[valleys[v]]) return true;
+    }
+    return false;
+  };
+  std::vector<OperatorId> deep;
+  for (int v = 0; v < std::ssize(valleys); ++v) {
+    if (!has_deeper(v, -1) || !has_deeper(v, 1)) deep.push_back(valleys[v]);
+  }
+  return deep;
 }
 
 }  // namespace
 
 void AssignBlocks(StepGraph& step) {
-  std::vector<OperatorId> ends = FindValleys(CountPassing(step));
+  const std::vector<int> matrices = CountMatrices(step);
+  std::vector<OperatorId> ends = DeepValleys(CountPassing(step), matrices);
   ends.push_back(step.operators.size());
   int block = 0;
   bool has_matrix = false;
   OperatorId first = 0;
   for (const OperatorId end : ends) {
-    const bool brings_matrix = HoldsMatrix(step, first, end);
+    const bool brings_matrix = matrices[end] > matrices[first];
     if (has_matrix && brings_matrix) ++block;
     has_matrix |= brings_matrix;
     for (; first < end; ++first) step.operators[first].block = block;

@@ -85,13 +85,15 @@ std::string FindRowCoupling(const Graph& graph, const Factoring& factoring,
 GraphRoles AssignRoles(const Graph& graph, const std::vector<TensorId>& totals,
                        Factoring& factoring) {
   const std::vector<std::vector<int>> classes = FindClasses(graph, factoring);
-  std::set<int> batch, second, weights, whole;
+  std::set<int> batch, second, tokens, weights, whole;
   for (size_t t = 0; t < graph.tensors.size(); ++t) {
     const Tensor& tensor = graph.tensors[t];
     for (size_t f = 0; f < classes[t].size(); ++f) {
       const int dim = factoring.tensors[t].factors[f].dim;
       if (tensor.kind == TensorKind::kInput && dim == 0) batch.insert(classes[t][f]);
-      if (tensor.kind == TensorKind::kInput && dim == 1) second.insert(classes[t][f]);
+      if (tensor.kind == TensorKind::kInput && dim == 1) {
+        (IsFloat(tensor.dtype) ? second : tokens).insert(classes[t][f]);
+      }
       if (tensor.kind == TensorKind::kParameter && tensor.shape.size() > 1) {
         weights.insert(classes[t][f]);
       }
@@ -112,6 +114,8 @@ GraphRoles AssignRoles(const Graph& graph, const std::vector<TensorId>& totals,
       Role& role = factoring.tensors[t].factors[f].role;
       if (batch.contains(id)) {
         role = Role::kBatch;
+      } else if (tokens.contains(id)) {
+        role = Role::kSequence;  // Even where a table of positions has it too.
       } else if (weights.contains(id)) {
         role = whole.contains(id) ? Role::kOther : Role::kModel;
       } else if (second.contains(id)) {
