@@ -55,10 +55,7 @@ class Comparison {
   std::vector<Difference> Run() && {
     AddValues();
     AddNumber("loss", "the sum over ranks and micro-batches", truth_.loss, tried_.loss);
-    for (const auto& [name, state] : truth_.states) {
-      differences_.emplace_back("new value of " + name, "the update of state",
-                                Measure(state, tried_.states.at(name)).Error(), tolerance_);
-    }
+    AddStates();
     AddGradients();
     AddNumber("gradient norm", "the sum over ranks", truth_.gradient_norm, tried_.gradient_norm);
     return std::move(differences_);
@@ -113,29 +110,62 @@ class Comparison {
     return differing / truths.size();
   }
 
+  // A result far smaller than what it is made of, such as a centred tensor's sum, is mostly
+  // rounding. A sum's terms may all be rounded the same way.
+  double FloorOf(OperatorId id) const {
+    const Operator& op = step_.operators[id];
+    double norm = 0;
+    for (const TensorId t : op.inputs) norm = std::max(norm, norms_[t]);
+    const double terms = IsSum(id) ? SizeOf(op.inputs[0]) / SizeOf(op.outputs[0]) : 1;
+    return floor_ * norm * std::sqrt(terms);
+  }
+  bool IsSum(OperatorId id) const { return step_.KindOf(id).node().op == "ReduceSum"; }
+  double SizeOf(TensorId t) const { return NumElements(step_.tensor(t).shape); }
+
+  // As a mean does its sum. The sum has been judged, against a scale that this operator lacks.
+  bool OnlyScalesCancelledSum(const Operator& op) const {
+    const auto is_scaled = [&](TensorId t) {
+      return cancelled_[t] && SizeOf(t) == SizeOf(op.outputs[0]);
+    };
+    return std::ranges::any_of(op.inputs, is_scaled) &&
+           std::ranges::all_of(op.inputs, [&](TensorId t) {
+             const bool is_scalar = step_.IsFree(t) && SizeOf(t) == 1;
+             const bool is_zero = step_.uses[t].producer.op != kNone && norms_[t] == 0;
+             return is_scaled(t) || is_scalar || is_zero;
+           });
+  }
+
   void AddValues() {
-    std::vector<double> norms(step_.types.size());
     for (OperatorId id = 0; id < std::ssize(step_.operators); ++id) {
       const Operator& op = step_.operators[id];
-      // A result that cancels to nothing, as a centred tensor's mean does, is only rounding.
-      double floor = 0;
-      for (const TensorId t : op.inputs) floor = std::max(floor, floor_ * norms[t]);
       for (const TensorId t : op.outputs) {
         const Tensor& tensor = step_.tensor(t);
         const Array* tried = Counterpart(tried_.values, tensor);
-        if (tried == nullptr) continue;
+        cancelled_[t] = IsFloat(tensor.dtype) && OnlyScalesCancelledSum(op);
+        if (tried == nullptr || cancelled_[t]) continue;
         const Array& truth = truth_.values.at(tensor.name);
         Difference& difference = differences_.emplace_back(tensor.name, Mention(id) + ", forward");
         if (IsFloat(tensor.dtype)) {
           const Squares squares = Measure(truth, *tried);
-          norms[t] = std::sqrt(squares.truth);
-          difference.error = squares.Error(floor);
+          norms_[t] = std::sqrt(squares.truth);
+          cancelled_[t] = IsSum(id) && norms_[t] < FloorOf(id);
+          difference.error = squares.Error(FloorOf(id));
           difference.tolerance = tolerance_;
         } else {
           difference.error = ShareThatDiffers(truth, *tried);
           difference.tolerance = tolerances_.integer;
         }
       }
+    }
+  }
+
+  void AddStates() {
+    for (const auto& [parameter, value] : step_.graph.updates) {
+      if (cancelled_[step_.root[value]]) continue;
+      const std::string& name = step_.tensor(parameter).name;
+      differences_.emplace_back("new value of " + name, "the update of state",
+                                Measure(truth_.states.at(name), tried_.states.at(name)).Error(),
+                                tolerance_);
     }
   }
 
@@ -222,6 +252,9 @@ class Comparison {
   const Tolerances& tolerances_;
   const double tolerance_;
   const double floor_;
+  // For each tensor, once its value has been compared.
+  std::vector<double> norms_ = std::vector<double>(step_.types.size());
+  std::vector<bool> cancelled_ = std::vector<bool>(step_.types.size());
   std::vector<Difference> differences_;
 };
 

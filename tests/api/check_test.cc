@@ -227,6 +227,22 @@ TEST(Check, FollowsKinksThatRoundingTipped) {
   EXPECT_GT(report.verdicts[0].worst_with_other_branches.value_or(Difference{}).error, kTight);
 }
 
+TEST(Check, PassesAMeanThatIsTrulyZero) {
+  const auto centres_twice = [](Network& net) {
+    Value x = net.Dense("fc", net.Input({16}), 10);
+    const Value one = net.Weight("one", {10}, {1, 0});
+    const Value zero = net.Weight("zero", {10}, {0, 0});
+    x = BatchNorm(x, one, zero, StatisticsOfBatch(x), 1e-5, /*from_batch=*/true);
+    const BatchStatistics centred = StatisticsOfBatch(x);
+    const Value mean = net.Weight("mean", {10}, {0, 0}, /*trainable=*/false);
+    const Value kept = mean * 0.9;
+    net.builder.Update(mean, kept + centred.mean * 0.1);
+    return BatchNorm(x, one, zero, centred, 1e-5, /*from_batch=*/true);
+  };
+  for (const DType precision : {DType::kFloat32, DType::kBFloat16})
+    ExpectAllPass(CheckOn(2, JobOf(centres_twice, precision)));
+}
+
 TEST(Check, FailsRoundingUnderAToleranceBelowIt) {
   const CheckReport report =
       CheckOn(1, JobOf(Perceptron, DType::kFloat16), {.tolerances = {.float16 = 1e-5}});
