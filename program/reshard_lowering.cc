@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <span>
 #include <utility>
 
 namespace partita {
@@ -40,6 +41,11 @@ bool MovesNothing(const StridedCopy& copy) {
          copy.target_strides == Shape{1};
 }
 
+bool IsLocal(std::span<const Move> path) {
+  return std::ranges::none_of(path,
+                              [](const Move& move) { return TrafficOf(move.kind).has_value(); });
+}
+
 }  // namespace
 
 ReshardLowering::ReshardLowering(ProgramBuilder& builder, Resharder& resharder, const Stage& stage,
@@ -61,6 +67,15 @@ ReshardLowering::Pending ReshardLowering::Start(std::vector<Job> jobs) {
   Advance(pending);
   while (!overlap_ && pending.request_) FinishCollective(pending);
   return pending;
+}
+
+bool ReshardLowering::Continue(Pending& pending) {
+  if (!pending.request_ ||
+      IsLocal(std::span(pending.jobs_[0].path).subspan(pending.next_move_ + 1))) {
+    return false;
+  }
+  FinishCollective(pending);
+  return true;
 }
 
 std::vector<Held> ReshardLowering::Finish(Pending pending) {
@@ -261,15 +276,22 @@ void ReshardQueue::Push(ReshardLowering::Job job, Done done) {
 
 void ReshardQueue::Launch(Bucket bucket) {
   const std::vector<Move>& path = bucket.jobs[0].path;
-  const bool local =
-      std::ranges::none_of(path, [](const Move& move) { return TrafficOf(move.kind).has_value(); });
+  const bool local = IsLocal(path);
   const bool in_place =
       bucket.jobs.size() == 1 && path.size() == 1 && path[0].kind == MoveKind::kAllReduce;
   std::deque<Flight> at_once;
   std::deque<Flight>& flights = local ? at_once : in_place ? in_place_ : holding_;
   flights.push_back({lowering_.Start(std::move(bucket.jobs)), std::move(bucket.done)});
   if (local) Land(at_once);
-  if (holding_.size() > (lowering_.overlaps() ? kMostHolding : 0)) Land(holding_);
+  if (holding_.size() > (lowering_.overlaps() ? kMostHolding : 0)) MakeRoom();
+}
+
+// To land a flight with a collective still to start would leave that one nothing to hide behind.
+void ReshardQueue::MakeRoom() {
+  if (!lowering_.Continue(holding_.front().pending)) return Land(holding_);
+  continuing_.push_back(std::move(holding_.front()));
+  holding_.pop_front();
+  if (continuing_.size() > kMostHolding) Land(continuing_);
 }
 
 void ReshardQueue::Land(std::deque<Flight>& flights) {
@@ -285,7 +307,8 @@ void ReshardQueue::Flush() {
 
 void ReshardQueue::Drain() {
   Flush();
-  while (!holding_.empty()) Land(holding_);
+  while (!holding_.empty()) MakeRoom();
+  while (!continuing_.empty()) Land(continuing_);
   while (!in_place_.empty()) Land(in_place_);
 }
 

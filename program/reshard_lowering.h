@@ -58,6 +58,8 @@ class ReshardLowering {
   Job MakeJob(const FactoredType& type, Held value, Layout to, BufferId into = kNone) const;
   // Goes as far as the start of the first collective.
   Pending Start(std::vector<Job> jobs);
+  // If a collective follows the one under way: waits, starts that one, and returns true.
+  bool Continue(Pending& pending);
   std::vector<Held> Finish(Pending pending);
   Held Run(const FactoredType& type, Held value, Layout to);
 
@@ -115,12 +117,14 @@ class ReshardQueue {
   };
 
   void Launch(Bucket bucket);
+  void MakeRoom();
   void Land(std::deque<Flight>& flights);
 
   ReshardLowering& lowering_;
   std::map<std::vector<int64_t>, Bucket> buckets_;
-  std::deque<Flight> holding_;   // These hold buffers besides their results.
-  std::deque<Flight> in_place_;  // These do not, so any number may be under way.
+  std::deque<Flight> holding_;     // These hold buffers besides their results.
+  std::deque<Flight> continuing_;  // So do these, which are in their second collective.
+  std::deque<Flight> in_place_;    // These do not, so any number may be under way.
 };
 
 }  // namespace partita

@@ -184,6 +184,18 @@ TEST(Lowering, ReducesASummedGradientBesideAWeightGradient) {
               testing::ElementsAre(1));
 }
 
+TEST(Lowering, HidesBothCollectivesOfAReductionOverTwoAxes) {
+  const StepGraph step = Chain(8192);
+  Plan plan = Place(step, {{Mesh({2, 4})}});
+  for (auto& [t, layouts] : plan.layouts[0].parameters)
+    layouts.state = Layout().With(0, 0).With(1, 1);
+  const std::vector<int> beside = ProductsBeside(Lower(step, plan, *FindPreset("h100"), {}, {0})[0],
+                                                 TrafficKind::kReduceScatter);
+  ASSERT_EQ(beside.size(), 2 * kLayers);
+  // Those of the last few layers start after the backward pass.
+  EXPECT_THAT(std::vector(beside.begin(), beside.begin() + kLayers), testing::Each(testing::Gt(0)));
+}
+
 TEST(Lowering, OneForwardOneBackwardHoldsNoMoreForMoreMicrobatches) {
   const auto activations = [](ScheduleKind schedule, int microbatches) {
     const StepGraph step = Chain(64);
