@@ -6,7 +6,6 @@
 #include <boost/graph/dijkstra_shortest_paths_no_color_map.hpp>
 #include <boost/property_map/function_property_map.hpp>
 #include <boost/range/iterator_range.hpp>
-#include <cmath>
 #include <limits>
 #include <unordered_map>
 #include <utility>
@@ -18,9 +17,15 @@ namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
 // With more layouts than this, paths split only the factors that their two ends do.
-constexpr double kMostLayouts = 1000;
+constexpr int64_t kMostLayouts = 250;
 // Added to every move, so that free links and kernels still give the shortest path.
 constexpr double kMoveToll = 1e-15;
+
+bool HasFewLayouts(const FactoredType& type, const Mesh& mesh) {
+  int64_t layouts = 1;
+  for (int axis = 0; axis < mesh.axes(); ++axis) layouts *= type.factors.size() + 2;
+  return layouts <= kMostLayouts;
+}
 
 uint32_t SplitFactors(Layout layout) {
   uint32_t factors = 0;
@@ -209,8 +214,8 @@ Resharder::Resharder(const Cluster& cluster, MeshLinks links, int64_t rows)
 Resharder::~Resharder() = default;
 
 Resharder::Routes& Resharder::RoutesOf(const FactoredType& type, Layout from, Layout to) {
-  const bool few = std::pow(type.factors.size() + 2, links_.mesh.axes()) <= kMostLayouts;
-  const uint32_t factors = few ? ~0U : SplitFactors(from) | SplitFactors(to);
+  const uint32_t factors =
+      HasFewLayouts(type, links_.mesh) ? ~0U : SplitFactors(from) | SplitFactors(to);
   std::unique_ptr<Routes>& routes = routes_[type][factors];
   if (!routes) routes = std::make_unique<Routes>(*this, type, factors);
   return *routes;
@@ -232,10 +237,19 @@ double Resharder::Seconds(const FactoredType& type, Layout from, Layout to) {
 
 std::vector<double> Resharder::Seconds(const FactoredType& type, const std::vector<Layout>& from,
                                        const std::vector<Layout>& to) {
-  std::vector<double> seconds;
-  seconds.reserve(from.size() * to.size());
-  for (const Layout source : from) {
-    for (const Layout target : to) seconds.push_back(Seconds(type, source, target));
+  std::vector<double> seconds(from.size() * to.size());
+  Routes* const common =
+      HasFewLayouts(type, links_.mesh) && !seconds.empty() ? &RoutesOf(type, {}, {}) : nullptr;
+  for (size_t j = 0; j < to.size(); ++j) {
+    const AxisSet partial = to[j].PartialAxes();
+    const double to_partial = partial == 0 ? 0 : Seconds(type, LastToPartial({}, to[j]));
+    for (size_t i = 0; i < from.size(); ++i) {
+      const Move last = partial == 0 ? Move{.from = to[j]} : LastToPartial(from[i], to[j]);
+      double& entry = seconds[i * to.size() + j] = last.axes == 0 ? 0 : to_partial;
+      if (from[i] != last.from)
+        entry += (common != nullptr ? *common : RoutesOf(type, from[i], to[j]))
+                     .Seconds(from[i], last.from);
+    }
   }
   return seconds;
 }

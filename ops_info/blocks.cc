@@ -48,7 +48,8 @@ std::vector<int> CountMatrices(const StepGraph& step) {
 }
 
 // A valley with a deeper one close by on either side lies inside a residual branch.
-std::vector<OperatorId> DeepValleys(const std::vector<int>& passing, const std::vector<int>& matrices) {
+std::vector<OperatorId> DeepValleys(const std::vector<int>& passing,
+                                    const std::vector<int>& matrices) {
   const std::vector<OperatorId> valleys = FindValleys(passing);
   const auto has_deeper = [&](int v, int direction) {
     for (int other = v; other >= 0 && other < std::ssize(valleys); other += direction) {

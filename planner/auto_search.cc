@@ -1,7 +1,9 @@
 #include "planner/auto_search.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
+#include <utility>
 
 #include "planner/cut_search.h"
 #include "planner/pins.h"
@@ -12,6 +14,7 @@ namespace {
 
 // The tables only estimate, so candidates this near to the best also go to the simulator.
 constexpr double kMargin = 1.01;
+constexpr double kClearGain = 0.997;
 constexpr size_t kShortlisted = 4;
 constexpr int kMostRanksInAnyStages = 4;
 constexpr int kMostRanksInNearlyEqualStages = 16;
@@ -92,44 +95,55 @@ std::vector<Outline> AllOutlines(SearchSpace& space) {
 
 class AutoSearch {
  public:
-  AutoSearch(SearchSpace& space, double known) : space_(space), best_(known) {}
+  explicit AutoSearch(SearchSpace& space) : space_(space) {}
 
   Shortlist Run() {
-    std::vector<Outline> outlines = AllOutlines(space_);
-    std::vector<std::pair<double, Outline*>> by_bound;
-    for (Outline& outline : outlines)
-      by_bound.emplace_back(PipelineSolver(space_, outline).LeastSeconds(), &outline);
-    std::ranges::sort(by_bound);
-    for (const auto& [least, outline] : by_bound) {
-      if (least > best_ * kMargin || (space_.OutOfTime() && best_ < kInfeasible)) {
-        list_.bound = std::min(list_.bound, least);
-        break;
-      }
-      Search(std::move(*outline), least);
+    // Best first. An outline's bound is at first its bare compute, and then its optimum with
+    // unlimited memory, which is far quicker to find than the real one.
+    std::multimap<double, Outline> open;
+    for (Outline& outline : AllOutlines(space_)) {
+      outline.minds_memory = false;
+      const double least = PipelineSolver(space_, outline).LeastSeconds();
+      open.emplace(least, std::move(outline));
     }
+    while (!open.empty() && open.begin()->first <= Threshold() &&
+           (!space_.OutOfTime() || best_ == kInfeasible)) {
+      auto next = open.extract(open.begin());
+      Outline& outline = next.mapped();
+      outline.minds_memory |= space_.OutOfTime();
+      next.key() = std::max(next.key(), Search(outline));
+      if (std::exchange(outline.minds_memory, true)) {
+        list_.bound = std::min(list_.bound, next.key());
+      } else {
+        open.insert(std::move(next));
+      }
+    }
+    if (!open.empty()) list_.bound = std::min(list_.bound, open.begin()->first);
     if (!space_.request().options.interleave && !space_.request().pins.places()) Interleave();
     Refine();
     return std::move(list_);
   }
 
  private:
-  void Search(Outline outline, double least) {
+  // In a large graph, once the simulator has a choice, only a clear gain is worth the search.
+  double Threshold() const {
+    return best_ * (space_.IsSmall() || list_.candidates.size() < 2 ? kMargin : kClearGain);
+  }
+
+  // Returns a bound on the outline's table cost.
+  double Search(Outline outline) {
     PipelineSolver solver(space_, outline);
-    std::vector<OperatorId> bounds = outline.bounds;
-    double bound = least;
-    if (bounds.empty()) {
-      CutResult cuts = FindCuts(space_, solver, outline.stages.size(), best_ * kMargin);
-      bound = std::max(bound, cuts.bound);
-      bounds = std::move(cuts.bounds);
-    } else {
-      bound = std::max(bound, solver.Bound(bounds, best_ * kMargin));
-    }
-    list_.bound = std::min(list_.bound, bound);
-    if (bounds.empty()) return;
+    const double threshold = Threshold();
+    const CutResult cuts =
+        outline.bounds.empty()
+            ? FindCuts(space_, solver, outline.stages.size(), threshold)
+            : CutResult{outline.bounds, kInfeasible, solver.Bound(outline.bounds, threshold)};
+    if (cuts.bounds.empty() || !outline.minds_memory) return cuts.bound;
     std::optional<PipelineSolver::Solved> solved =
-        solver.Solve(bounds, best_ * kMargin, PipelineSolver::Otherwise::kGiveUp);
-    outline.bounds = std::move(bounds);
+        solver.Solve(cuts.bounds, threshold, PipelineSolver::Otherwise::kGiveUp);
+    outline.bounds = cuts.bounds;
     if (solved) Keep(Candidate{std::move(outline), std::move(*solved)});
+    return cuts.bound;
   }
 
   void Keep(std::optional<Candidate> candidate) {
@@ -168,17 +182,17 @@ class AutoSearch {
       std::ranges::copy(FinerMeshes(space_.step(), best.solved.plan, s),
                         std::back_inserter(outline.stages[s].meshes));
     }
-    Keep(SolveOutline(space_, std::move(outline), best.solved.seconds * (2 - kMargin)));
+    Keep(SolveOutline(space_, std::move(outline), best.solved.seconds * kClearGain));
   }
 
   SearchSpace& space_;
-  double best_;
+  double best_ = kInfeasible;
   Shortlist list_;
 };
 
 }  // namespace
 
-Shortlist SearchAll(SearchSpace& space, double known) { return AutoSearch(space, known).Run(); }
+Shortlist SearchAll(SearchSpace& space) { return AutoSearch(space).Run(); }
 
 std::vector<Candidate> SmallestCandidates(SearchSpace& space) {
   std::vector<Outline> outlines = AllOutlines(space);

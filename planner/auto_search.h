@@ -12,8 +12,8 @@ struct Shortlist {
 };
 
 // Searches stages, cuts, micro-batches, schedules, meshes, strategies, sharding and recomputation
-// together. It looks only for plans that come near to a table cost of `known`, or beat it.
-Shortlist SearchAll(SearchSpace& space, double known);
+// together.
+Shortlist SearchAll(SearchSpace& space);
 
 // Candidates that hold as little as they can.
 std::vector<Candidate> SmallestCandidates(SearchSpace& space);

@@ -19,10 +19,17 @@ double Overflow(const PlanRequest& request, const Assessment& assessment, int st
 }  // namespace
 
 Assessment Assess(const PlanRequest& request, Plan plan) {
+  // A stage's first rank stands for all of it, so it takes on the device of the weakest.
   std::vector<int> ranks;
-  for (const Stage& stage : plan.devices.stages()) ranks.push_back(stage.ranks[0]);
-  Prediction prediction = Simulate(
-      Lower(request.step, plan, request.cluster, request.lowering, ranks), request.cluster);
+  Cluster standing_in = request.cluster;
+  standing_in.other_devices.clear();
+  for (const Stage& stage : plan.devices.stages()) {
+    ranks.push_back(stage.ranks[0]);
+    standing_in.other_devices.push_back(
+        {stage.ranks[0], 1, request.cluster.WeakestOf(stage.ranks)});
+  }
+  Prediction prediction =
+      Simulate(Lower(request.step, plan, request.cluster, request.lowering, ranks), standing_in);
   Assessment assessment{std::move(plan), std::move(prediction), true};
   for (int stage = 0; stage < std::ssize(ranks); ++stage)
     assessment.fits &= Overflow(request, assessment, stage) <= 0;
@@ -51,8 +58,17 @@ Assessment Realize(SearchSpace& space, Candidate candidate) {
           PipelineSolver(space, outline).LoadOf(s).memory_limit - candidate.solved.bytes[s];
       outline.headroom[s] += unused + overflow * round;
     }
-    candidate =
-        *SolveOutline(space, std::move(outline), kInfeasible, PipelineSolver::Otherwise::kSmallest);
+    // Its meshes have had their contest, so others are tried only if one no longer fits.
+    Outline narrow = outline;
+    for (size_t s = 0; s < narrow.stages.size(); ++s) {
+      std::erase_if(narrow.stages[s].meshes, [&](const MeshOption& option) {
+        return option.mesh != assessment.plan.devices.stages()[s].mesh;
+      });
+    }
+    std::optional<Candidate> again = SolveOutline(space, std::move(narrow), kInfeasible);
+    if (!again)
+      again = SolveOutline(space, outline, kInfeasible, PipelineSolver::Otherwise::kSmallest);
+    candidate.solved = std::move(again->solved);
     assessment = Assess(request, std::move(candidate.solved.plan));
   }
   return assessment;

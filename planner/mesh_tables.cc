@@ -127,7 +127,7 @@ std::vector<Cost> MeshTables::MakeTable(const TableKey& key) {
       case TableKey::Kind::kParameter:
         for (const Sharding sharding : shardings_) {
           table.push_back(ParameterCost(
-              tensor, ShardParameter(tensor.type, shared, sharding, mesh()), key.count));
+              tensor, ShardParameter(tensor.type, shared, sharding, resharder_.site()), key.count));
         }
         break;
       default: table.push_back({.saved_bytes = bytes});

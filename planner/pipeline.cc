@@ -1,7 +1,9 @@
 #include "planner/pipeline.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "planner/scatter_crossings.h"
 #include "program/schedule.h"
 
 namespace partita {
@@ -44,7 +46,13 @@ StageLoad PipelineSolver::LoadOf(int stage) const {
       std::max<double>(microbatches + BubbleMicrobatches(outline_.schedule, stages, rounds_),
                        stages * (outline_.schedule == ScheduleKind::kZeroBubble ? 2.0 / 3 : 1) +
                            (microbatches - 1.0) * 2 / 3 / rounds_);
-  return {passes, MicrobatchesInFlight(outline_.schedule, stage, stages, rounds_, microbatches),
+  if (!outline_.minds_memory) return {passes};
+  // Deep pipelines count in steps of up to an eighth, upwards, so that their stages share
+  // solutions.
+  const double in_flight =
+      MicrobatchesInFlight(outline_.schedule, stage, stages, rounds_, microbatches);
+  const double step = std::exp2(std::floor(std::log2(in_flight)) - 3);
+  return {passes, std::ceil(in_flight / step) * step,
           space_.request().MemoryLimit(device) - device.reserved_bytes -
               (outline_.headroom.empty() ? 0 : outline_.headroom[stage])};
 }
@@ -120,7 +128,7 @@ PipelineSolver::Verdict PipelineSolver::Judge(int stage, const std::vector<Opera
   Verdict verdict;
   for (auto mesh = order.begin(); mesh != order.end(); ++mesh) {
     const StageSolver::Result& result =
-        SolverFor(stage, *mesh).Solve(shape, std::min(threshold, verdict.seconds));
+        SolverFor(stage, *mesh).Solve(shape, std::min(threshold, verdict.seconds), any);
     verdict.bound = std::min(verdict.bound, result.bound);
     const double seconds = result.best.seconds;
     if (seconds > threshold || seconds == kInfeasible) continue;
@@ -170,6 +178,7 @@ std::optional<PipelineSolver::Solved> PipelineSolver::Solve(const std::vector<Op
     solved.bytes.push_back(solution.bytes);
   }
   solved.plan.devices = DeviceManager(std::move(stages));
+  ScatterCrossings(request.step, request.cluster, solved.plan);
   return solved;
 }
 

@@ -22,6 +22,7 @@ struct Outline {
   std::vector<int> chunk_stages;
   std::vector<OperatorId> bounds;  // Where each chunk begins, then the end.
   std::vector<double> headroom;    // For each stage, bytes that its tables must leave free.
+  bool minds_memory = true;
 };
 
 // An outline with a stage of each size, from rank 0 on, and chunks that go round them `rounds`

@@ -69,7 +69,7 @@ void ChooseLayouts(const StepGraph& step, TensorId t, const Mesh& mesh, Dice& di
   } else {
     const Layout use = any(true);
     layouts.parameters[t] =
-        ShardParameter(step.types[t], use, {dice.Below(4), mesh.all_axes()}, mesh);
+        ShardParameter(step.types[t], use, {dice.Below(4), mesh.all_axes()}, {mesh});
   }
 }
 

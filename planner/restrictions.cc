@@ -3,11 +3,10 @@
 namespace partita {
 
 ParameterLayouts ShardParameter(const FactoredType& type, Layout use, Sharding sharding,
-                                const Mesh& mesh) {
+                                const Site& site) {
   const Layout whole = use.WithoutPartial();
-  const Site site{mesh};
   ParameterLayouts layouts{use, whole, use, whole};
-  for (int axis = 0; axis < mesh.axes() && sharding.level > 0; ++axis) {
+  for (int axis = 0; axis < site.mesh.axes() && sharding.level > 0; ++axis) {
     if (!(sharding.axes & Only(axis)) || whole.At(axis) >= 0 || type.factors.empty()) continue;
     // The outermost factor's shards need no packing, so another must be clearly more even.
     constexpr double kClearly = 0.95;

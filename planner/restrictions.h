@@ -19,7 +19,7 @@ struct Sharding {
 
 // The layouts that a sharding gives. Each axis goes to the factor that it divides most evenly.
 ParameterLayouts ShardParameter(const FactoredType& type, Layout use, Sharding sharding,
-                                const Mesh& mesh);
+                                const Site& site);
 
 // Narrows the search on one mesh. Each function gives what an axis may be used for: factors,
 // Layout::kReplicated and, for a tensor, Layout::kPartial. Where one is absent or returns nothing,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 namespace partita {
 namespace {
@@ -9,7 +10,7 @@ namespace {
 // Seconds for each byte, at which memory is all that counts.
 constexpr double kHighestPrice = 1;
 // Prices are rounded to this many steps for each doubling, so that stages share reduced pieces.
-constexpr double kPriceSteps = 16;
+constexpr double kPriceSteps = 4;
 constexpr int kMostPrices = 16;
 constexpr size_t kMostVariablesToBranchOn = 120;
 constexpr int64_t kMostVisits = 20'000;
@@ -230,35 +231,48 @@ StageSolution StageSolver::Smallest(const StageShape& shape) {
                            : StageSolution{.bytes = kInfeasible};
 }
 
-const StageSolver::Result& StageSolver::Solve(const StageShape& shape, double threshold) {
+const StageSolver::Result& StageSolver::Solve(const StageShape& shape, double threshold, bool any) {
   Result& result = results_[&shape];
-  if (result.finished || result.bound > threshold) return result;
+  const auto settled = [&] {
+    return result.bound > threshold ||
+           (any && result.best.seconds <= threshold && result.best.seconds < kInfeasible);
+  };
+  if (result.finished || settled()) return result;
   if (!HasChoices(shape)) return result = {{}, kInfeasible, true};
+
   const double limit = load_.memory_limit;
-  Priced overflows = SolveAt(shape, 0);
-  result.bound = overflows.bound;
-  if (overflows.solution.bytes <= limit)
-    return result = {std::move(overflows.solution), result.bound, true};
-  if (result.bound > threshold) return result;
-  Priced fits = SolveAt(shape, kHighestPrice);
-  if (fits.solution.bytes > limit) return result = {{}, kInfeasible, true};
+  std::optional<Priced> fits, overflows;
+  const auto try_price = [&](double price) {
+    Priced priced = SolveAt(shape, price);
+    result.bound = std::max(result.bound, priced.bound - (price == 0 ? 0 : price * limit));
+    const bool does_fit = priced.solution.bytes <= limit;
+    if (does_fit && priced.solution.seconds < result.best.seconds) result.best = priced.solution;
+    (does_fit ? fits : overflows) = std::move(priced);
+    return settled();
+  };
+  // A stage of another shape has likely settled near the right price, and reduced its pieces there.
+  if (last_price_ > 0 && try_price(last_price_)) return result;
+  if (!overflows && try_price(0)) return result;
+  if (overflows && !fits) try_price(kHighestPrice);
+  if (!fits) return result = {{}, kInfeasible, true};
+  if (settled()) return result;
 
   // Each price is the one at which the two solutions so far cost the same.
-  double price = 0;
-  for (int round = 0; round < kMostPrices; ++round) {
-    const double even = (fits.solution.seconds - overflows.solution.seconds) /
-                        (overflows.solution.bytes - fits.solution.bytes);
+  for (int round = 0; round < kMostPrices && overflows; ++round) {
+    const double even = (fits->solution.seconds - overflows->solution.seconds) /
+                        (overflows->solution.bytes - fits->solution.bytes);
     if (even <= 0) break;
-    price = std::exp2(std::round(std::log2(even) * kPriceSteps) / kPriceSteps);
-    if (price >= fits.price || price <= overflows.price) break;
-    Priced priced = SolveAt(shape, price);
-    result.bound = std::max(result.bound, priced.bound - price * limit);
-    if (result.bound > threshold) return result;
-    (priced.solution.bytes <= limit ? fits : overflows) = std::move(priced);
+    const double steps = std::log2(even) * kPriceSteps;
+    double price = std::exp2(std::floor(steps) / kPriceSteps);
+    if (price <= overflows->price) price = std::exp2(std::ceil(steps) / kPriceSteps);
+    if (price >= fits->price || price <= overflows->price) break;
+    if (try_price(last_price_ = price)) return result;
   }
-  result.best = CrossOver(shape, fits, overflows);
   result.finished = true;
-  CloseGap(shape, price, result);
+  if (!overflows) return result;
+  StageSolution mixed = CrossOver(shape, *fits, *overflows);
+  if (mixed.seconds < result.best.seconds) result.best = std::move(mixed);
+  CloseGap(shape, last_price_, result);
   return result;
 }
 
@@ -322,7 +336,7 @@ void StageSolver::Apply(const PlacedStage& stage, const StageSolution& solution,
       } else if (variables[v].kind == Variable::Kind::kSharding) {
         const Layout use = tables_.LayoutsOf(variables[v - 1])[choices[v - 1]];
         layouts.parameters[subject] = ShardParameter(
-            step.types[subject], use, tables_.shardings()[choices[v]], tables_.mesh());
+            step.types[subject], use, tables_.shardings()[choices[v]], {tables_.mesh()});
       } else if (variables[v].kind == Variable::Kind::kShared && !step.IsParameter(subject)) {
         layouts.shared[subject] = tables_.LayoutsOf(variables[v])[choices[v]];
       }

@@ -53,8 +53,8 @@ class StageSolver {
   StageSolver(const PieceCatalog& catalog, MeshTables& tables, ModeList modes, StageLoad load);
   ~StageSolver();
 
-  // Gives up once the bound passes `threshold`.
-  const Result& Solve(const StageShape& shape, double threshold);
+  // Gives up once the bound passes `threshold`. With `any`, it also stops at a solution within it.
+  const Result& Solve(const StageShape& shape, double threshold, bool any = false);
   // Both ignore the memory limit.
   StageSolution Fastest(const StageShape& shape);
   StageSolution Smallest(const StageShape& shape);
@@ -86,6 +86,7 @@ class StageSolver {
   MeshTables& tables_;
   const ModeList modes_;
   const StageLoad load_;
+  double last_price_ = 0;
   std::map<std::pair<int, double>, std::unique_ptr<ReducedPiece>> reduced_;
   std::map<const StageShape*, Result> results_;
 };

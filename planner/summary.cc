@@ -172,10 +172,14 @@ std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
   if (plan.chunks() > stages) text += fmt::format(" over {} chunks", plan.chunks());
   const double repeats = 1.0 * plan.batch / step.batch;
   const int64_t tokens = step.TokensInRow();
-  text += fmt::format("\n  step    {}, {:.0f} {}/s, {:.3g} TFLOP/s for each device\n",
+  const double flops = ProductFlops(step) * repeats / seconds / plan.ranks;
+  const Device& device = request.cluster.device;
+  const bool in_halves = std::ranges::any_of(step.types, IsHalf, &FactoredType::dtype);
+  const double peak = in_halves ? device.peak_flops_16 : device.peak_flops_32;
+  text += fmt::format("\n  step    {}, {:.0f} {}/s, {:.3g} TFLOP/s for each device{}\n",
                       FormatSeconds(seconds), std::max<int64_t>(tokens, 1) * plan.batch / seconds,
-                      tokens > 0 ? "tokens" : "rows",
-                      ProductFlops(step) * repeats / seconds / plan.ranks / 1e12);
+                      tokens > 0 ? "tokens" : "rows", flops / 1e12,
+                      peak > 0 ? fmt::format(" ({:.0f}% utilisation)", 100 * flops / peak) : "");
   text += fmt::format("  memory  {} on the fullest device{}\n",
                       FormatByteSize(result.prediction.PeakBytes()),
                       result.fits ? "" : ", which DOES NOT FIT");
@@ -191,7 +195,8 @@ std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
 
 std::string FormatSeconds(double seconds) {
   if (seconds >= 100) return fmt::format("{:.0f} s", seconds);
-  if (seconds >= 0.9995 || seconds == 0) return fmt::format("{:.3g} s", seconds);
+  if (seconds < 0.5e-6) return "0 s";
+  if (seconds >= 0.9995) return fmt::format("{:.3g} s", seconds);
   return seconds >= 0.9995e-3 ? fmt::format("{:.3g} ms", seconds * 1e3)
                               : fmt::format("{:.0f} us", seconds * 1e6);
 }

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "planner/planner.h"
+
+namespace partita {
+
+// The plan for `auto`. The search's best few and the experts' layouts are lowered and simulated,
+// and the fastest that fits wins, so it is never predicted behind a baseline. Takes two threads.
+PlanResult HoldContest(const PlanRequest& request);
+
+}  // namespace partita

@@ -1,0 +1,64 @@
+#include "tests/planner/models.h"
+
+#include "ops_info/ops/functions.h"
+
+namespace partita {
+
+Value Dense(Value x, std::string_view name, int64_t outputs) {
+  const GraphBuilder::Scope scope(x.builder(), name);
+  return MatMul(x, x.builder().Parameter(fmt::format("{}.weight", name), {x.dim(-1), outputs}));
+}
+
+StepGraph StepOf(GraphBuilder& builder, Value output, LossKind loss, DType precision) {
+  builder.Output(output);
+  return MakeStepGraph(builder.graph(), {{loss}, precision});
+}
+
+StepGraph Perceptron(int64_t batch, const std::vector<int64_t>& widths) {
+  GraphBuilder builder;
+  Value x = builder.Input("x", DType::kFloat32, {batch, widths[0]});
+  for (size_t i = 1; i < widths.size(); ++i)
+    x = Dense(i == 1 ? x : Unary("Tanh", x), fmt::format("layer{}", i), widths[i]);
+  return StepOf(builder, x, LossKind::kMse);
+}
+
+StepGraph Transformer(const TransformerSize& size) {
+  GraphBuilder builder;
+  const Value ids = builder.Input("ids", DType::kInt64, {size.batch, size.sequence});
+  const Value positions =
+      Slice(builder.Parameter("positions", {2 * size.sequence, size.width}), 0, 0, size.sequence);
+  Value x =
+      Gather(builder.Parameter("embedding", {size.vocabulary, size.width}), ids, 0) + positions;
+  const int64_t head_width = size.width / size.heads;
+  for (int layer = 0; layer < size.layers; ++layer) {
+    const auto named = [&](std::string_view part) {
+      return fmt::format("layer{}.{}", layer, part);
+    };
+    const auto norm = [&](std::string_view part) {
+      return RmsNorm(x, builder.Parameter(named(part), {size.width}), 1e-5);
+    };
+    const Value normed = norm("norm1");
+    const auto project = [&](std::string_view part, int64_t heads) {
+      return Reshape(Dense(normed, named(part), heads * head_width),
+                     {size.batch, size.sequence, heads, head_width});
+    };
+    const Value q = project("q", size.heads), k = project("k", size.key_heads),
+                v = project("v", size.key_heads);
+    const Value mixed =
+        (size.fused_attention ? Attention : UnfusedAttention)(q, k, v, {.causal = true});
+    x = x + Dense(Reshape(mixed, x.shape()), named("out"), size.width);
+    x = x + Dense(Unary("Gelu", Dense(norm("norm2"), named("up"), 4 * size.width)), named("down"),
+                  size.width);
+  }
+  return StepOf(builder, Dense(x, "head", size.vocabulary), LossKind::kCrossEntropy,
+                DType::kBFloat16);
+}
+
+PlanRequest RequestFor(const StepGraph& step, std::string_view preset, int devices) {
+  PlanRequest request{step, *FindPreset(preset), step.batch};
+  request.cluster.devices = devices;
+  request.options.time_limit_seconds = 1e6;  // No test may depend on the machine's speed.
+  return request;
+}
+
+}  // namespace partita

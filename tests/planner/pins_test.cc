@@ -1,0 +1,101 @@
+#include "planner/pins.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "ops_info/ops/functions.h"
+#include "planner/pin_scope.h"
+#include "planner/planner.h"
+#include "program/plan_check.h"
+#include "tests/planner/models.h"
+#include "tests/support/refusal.h"
+
+namespace partita {
+namespace {
+
+using ::testing::ElementsAre;
+
+Plan PlanUnder(const StepGraph& step, const PinRules& rules) {
+  PlanRequest request = RequestFor(step, "cpu", 4);
+  request.pins = ResolvePins(rules, step, 4);
+  Plan plan = FindPlan(request).plan;
+  CheckPlan(step, plan);
+  return plan;
+}
+
+const Stage& StageOf(const StepGraph& step, const Plan& plan, const std::string& name) {
+  return plan.devices.stages()[plan.StageOf(
+      std::ranges::find(step.operators, name, &Operator::name) - step.operators.begin())];
+}
+
+class PinsFile : public ::testing::Test {
+ protected:
+  Plan Under(const std::string& pins) const {
+    return PlanUnder(step_, ParsePins("version: 1\r\n# A comment.\r\n" + pins, "pins.textproto"));
+  }
+
+  const StepGraph step_ = Perceptron(64, {32, 64, 64, 16});
+};
+
+TEST_F(PinsFile, PlacesOperatorsByTheirNamesOrTheirParameters) {
+  const Plan plan =
+      Under(R"(pin { match: "layer1/*" ranks: [3, 2] } pin { match: "layer3.weight" ranks: 0 })");
+  EXPECT_THAT(StageOf(step_, plan, "layer1/MatMul").ranks, ElementsAre(2, 3));
+  EXPECT_THAT(StageOf(step_, plan, "layer3/MatMul").ranks, ElementsAre(0));
+}
+
+TEST_F(PinsFile, LeavesTheRestOnTheDefaultRanks) {
+  const Plan plan = Under(R"(default_ranks: [0, 1] pin { match: "layer2/*" ranks: 3 })");
+  EXPECT_THAT(plan.chunk_stages, ElementsAre(0, 1, 0));
+  EXPECT_THAT(StageOf(step_, plan, "layer3/MatMul").ranks, ElementsAre(0, 1));
+}
+
+TEST_F(PinsFile, FixesAStrategy) {
+  const Plan plan = Under(R"pins(pin { match: "layer1/MatMul" strategy: "(1,2),(2,2)" })pins");
+  EXPECT_EQ(ToString(CutsOfInputs(step_.KindOf(0), plan.operators[0].strategy,
+                                  StageOf(step_, plan, "layer1/MatMul").mesh)),
+            "(1,2),(2,2)");
+}
+
+TEST_F(PinsFile, NamesWhatIsWrong) {
+  EXPECT_REFUSED(Under(R"(pin { match: "decoder*" ranks: 0 })"),
+                 "pins.textproto: 'decoder*' matches no operator");
+  EXPECT_REFUSED(Under(R"(pin { match: "layer*" ranks: 0 } pin { match: "layer2*" ranks: 1 })"),
+                 "'layer*' and 'layer2*' contradict each other: both match layer2/MatMul");
+  EXPECT_REFUSED(
+      Under(R"(pin { match: "layer1*" ranks: [0, 1] } pin { match: "layer2*" ranks: [1, 2] })"),
+      "they share rank 1");
+  EXPECT_REFUSED(Under(R"(pin { match: "layer1*" ranks: 4 })"), "names rank 4");
+  EXPECT_REFUSED(Under(R"pins(pin { match: "layer1*" ranks: 0 strategy: "(2,1),(1,1)" })pins"),
+                 "2 pieces cannot be dealt evenly");
+  EXPECT_REFUSED(Under(R"pins(pin { match: "layer1*" strategy: "(1,2),(1,1)" })pins"),
+                 "one reduced factor");
+  EXPECT_REFUSED(Under(R"(pin { match: "layer1*" })"), "a pin needs");
+  EXPECT_REFUSED(Under("pin { rank: 0 }"), "line 3");
+  EXPECT_REFUSED(ParsePins("version: 2 something_new: 1", "pins.textproto"), "format version 2");
+}
+
+TEST(PinScope, PinsWhatIsBuiltInIt) {
+  GraphBuilder builder;
+  PinRules rules;
+  Value x = builder.Input("x", DType::kFloat32, {64, 32});
+  {
+    const GraphBuilder::Scope outer(builder, "net");
+    const PinScope scope(builder, rules, "front", {1});
+    x = Unary("Relu", Dense(x, "a", 64));
+  }
+  {
+    const PinScope scope(builder, rules, "back", {2, 3}, "(1,1),(1,2)");
+    x = Dense(x, "b", 16);
+  }
+  const StepGraph step = StepOf(builder, x, LossKind::kMse);
+  const Plan plan = PlanUnder(step, rules);
+  EXPECT_THAT(StageOf(step, plan, "net/front/a/MatMul").ranks, ElementsAre(1));
+  EXPECT_THAT(StageOf(step, plan, "net/front/Relu").ranks, ElementsAre(1));
+  EXPECT_THAT(StageOf(step, plan, "back/b/MatMul").ranks, ElementsAre(2, 3));
+  EXPECT_EQ(ToString(CutsOfInputs(step.KindOf(2), plan.operators[2].strategy, Mesh({2}))),
+            "(1,1),(1,2)");
+}
+
+}  // namespace
+}  // namespace partita
