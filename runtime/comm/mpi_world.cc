@@ -87,7 +87,10 @@ class MpiTransport final : public Transport {
 
   // MPI_Finalize waits for every rank, and after an error the others may be waiting for this one.
   ~MpiTransport() override {
-    if (std::uncaught_exceptions() == 0 && unfinished_ == 0) MPI_Finalize();
+    if (std::uncaught_exceptions() > 0 || unfinished_ > 0) return;
+    // mpirun can deadlock if one rank aborts while another is in MPI_Finalize's fence.
+    MPI_Barrier(MPI_COMM_WORLD);
+    MPI_Finalize();
   }
 
   Place place() const override { return place_; }
