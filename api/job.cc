@@ -16,6 +16,9 @@ LoweringOptions LoweringFor(const JobOptions& options, const StepGraph& step) {
   LoweringOptions lowering{!is_sgd                 ? OptimizerKind::kAdamW
                            : options.momentum != 0 ? OptimizerKind::kSgdWithMomentum
                                                    : OptimizerKind::kSgd};
+  lowering.fuse = options.fuse;
+  lowering.tf32 = options.tf32;
+  lowering.deterministic = options.deterministic;
   for (const std::string& pattern : options.no_decay) {
     bool matched = false;
     for (const TensorId t : step.graph.TensorsOfKind(TensorKind::kParameter)) {

@@ -25,6 +25,10 @@ struct JobOptions {
   double momentum = 0;
   double clip = 0;  // The largest norm of the gradient; 0 is no limit.
   std::vector<std::string> no_decay;
+  // As in LoweringOptions.
+  bool fuse = true;
+  bool tf32 = false;
+  bool deterministic = false;
 };
 
 // For JobOptions::load: an ONNX file, or a Hugging Face config or folder.

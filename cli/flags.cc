@@ -129,6 +129,7 @@ void AddPlanningFlags(CLI::App& command, PlanningOptions& planning, JobOptions& 
           "--without",
           [&](const Words& words) {
             job.model.fuse_attention = std::ranges::count(words, "attention-fusion") == 0;
+            job.fuse = std::ranges::count(words, "fusion") == 0;
             planning.overlap = std::ranges::count(words, "overlap") == 0;
           },
           "Optimisations to switch off")

@@ -18,6 +18,10 @@ struct LoweringOptions {
   std::set<TensorId> undecayed;
   // Stores every computed tensor and every gradient, and not only the graph's outputs.
   bool store_everything = false;
+  bool fuse = true;   // See fusion/fusion.h.
+  bool tf32 = false;  // GPUs may round the factors of float32 products to TF32.
+  bool deterministic =
+      false;  // Every kernel gives the same bits in every run, on one model of GPU.
 };
 
 }  // namespace partita

@@ -7,8 +7,10 @@
 #include <string_view>
 
 #include "graph/error.h"
+#include "ops_info/fused/parts.h"
 #include "runtime/cpu/host_backend.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/from_parts.h"
 
 namespace partita {
 namespace cpu {
@@ -33,9 +35,12 @@ struct Entry {
 constexpr Entry kKernels[] = {
     {"AdamWUpdate", PrepareAdamWUpdate},
     {"AddInto", PrepareAddInto, Serves::kAll},
+    {"AddLayerNorm", PrepareLayerNorm},
+    {"AddLayerNormGrad", PrepareLayerNormGrad},
     {"AddSquares", PrepareAddSquares, Serves::kAll},
     {"Attention", PrepareAttention},
     {"AttentionGrad", PrepareAttentionGrad},
+    {"BatchMoments", PrepareBatchMoments},
     {"BatchNorm", PrepareBatchNorm},
     {"BatchNormGrad", PrepareBatchNormGrad},
     {"BatchNormSums", PrepareBatchNormSums},
@@ -47,9 +52,14 @@ constexpr Entry kKernels[] = {
     {"CrossEntropySums", PrepareCrossEntropySums},
     {"CumSum", PrepareCumSum, Serves::kNumbers},
     {"Dropout", PrepareDropout},
+    {"Fused", PrepareFused, Serves::kAll},
+    {"FusedCrossEntropy", PrepareFusedCrossEntropy},
+    {"FusedSquares", PrepareFusedSquares, Serves::kAll},
+    {"FusedUpdate", PrepareFusedUpdate, Serves::kAll},
     {"Gather", PrepareGather, Serves::kAll},
     {"GatherElements", PrepareGatherElements, Serves::kAll},
     {"GatherGrad", PrepareGatherGrad},
+    {"GatherGradInto", PrepareGatherGradInto},
     {"LayerNorm", PrepareLayerNorm},
     {"LayerNormGrad", PrepareLayerNormGrad},
     {"MatMul", PrepareMatMul, Serves::kNumbers},
@@ -85,7 +95,9 @@ class CpuBackend final : public HostBackend {
 
   std::unique_ptr<Kernel> Prepare(const Call& call) override {
     const Entry* entry = std::ranges::find(kKernels, call.op, &Entry::op);
-    if (entry == std::end(kKernels)) return PrepareElementwise(call, context_);
+    if (entry == std::end(kKernels)) {
+      return HasParts(call.op) ? PrepareFromParts(*this, call) : PrepareElementwise(call, context_);
+    }
     if (!IsServed(call.inputs[0].dtype, entry->serves)) RefuseTypes(call);
     return entry->prepare(call, context_);
   }

@@ -44,6 +44,52 @@ std::unique_ptr<Kernel> PrepareScalarGatherGrad(const Table& table, int64_t coun
   });
 }
 
+// Each row gets a list of the positions that name it, and is then summed and written once. With
+// `into`, a total comes before the other inputs.
+std::unique_ptr<Kernel> PrepareRowSums(const Call& call, bool into, int threads) {
+  const Table table(call.output_shards[0], call.attributes.Int("axis"));
+  const int64_t count = NumElements(call.inputs.back().shape);
+  const int64_t width = table.inner;
+  const DType dy_type = call.inputs[into ? 1 : 0].dtype;
+  const DType dtype = call.outputs[0].dtype;
+  const Parallel parallel(threads, table.outer * table.extent,
+                          (width + 8) * (1 + count / table.extent));
+  WorkspaceLayout layout;
+  const auto first_slot = layout.Add<int64_t>(table.extent);
+  const auto next_slot = layout.Add<int64_t>(count);
+  return MakeKernel(layout.bytes(), [=](Inputs inputs, Outputs outputs, void* workspace) {
+    int64_t* first = first_slot.In(workspace);
+    int64_t* next = next_slot.In(workspace);
+    std::fill_n(first, table.extent, kNoRow);
+    for (int64_t i = count; i-- > 0;) {
+      const int64_t row = table.LocalRow(static_cast<const int64_t*>(inputs.back())[i]);
+      if (row != kNoRow) next[i] = std::exchange(first[row], i);
+    }
+    parallel.ForEach([&](int64_t item) {
+      const int64_t head = first[item % table.extent];
+      if (head == kNoRow && inputs[0] == outputs[0]) return;
+      const simd::ConstFloats dy =
+          simd::ConstFloats{inputs[into ? 1 : 0], dy_type} + item / table.extent * count * width;
+      const simd::Floats out = simd::Floats{outputs[0], dtype} + item * width;
+      if (head == kNoRow && !into) {
+        std::fill_n(static_cast<char*>(out.data), width * SizeOf(dtype), 0);
+        return;
+      }
+      const simd::ConstFloats start =
+          into ? simd::ConstFloats{inputs[0], dtype} + item * width : dy + head * width;
+      for (int64_t column = 0; column < width; column += kMaxColumns) {
+        const int64_t columns = std::min(kMaxColumns, width - column);
+        float sums[kMaxColumns];
+        simd::Convert(start + column, {sums}, columns, 1);
+        for (int64_t i = into ? head : next[head]; i != kNoRow; i = next[i]) {
+          simd::FoldEach(simd::Fold::kSum, {dy + (i * width + column)}, sums, columns);
+        }
+        simd::Convert({sums}, out + column, columns, 1);
+      }
+    });
+  });
+}
+
 }  // namespace
 
 std::unique_ptr<Kernel> PrepareGather(const Call& call, const Context& context) {
@@ -78,48 +124,13 @@ std::unique_ptr<Kernel> PrepareGather(const Call& call, const Context& context) 
 
 std::unique_ptr<Kernel> PrepareGatherGrad(const Call& call, const Context& context) {
   const Table table(call.output_shards[0], call.attributes.Int("axis"));
-  const int64_t count = NumElements(call.inputs[1].shape);
-  const int64_t width = table.inner;
-  const DType dtype = call.inputs[0].dtype;
-  if (width == 1) {
-    return IsHalf(dtype) ? PrepareWidened(PrepareGatherGrad, call, context)
-                         : PrepareScalarGatherGrad(table, count, context.threads);
-  }
-  const Parallel parallel(context.threads, table.outer * table.extent,
-                          (width + 8) * (1 + count / table.extent));
-  const int64_t row_bytes = width * SizeOf(dtype);
-  WorkspaceLayout layout;
-  const auto first_slot = layout.Add<int64_t>(table.extent);
-  const auto next_slot = layout.Add<int64_t>(count);
-  return MakeKernel(layout.bytes(), [=](Inputs inputs, Outputs outputs, void* workspace) {
-    // Each row gets a list of the positions that name it, and is then summed and written once.
-    int64_t* first = first_slot.In(workspace);
-    int64_t* next = next_slot.In(workspace);
-    std::fill_n(first, table.extent, kNoRow);
-    for (int64_t i = count; i-- > 0;) {
-      const int64_t row = table.LocalRow(static_cast<const int64_t*>(inputs[1])[i]);
-      if (row != kNoRow) next[i] = std::exchange(first[row], i);
-    }
-    parallel.ForEach([&](int64_t item) {
-      const simd::ConstFloats dy =
-          simd::ConstFloats{inputs[0], dtype} + item / table.extent * count * width;
-      const simd::Floats out = simd::Floats{outputs[0], dtype} + item * width;
-      const int64_t head = first[item % table.extent];
-      if (head == kNoRow) {
-        std::fill_n(static_cast<char*>(out.data), row_bytes, 0);
-        return;
-      }
-      for (int64_t column = 0; column < width; column += kMaxColumns) {
-        const int64_t columns = std::min(kMaxColumns, width - column);
-        float sums[kMaxColumns];
-        simd::Convert(dy + (head * width + column), {sums}, columns, 1);
-        for (int64_t i = next[head]; i != kNoRow; i = next[i]) {
-          simd::FoldEach(simd::Fold::kSum, {dy + (i * width + column)}, sums, columns);
-        }
-        simd::Convert({sums}, out + column, columns, 1);
-      }
-    });
-  });
+  if (table.inner > 1) return PrepareRowSums(call, /*into=*/false, context.threads);
+  if (IsHalf(call.inputs[0].dtype)) return PrepareWidened(PrepareGatherGrad, call, context);
+  return PrepareScalarGatherGrad(table, NumElements(call.inputs[1].shape), context.threads);
+}
+
+std::unique_ptr<Kernel> PrepareGatherGradInto(const Call& call, const Context& context) {
+  return PrepareRowSums(call, /*into=*/true, context.threads);
 }
 
 }  // namespace partita::cpu

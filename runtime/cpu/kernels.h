@@ -25,10 +25,13 @@ using PrepareFunction = std::unique_ptr<Kernel>(const Call& call, const Context&
 PrepareFunction PrepareAttention, PrepareAttentionGrad;
 PrepareFunction PrepareBatchNorm, PrepareBatchNormGrad;
 PrepareFunction PrepareConv, PrepareConvGradInput, PrepareConvGradWeight;
-PrepareFunction PrepareCrossEntropySums, PrepareCrossEntropyGrad;
+PrepareFunction PrepareCrossEntropySums, PrepareCrossEntropyGrad, PrepareFusedCrossEntropy;
 PrepareFunction PrepareDropout;
 PrepareFunction PrepareElementwise, PrepareAddInto, PrepareCast, PrepareWhere;
-PrepareFunction PrepareGather, PrepareGatherGrad;
+PrepareFunction PrepareFused;
+PrepareFunction PrepareBatchMoments;
+PrepareFunction PrepareFusedSquares, PrepareFusedUpdate;
+PrepareFunction PrepareGather, PrepareGatherGrad, PrepareGatherGradInto;
 PrepareFunction PrepareGatherElements, PrepareScatterElements;
 PrepareFunction PrepareLayerNorm, PrepareLayerNormGrad;
 PrepareFunction PrepareMatMul;

@@ -3,14 +3,17 @@
 #include <vector>
 
 #include "graph/error.h"
+#include "ops_info/fused/parts.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/entry.h"
+#include "runtime/cuda/generated/generator.h"
 #include "runtime/cuda/geometry.h"
 #include "runtime/cuda/kernel_table.h"
 #include "runtime/cuda/kernels/movement.h"
 #include "runtime/cuda/kernels/status.h"
 #include "runtime/cuda/nccl_communicator.h"
 #include "runtime/cuda/staged_communicator.h"
+#include "runtime/from_parts.h"
 
 namespace partita::cuda {
 namespace {
@@ -88,6 +91,8 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Kernel> Prepare(const Call& call) override {
+    if (call.op == "Fused") return generator_.Prepare(call);
+    if (HasParts(call.op) && !HasKernel(call.op)) return PrepareFromParts(*this, call);
     return std::make_unique<CudaKernel>(device_, PrepareCall(device_, call), call);
   }
 
@@ -124,6 +129,7 @@ class CudaBackend final : public Backend {
 
  private:
   Device device_;
+  Generator generator_{device_.ordinal(), [this] { return device_.Use(); }};
   bool too_few_gpus_;  // For the ranks of this node.
   int64_t allocated_ = 0;
   int64_t peak_ = 0;
@@ -139,4 +145,6 @@ partita::Backend* PartitaMakeCudaBackend(int local_rank, int local_size) {
   return new partita::cuda::CudaBackend(local_rank % devices, local_size > devices);
 }
 
-bool PartitaCudaHasKernel(const char* op) { return partita::cuda::HasKernel(op); }
+bool PartitaCudaHasKernel(const char* op) {
+  return op == std::string_view("Fused") || partita::HasParts(op) || partita::cuda::HasKernel(op);
+}

@@ -7,6 +7,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "ops_info/fused/aliasing.h"
+#include "ops_info/fused/parts.h"
 #include "tests/support/arrays.h"
 #include "tests/support/samples.h"
 
@@ -109,7 +111,29 @@ std::vector<Array> RunMovement(Backend& backend, const Trial& trial, const Movem
 }
 
 bool AlwaysInPlace(const std::string& op) {
-  return op == "AddInto" || op == "AddSquares" || op == "SgdUpdate" || op == "AdamWUpdate";
+  return op == "AddInto" || op.ends_with("Squares") || op.ends_with("Update");
+}
+
+// For each output, the input whose buffer it always is.
+std::vector<std::optional<int>> HomesOf(const Call& call) {
+  std::vector<std::optional<int>> homes(call.outputs.size());
+  if (call.op == "FusedUpdate") {
+    const UpdateOperands operands(call.attributes);
+    for (int p = 0; p < operands.Parameters(call.inputs.size()); ++p) {
+      for (int i = 0; i < operands.state; ++i)
+        homes[operands.FirstOutput(p) + i] = operands.FirstInput(p) + i;
+    }
+  } else if (AlwaysInPlace(call.op)) {
+    for (size_t i = 0; i < homes.size(); ++i) homes[i] = i;
+  }
+  return homes;
+}
+
+// A product's factors may be rounded to the operands' type, and so may what passes from one
+// operator to an addition that is fused with it.
+bool MayRoundOnTheWay(const Call& call) {
+  return InfoOf(call.op).WorkOf(call).products || call.op.starts_with("AddLayerNorm") ||
+         call.op == "GatherGradInto";
 }
 
 // The distance between neighbouring values, relative to the smaller, at its largest.
@@ -121,8 +145,7 @@ double SpacingOf(DType dtype) {
 
 // An element may be off by one step of its own type, plus the rounding of the arithmetic before it.
 // That is measured against the tensor's largest value, as sums cancel; samples are of order 1.
-// Matrix units may also round the factors of a product to the operands' type.
-void ExpectClose(const Array& actual, const Array& expected, DType arithmetic, bool is_product) {
+void ExpectClose(const Array& actual, const Array& expected, DType arithmetic, bool rounds) {
   if (!IsFloat(expected.dtype())) {
     EXPECT_TRUE(SameBits(actual, expected)) << ArraysNear(actual, expected, 0).message();
     return;
@@ -134,8 +157,8 @@ void ExpectClose(const Array& actual, const Array& expected, DType arithmetic, b
     if (std::isfinite(value)) scale = std::max(scale, std::abs(value));
   }
   const double spacing = SpacingOf(expected.dtype());
-  const double slack = scale * (32 * SpacingOf(AccumulatorOf(arithmetic)) +
-                                (is_product ? SpacingOf(arithmetic) : 0));
+  const double slack =
+      scale * (32 * SpacingOf(AccumulatorOf(arithmetic)) + (rounds ? SpacingOf(arithmetic) : 0));
   for (size_t i = 0; i < want.size(); ++i) {
     const bool close = std::isfinite(want[i])
                            ? std::abs(got[i] - want[i]) <= spacing * std::abs(want[i]) + slack
@@ -193,14 +216,14 @@ std::optional<Trial> DrawTrial(const std::string& op, const Sample& sample, DTyp
   return Trial{local, LocalInputs(local, whole.inputs)};
 }
 
-std::vector<Array> RunTrial(Backend& backend, const Trial& trial, std::optional<int> overwritten) {
+std::vector<Array> RunTrial(Backend& backend, const Trial& trial, std::optional<int> overwritten,
+                            int by_output) {
   const Call& call = trial.call;
   if (const std::optional<Movement> movement = InfoOf(call.op).Moves(call)) {
     return RunMovement(backend, trial, *movement);
   }
-  std::vector<std::optional<int>> homes(call.outputs.size());
-  homes[0] = overwritten;
-  for (size_t i = 0; i < homes.size() && AlwaysInPlace(call.op); ++i) homes[i] = i;
+  std::vector<std::optional<int>> homes = HomesOf(call);
+  if (overwritten) homes[by_output] = overwritten;
   const std::unique_ptr<Kernel> kernel = backend.Prepare(call);
   const auto run = [&] {
     return RunKernel(backend, *kernel, trial.inputs, call.outputs, homes, trial.inputs.size());
@@ -221,17 +244,18 @@ Array RunOver(Backend& backend, Kernel& kernel, const std::vector<Array>& inputs
 void ExpectMatchesReference(Backend& backend, const Trial& trial) {
   const Call& call = trial.call;
   SCOPED_TRACE(Describe(call));
-  const OpInfo& info = InfoOf(call.op);
   const std::vector<Array> expected = EvaluateReference(call, trial.inputs);
   const std::vector<Array> actual = RunTrial(backend, trial);
   for (size_t i = 0; i < expected.size(); ++i) {
     SCOPED_TRACE(fmt::format("output {}", i));
-    ExpectClose(actual[i], expected[i], ArithmeticOf(call), info.WorkOf(call).products.has_value());
+    ExpectClose(actual[i], expected[i], ArithmeticOf(call), MayRoundOnTheWay(call));
   }
   for (size_t i = 0; i < call.inputs.size() && !AlwaysInPlace(call.op); ++i) {
-    if (!info.MayOverwrite(i) || call.inputs[i] != call.outputs[0]) continue;
-    EXPECT_TRUE(std::ranges::equal(actual, RunTrial(backend, trial, i), SameBits))
-        << "the result changes when it overwrites input " << i;
+    for (size_t o = 0; o < call.outputs.size(); ++o) {
+      if (!MayShareBuffer(call, i, o)) continue;
+      EXPECT_TRUE(std::ranges::equal(actual, RunTrial(backend, trial, i, o), SameBits))
+          << "the result changes when output " << o << " overwrites input " << i;
+    }
   }
 }
 

@@ -25,11 +25,11 @@ Trial MakeTrial(const std::string& op, const Attributes& attributes, std::vector
 std::optional<Trial> DrawTrial(const std::string& op, const Sample& sample, DType dtype,
                                bool sharded, std::mt19937& random);
 
-// Runs the trial, with garbage in the outputs and the workspace beforehand, and the first output
+// Runs the trial, with garbage in the outputs and the workspace beforehand, and output `by_output`
 // over input `overwritten` if there is one. Accumulators and optimizers always run in place.
 // Fails the test if the kernel writes outside its outputs, or gives other bits a second time.
 std::vector<Array> RunTrial(Backend& backend, const Trial& trial,
-                            std::optional<int> overwritten = std::nullopt);
+                            std::optional<int> overwritten = std::nullopt, int by_output = 0);
 
 // Runs a kernel that has one output, which starts as `target`.
 Array RunOver(Backend& backend, Kernel& kernel, const std::vector<Array>& inputs,

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "ops_info/fused/formula.h"
 #include "ops_info/ops/optimizer_math.h"
 
 namespace partita {
@@ -187,12 +188,47 @@ void AddAttention(Samples& s) {
   }
 }
 
+// Rows shorter and longer than a tile, in several bands.
+void AddFused(Samples& s) {
+  const auto add = [&](Shape shape, std::vector<Sample::Input> inputs, const char* code,
+                       std::vector<Formula::Result> results,
+                       std::optional<Formula::Dropout> dropout = std::nullopt) {
+    const int count = inputs.size() - (dropout ? 1 : 0);
+    Attributes attributes =
+        AttributesOf({std::move(shape), count, {}, std::move(results), dropout});
+    attributes.Set("code", code);
+    Add(s, "Fused", std::move(inputs), attributes);
+  };
+  for (const Shape& shape : {Shape{1201, 40}, Shape{35, 2104}}) {
+    add(shape, {Floats(shape, -0.5, 1), Floats({1, shape[1]}), Floats({shape[0], 1})},
+        "Exp 1, Tanh 2, Mul 0 3, Add 5 4", {{5, DType::kFloat32, true}, {4}, {6}});
+  }
+  add({50024}, {Floats({50024}), Key()}, "Dropout 0, Gelu 1", {{2}},
+      Formula::Dropout{0.3, 7, 24, 12506, 30000, 120000});
+  const Sample::Input x = Floats({131, 200});
+  const Sample::Input vector = Floats({200});
+  Add(s, "AddLayerNorm", {x, x, vector, vector}, {{"epsilon", 1e-5}});
+  Add(s, "AddLayerNormGrad", {x, x, vector, x}, {{"epsilon", 1e-5}});
+  Add(s, "BatchMoments", {Floats({1031, 40}, 3, 5)});
+  Add(s, "FusedCrossEntropy", {Floats({7, 5056}, -4, 4), Ints({7}, -1, 5002), Floats({7})},
+      {{"smoothing", 0.1}, {"classes", 5003}});
+  Add(s, "GatherGradInto", {Floats({301, 72}), Floats({400, 72}), Ints({400}, 0, 300)},
+      {{"axis", 0}, {"extent", 301}});
+  const Sample::Input flat = Floats({20011}, 0.1, 1);
+  const Sample::Input few = Floats({24}, 0.1, 1);
+  Add(s, "FusedSquares", {Doubles({1}), flat, few, flat});
+  Add(s, "FusedUpdate",
+      {Doubles({kSettingCount}), Doubles({kTotalCount}), few, few, few, few, flat, flat, flat,
+       flat},
+      {{"rule", "AdamWUpdate"}, {"copy_to", static_cast<int>(DType::kBFloat16)}});
+}
+
 }  // namespace
 
 std::vector<NamedSample> LargeSamples() {
   Samples samples;
   for (const auto add : {AddElementwise, AddReductions, AddNormalizations, AddIndexing, AddProducts,
-                         AddWindows, AddAttention}) {
+                         AddWindows, AddAttention, AddFused}) {
     add(samples);
   }
   return samples;

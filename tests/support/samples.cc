@@ -15,13 +15,14 @@ std::vector<TensorType> InputTypes(const Sample& sample) {
   return types;
 }
 
-void SetAttentionResults(const Sample& gradient, std::vector<Array>& inputs) {
+// The forward operator's inputs come first, `count` of them before its results.
+void SetAttentionResults(const std::string& op, int count, const Sample& gradient,
+                         std::vector<Array>& inputs) {
   Sample forward = gradient;
   std::vector<Array> forward_inputs = inputs;
-  forward.inputs.erase(forward.inputs.begin() + 3, forward.inputs.begin() + 6);
-  forward_inputs.erase(forward_inputs.begin() + 3, forward_inputs.begin() + 6);
-  std::ranges::copy(EvaluateReference(CallOf("Attention", forward), forward_inputs),
-                    inputs.begin() + 3);
+  forward.inputs.erase(forward.inputs.begin() + count, forward.inputs.begin() + count + 3);
+  forward_inputs.erase(forward_inputs.begin() + count, forward_inputs.begin() + count + 3);
+  std::ranges::copy(EvaluateReference(CallOf(op, forward), forward_inputs), inputs.begin() + count);
 }
 
 void CutOperands(const std::vector<Signature::Operand>& operands, const std::vector<Span>& spans,
@@ -69,7 +70,8 @@ std::vector<Array> RandomInputs(const std::string& op, const Sample& sample, uin
   for (const auto& [type, low, high] : sample.inputs) {
     inputs.push_back(RandomArray(type, seed * 1000 + inputs.size(), low, high));
   }
-  if (op == "AttentionGrad") SetAttentionResults(sample, inputs);
+  if (op == "AttentionGrad") SetAttentionResults("Attention", 3, sample, inputs);
+  if (op == "AttentionPackedGrad") SetAttentionResults("AttentionPacked", 1, sample, inputs);
   return inputs;
 }
 

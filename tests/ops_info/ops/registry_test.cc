@@ -31,7 +31,8 @@ void ForEachSample(DType float_type, const Check& check) {
 
 // Those that only gradients and the optimizer use.
 bool IsBackwardOnly(const std::string& op) {
-  const std::set<std::string> others = {"AddInto", "AddSquares", "BatchNormSums", "ConvGradWeight"};
+  const std::set<std::string> others = {"AddInto", "AddSquares", "BatchNormSums", "ConvGradWeight",
+                                        "FusedSquares"};
   return op.ends_with("Grad") || op.ends_with("Update") || others.contains(op);
 }
 
@@ -233,7 +234,8 @@ TEST(Registry, WorkIsSane) {
   ForEachSample(DType::kFloat32, [](const OpInfo& info, const Call& call, const auto&) {
     const Work work = info.WorkOf(call);
     EXPECT_GE(work.flops, 0);
-    EXPECT_GE(work.bytes, info.IsView() ? 0 : OperandBytes({.outputs = call.outputs}));
+    const bool writes_all = !info.IsView() && call.op != "GatherGradInto";
+    EXPECT_GE(work.bytes, writes_all ? OperandBytes({.outputs = call.outputs}) : 0);
     if (const auto& products = work.products) {
       EXPECT_DOUBLE_EQ(work.flops, 2 * products->count * products->m * products->n * products->k);
     }

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops_info/call.h"
+#include "runtime/cuda/generated/arguments.h"
+
+namespace partita::cuda {
+
+// The source defines this kernel, and where the formula has sums, that one to run after it. Both
+// take GeneratedArguments and blocks of kGeneratedThreads.
+inline constexpr const char* kFormulaKernel = "Formula";
+inline constexpr const char* kFinishKernel = "Finish";
+
+struct GeneratedSource {
+  std::string text;
+  GeneratedArguments arguments = {};  // All but the addresses.
+  int sums = 0;
+};
+
+// For a call of Fused.
+GeneratedSource GenerateSource(const Call& call);
+
+struct Header {
+  const char* name;
+  const char* text;
+};
+
+// Those of partita's own headers that the source includes.
+std::vector<Header> EmbeddedHeaders();
+
+}  // namespace partita::cuda
