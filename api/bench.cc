@@ -1,18 +1,20 @@
 #include "api/bench.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "api/data_fields.h"
 #include "planner/summary.h"
-#include "runtime/data/batch_order.h"
 
 namespace partita {
 
-Benchmark Bench(const Ranks& ranks, RunOptions run, int64_t steps,
+Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
                 const std::function<void(const TrainProgress&)>& on_step) {
+  const double start = SteadySeconds();
   run.weights = "random";
   Session session(ranks, run, {});
   ranks.Say(session.summary());
+  ranks.Say(session.executor().recording_notice());
   const Job& job = session.job();
   const Prediction& prediction = session.planned().prediction;
   Benchmark result{.predicted_step_seconds = prediction.step_seconds,
@@ -21,20 +23,36 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, int64_t steps,
                    .tokens = job.batch * job.step.TokensInRow(),
                    .product_flops = ProductFlops(job.step) * (job.batch / job.step.batch)};
 
-  const int64_t total = steps + 1;
-  const Dataset data = Dataset::Synthetic(DataFieldsOf(job), job.batch * total, run.seed);
-  const BatchOrder order(data.rows(), job.batch, run.seed, /*shuffle=*/false);
+  const int64_t steps = options.steps;
+  const int64_t total = 1 + steps * (options.profile ? 2 : 1);
+  // Drawing a batch of images would take the host longer than a GPU takes to train on it.
+  const Dataset data = Dataset::Synthetic(DataFieldsOf(job), job.batch, run.seed);
+  std::vector<int64_t> rows(job.batch);
+  std::iota(rows.begin(), rows.end(), 0);
   constexpr double kGentleRate = 1e-5;  // Noise must not drive the weights to where they overflow.
   Trainer trainer(session, {.learning_rate = {kGentleRate}}, total);
-  std::vector<double> seconds;
-  for (int64_t step = 0; step < total; ++step) {
-    const StepReport report = trainer.Step(data, order.RowsOfStep(step));
-    if (step > 0) seconds.push_back(report.seconds);
+  const auto take_step = [&] {
+    const StepReport report = trainer.Step(data, rows, rows);
     if (ranks.is_first() && on_step) on_step({report, total, result.rows, result.tokens});
-  }
+    return report.seconds;
+  };
+  take_step();
+  result.first_step_seconds = SteadySeconds() - start;
+  std::vector<double> seconds(steps);
+  std::ranges::generate(seconds, take_step);
   std::ranges::sort(seconds);
   result.step_seconds = (seconds[(steps - 1) / 2] + seconds[steps / 2]) / 2;
   result.peak_bytes = ranks.Largest(session.backend().PeakBytes());
+
+  if (options.profile) {
+    session.executor().SetTimed(true);
+    std::vector<std::vector<StepTiming>> timings(steps);
+    for (std::vector<StepTiming>& of_step : timings) {
+      take_step();
+      of_step = session.executor().timings();
+    }
+    result.profile = MakeProfile(timings, session.cluster().DeviceOf(ranks.world().rank()));
+  }
   return result;
 }
 

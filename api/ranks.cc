@@ -16,7 +16,7 @@ Ranks::Ranks(World& world, Log log)
     : world_(world), log_(std::move(log)), everyone_(world.Group(RankRange(world.size()))) {}
 
 void Ranks::Say(const std::string& line) const {
-  if (is_first() && log_) log_(line);
+  if (is_first() && log_ && !line.empty()) log_(line);
 }
 
 void Ranks::Together(const std::function<void()>& work) const {

@@ -72,9 +72,7 @@ void Session::LoadWeights(const WeightReader& weights) {
       write(buffers.storage, buffers.storage_shard, tensor.dtype);
       if (buffers.master != kNone && buffers.master != buffers.storage)
         write(buffers.master, buffers.state_shard, AccumulatorOf(tensor.dtype));
-      for (const BufferId moment : buffers.moments)
-        executor_->Write(moment,
-                         Array(AccumulatorOf(tensor.dtype), buffers.state_shard.LocalShape()));
+      for (const BufferId moment : buffers.moments) executor_->Clear(moment);
     }
   });
   initial_weights_ = weights;
@@ -100,22 +98,41 @@ Array Session::ReadLoad(const Executor::Load& load, const Batch& batch) const {
   return ExtractShard(batch.data.Read(tensor.name, rows), of_rows);
 }
 
+// With `same_rows`, the feed holds this batch's data already.
+void Session::FeedBatch(const Batch& batch, bool same_rows) {
+  const std::vector<Executor::Load>& loads = executor_->loads();
+  for (size_t i = 0; i < loads.size(); ++i) {
+    if (!same_rows || job_.step.tensor(loads[i].tensor).kind == TensorKind::kRandomKey)
+      executor_->feed().Put(i, ReadLoad(loads[i], batch));
+  }
+  executor_->feed().Send();
+}
+
 Executor::Totals Session::Run(const Batch& batch, const Executor::Settings& settings,
-                              double seed_gradient) {
-  std::vector<Array> loaded;
+                              double seed_gradient, const std::optional<Batch>& next) {
   ranks_.Together([&] {
-    for (const Executor::Load& load : executor_->loads()) loaded.push_back(ReadLoad(load, batch));
+    if (!std::exchange(next_is_fed_, false)) FeedBatch(batch, /*same_rows=*/false);
   });
+  const auto feed_next = [&] {
+    if (!next) return;
+    try {
+      FeedBatch(*next, &next->data == &batch.data && std::ranges::equal(next->rows, batch.rows));
+      next_is_fed_ = true;
+    } catch (const InputError&) {
+      next_is_fed_ = false;  // Its own step reads it again, and all ranks then report the error.
+    }
+  };
   stored_.clear();
   const bool whole_batches = job_.batch != job_.step.batch;
   return executor_->Run(
-      settings, seed_gradient, loaded,
+      settings, seed_gradient,
       [&](const StoreStep& store, int64_t first_row, Array values) {
         // Where each micro-batch is a batch of the graph's, only the first is kept.
         if (whole_batches && first_row > 0 && !job_.step.IsParameter(store.tensor)) return;
         stored_[{store.tensor, store.is_gradient}].push_back(
             {store.shard.AtRow(first_row), std::move(values)});
-      });
+      },
+      feed_next);
 }
 
 std::optional<Array> Session::TakeStored(TensorId tensor, bool is_gradient) {

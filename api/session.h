@@ -44,6 +44,8 @@ class Session {
   const std::string& summary() const { return summary_; }
   Backend& backend() const { return *device_.backend; }
   const Executor& executor() const { return *executor_; }
+  Executor& executor() { return *executor_; }
+  const Cluster& cluster() const { return cluster_; }
 
   // Sets the weights, each rank reading only its shards, and zeroes the optimizer's state.
   void LoadWeights(const WeightReader& weights);
@@ -53,8 +55,9 @@ class Session {
     std::span<const int64_t> rows;  // As many as the job's batch; evaluation may have fewer.
     int64_t step = 0;               // Keys dropout.
   };
+  // `next`, if given, must be the next call's batch. It is read while the device works on this one.
   Executor::Totals Run(const Batch& batch, const Executor::Settings& settings = {},
-                       double seed_gradient = 1);
+                       double seed_gradient = 1, const std::optional<Batch>& next = {});
 
   // These give a whole tensor on the first rank, and nothing on the others.
   // A parameter's master weights, as they are now.
@@ -67,6 +70,7 @@ class Session {
   WeightReader ChooseWeights(const RunOptions& options) const;
   void MakePlan(const RunOptions& options);
   Array ReadLoad(const Executor::Load& load, const Batch& batch) const;
+  void FeedBatch(const Batch& batch, bool same_rows);
 
   const Ranks& ranks_;
   const uint64_t seed_;
@@ -78,6 +82,7 @@ class Session {
   std::string summary_;
   WeightReader initial_weights_;
   std::unique_ptr<Executor> executor_;
+  bool next_is_fed_ = false;
   std::map<std::string, TensorId> parameters_;
   std::map<std::pair<TensorId, bool>, std::vector<ShardValues>> stored_;
 };

@@ -73,6 +73,7 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
   ranks.Say(session.summary());
   ranks.Say(fmt::format("Training on {} rows; each rank: {}", data.rows(),
                         session.backend().Description()));
+  ranks.Say(session.executor().recording_notice());
   if (order->leftover_rows() > 0) {
     ranks.Say(fmt::format("Each epoch leaves out {} row{}, too few for a batch of {}",
                           order->leftover_rows(), order->leftover_rows() == 1 ? "" : "s",
@@ -83,7 +84,9 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
                      .predicted_step_seconds = session.planned().prediction.step_seconds};
   Trainer trainer(session, options.hyperparameters, result.steps);
   for (int64_t step = 0; step < result.steps; ++step) {
-    const StepReport report = trainer.Step(data, order->RowsOfStep(step));
+    const StepReport report =
+        trainer.Step(data, order->RowsOfStep(step),
+                     step + 1 < result.steps ? order->RowsOfStep(step + 1) : std::vector<int64_t>());
     result.loss = report.loss;
     result.seconds += report.seconds;
     result.step_seconds += (report.seconds - result.step_seconds) / std::max<int64_t>(step, 1);

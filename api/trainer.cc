@@ -9,7 +9,8 @@ namespace partita {
 // Gradients that overflow even at this scale are not finite in themselves.
 constexpr double kLeastLossScale = 1e-4;
 
-StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows) {
+StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows,
+                         std::span<const int64_t> next_rows) {
   const auto start = std::chrono::steady_clock::now();
   const Job& job = session_.job();
   PARTITA_CHECK(std::ssize(rows) == job.batch);
@@ -28,7 +29,9 @@ StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows) {
   settings[kClipNorm] = job.options.clip;
   settings[kGradientUnit] = 1 / seed;
 
-  const Executor::Totals totals = session_.Run({data, rows, steps_}, settings, seed);
+  std::optional<Session::Batch> next;
+  if (!next_rows.empty()) next.emplace(data, next_rows, steps_ + 1);
+  const Executor::Totals totals = session_.Run({data, rows, steps_}, settings, seed, next);
   StepReport report{
       .step = steps_,
       .loss = totals[kLossSum] / std::max(totals[kCount], 1.0),

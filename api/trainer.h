@@ -38,7 +38,9 @@ class Trainer {
       : session_(session), hyperparameters_(hyperparameters), total_steps_(total_steps) {}
 
   // Throws SharedError, with the weights unchanged, if the loss or the gradient is not finite.
-  StepReport Step(const Dataset& data, std::span<const int64_t> rows);
+  // `next_rows`, if given, must be those of the next step, in the same data.
+  StepReport Step(const Dataset& data, std::span<const int64_t> rows,
+                  std::span<const int64_t> next_rows = {});
 
  private:
   Session& session_;

@@ -3,6 +3,7 @@
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
+#include "cli/profile.h"
 #include "io/byte_size.h"
 #include "planner/summary.h"
 
@@ -11,7 +12,7 @@ namespace {
 
 struct BenchFlags {
   RunOptions run;
-  int64_t steps = 5;
+  BenchOptions bench;
   bool json = false;
 };
 
@@ -32,21 +33,25 @@ std::string ToText(const Benchmark& result) {
 Action SetUpBench(CLI::App& command) {
   auto flags = std::make_shared<BenchFlags>();
   AddRunFlags(command, flags->run);
-  command.add_option("--steps", flags->steps, "Steps to time, after one to warm up; 5 by default")
+  command.add_option("--steps", flags->bench.steps, "Steps to time, after one to warm up; 5 by default")
       ->check(Between(1, 1e6));
+  command.add_flag("--profile", flags->bench.profile,
+ "Also show each kernel's share of the step and of its roofline");
   AddJsonFlag(command, flags->json);
   command.footer("Example: mpirun -np 2 partita bench config.json --seq 128 --batch 8 --dropout 0");
   return [flags](const Ranks& ranks) {
     ProgressLine line;
-    const Benchmark result = Bench(ranks, flags->run, flags->steps,
+    const Benchmark result = Bench(ranks, flags->run, flags->bench,
                                    [&](const TrainProgress& progress) { line.ShowStep(progress); });
-    PrintResult(ranks, flags->json,
-                {{"step_seconds", result.step_seconds},
+    Json json = {{"step_seconds", result.step_seconds},
                  {"predicted_step_seconds", result.predicted_step_seconds},
                  {"peak_bytes", result.peak_bytes},
                  {"predicted_peak_bytes", result.predicted_peak_bytes},
-                 {"rows_per_second", result.rows / result.step_seconds}},
-                ToText(result));
+                 {"rows_per_second", result.rows / result.step_seconds},
+                 {"first_step_seconds", result.first_step_seconds}};
+    if (result.profile) json["profile"] = ProfileJson(*result.profile);
+    PrintResult(ranks, flags->json, json,
+                ToText(result) + (result.profile ? ProfileText(*result.profile) : ""));
     return 0;
   };
 }

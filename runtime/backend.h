@@ -6,7 +6,9 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
+#include "graph/array.h"
 #include "graph/strided_copy.h"
 #include "ops_info/call.h"
 #include "runtime/comm/communicator.h"
@@ -28,6 +30,32 @@ class Kernel {
 };
 
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// Carries a step's data to the device, in parts. The next step's may travel while one runs.
+class Feed {
+ public:
+  virtual ~Feed() = default;
+
+  // A part keeps its values until it is given others.
+  virtual void Put(size_t part, Array values) = 0;
+  // Sends all parts off. They are there for the Takes that are queued after this.
+  virtual void Send() = 0;
+  // Takes its turn in the queue. A step takes every part once, in order.
+  virtual void Take(size_t part, void* device) = 0;
+};
+
+// The time on std::chrono::steady_clock, which a node's ranks share.
+double SteadySeconds();
+
+// Tells when a device's queue gets to given points.
+class Stopwatch {
+ public:
+  virtual ~Stopwatch() = default;
+
+  virtual void Mark() = 0;
+  // Waits for the marks since the last Read, and gives their times as SteadySeconds would.
+  virtual std::vector<double> Read() = 0;
+};
 
 // One device: a table of kernels, an allocator, and a queue on which kernels and copies run in
 // the order of their calls. It must outlive all that it makes. For one thread at a time.
@@ -60,6 +88,19 @@ class Backend {
   // A communicator for this device's memory among the ranks of `group`, which is one for host
   // memory. All of those ranks must call this together.
   virtual std::unique_ptr<Communicator> Connect(std::unique_ptr<Communicator> group) = 0;
+
+  // By default these use Upload, and Synchronize with the host's clock.
+  virtual std::unique_ptr<Feed> MakeFeed(std::span<const int64_t> part_bytes);
+  virtual std::unique_ptr<Stopwatch> MakeStopwatch();
+
+  // Whether this kind of device gains by recording a step and replaying it.
+  virtual bool Records() const { return false; }
+  // What keeps it from doing so with the communicators made so far, if anything does.
+  virtual std::string RecordingObstacle() const { return ""; }
+  // Notes what `work` queues, runs none of it, and returns what queues it all at once. The work
+  // must have run before, must wait for all traffic that it starts, and must not wait for the
+  // device. The result must end before the communicators that it uses.
+  virtual std::function<void()> Record(const std::function<void()>& work) { return work; }
 };
 
 }  // namespace partita

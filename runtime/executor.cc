@@ -9,8 +9,8 @@
 namespace partita {
 
 struct Executor::Pass {
-  std::span<const Array> loaded;  // Those still to come.
   const StoreHandler& on_store;
+  size_t loads = 0;  // So far.
   int microbatch = 0;
   int under_way = 0;  // Requests.
   std::chrono::steady_clock::time_point polled;
@@ -20,24 +20,28 @@ Executor::Executor(Program program, Backend& backend, DType seed_type)
     : program_(std::move(program)),
       backend_(backend),
       seed_type_(seed_type),
-      arena_(backend.Allocate(program_.arena_bytes)),
       requests_(program_.requests) {
   for (const Segment& segment : program_.segments) {
     std::vector<Prepared>& steps = segments_.emplace_back();
     for (const Step& step : segment.steps) steps.push_back({&step, Prepare(step)});
   }
+  // Only now, as preparing may time algorithms on memory of its own.
+  arena_ = backend.Allocate(program_.arena_bytes);
   for (const auto& kernel : kernels_)
     workspace_bytes_ = std::max(workspace_bytes_, kernel->WorkspaceBytes());
   if (workspace_bytes_ > 0) workspace_ = backend.Allocate(workspace_bytes_);
   for (const auto& [buffer, value, shard] : program_.constants)
     Write(buffer, ExtractShard(value, shard));
+  std::vector<int64_t> load_bytes;
   for (const auto [segment, microbatch] : program_.schedule) {
     for (const Step& step : program_.segments[segment].steps) {
       if (const auto* load = std::get_if<LoadStep>(&step.action)) {
         loads_.push_back({load->tensor, load->shard, program_.first_rows[microbatch]});
+        load_bytes.push_back(program_.buffers[step.writes[0]].bytes);
       }
     }
   }
+  feed_ = backend.MakeFeed(load_bytes);
 }
 
 Kernel* Executor::Prepare(const Step& step) {
@@ -62,6 +66,34 @@ void Executor::Connect(World& world) {
   communicators_.resize(order.size());
   for (const int g : order)
     communicators_[g] = backend_.Connect(world.Group(program_.groups[g].ranks));
+
+  // NCCL wants a collective to be recorded by all of its ranks or by none.
+  records_ = backend_.Records();
+  for (const std::string& obstacle : world.Exchange(records_ ? RecordingObstacle() : "")) {
+    if (obstacle.empty() || !records_) continue;
+    records_ = false;
+    recording_notice_ = "Each kernel is launched on its own, with no graph, as " + obstacle;
+  }
+}
+
+std::string Executor::RecordingObstacle() const {
+  // Each step of a recording takes some of the device's memory, outside the arena.
+  constexpr size_t kMostSteps = 50'000;
+  size_t steps = 0;
+  for (const ScheduleEntry& entry : program_.schedule) {
+    steps += segments_[entry.segment].size();
+    for (const Step& step : program_.segments[entry.segment].steps) {
+      if (std::holds_alternative<StoreStep>(step.action))
+        return "the host reads tensors during the step";
+      // A receive is posted early and runs until its message comes, but a graph may put its
+      // independent branches one after the other.
+      const auto* traffic = std::get_if<TrafficStep>(&step.action);
+      if (traffic != nullptr && traffic->kind == TrafficKind::kReceive)
+        return "the plan sends messages from rank to rank";
+    }
+  }
+  if (steps > kMostSteps) return fmt::format("a rank has over {} kernels in a step", kMostSteps);
+  return backend_.RecordingObstacle();
 }
 
 std::byte* Executor::AddressOf(BufferId buffer, int microbatch) const {
@@ -73,6 +105,12 @@ void Executor::Write(BufferId buffer, const Array& values) {
   if (values.bytes() > 0) backend_.Upload(values.data(), AddressOf(buffer), values.bytes());
 }
 
+void Executor::Clear(BufferId buffer) {
+  const int64_t bytes = program_.buffers[buffer].bytes;
+  void* const address = AddressOf(buffer);
+  if (bytes > 0) backend_.PrepareFill(0, DType::kBool, bytes)->Run({}, {&address, 1}, nullptr);
+}
+
 Array Executor::Read(BufferId buffer, DType dtype, Shape shape) const {
   Array values(dtype, std::move(shape));
   PARTITA_CHECK(values.bytes() == program_.buffers[buffer].bytes);
@@ -80,23 +118,57 @@ Array Executor::Read(BufferId buffer, DType dtype, Shape shape) const {
   return values;
 }
 
-Executor::Totals Executor::Run(const Settings& settings, double seed, std::span<const Array> loaded,
-                               const StoreHandler& on_store) {
-  PARTITA_CHECK(loaded.size() == loads_.size() && communicators_.size() == program_.groups.size());
+Executor::Totals Executor::Run(const Settings& settings, double seed, const StoreHandler& on_store,
+                               const std::function<void()>& meanwhile) {
+  PARTITA_CHECK(communicators_.size() == program_.groups.size());
   backend_.Upload(settings.data(), AddressOf(program_.settings), sizeof(settings));
   double converted = 0;
   ConvertElements(&seed, DType::kFloat64, &converted, seed_type_, 1);
   backend_.Upload(&converted, AddressOf(program_.seed), SizeOf(seed_type_));
 
-  Pass pass{loaded, on_store};
-  for (const auto [segment, microbatch] : program_.schedule) {
-    pass.microbatch = microbatch;
-    for (const Prepared& prepared : segments_[segment]) RunStep(prepared, pass);
+  if (replay_ && !stopwatch_) {
+    replay_();
+  } else {
+    QueueStep(on_store);
   }
-  PARTITA_CHECK(pass.under_way == 0);
+  if (meanwhile) meanwhile();
   Totals totals{};
   backend_.Download(AddressOf(program_.totals), totals.data(), sizeof(totals));
+  if (stopwatch_) {
+    ReadTimings();
+  } else if (records_ && !replay_) {
+    // By now the libraries have loaded their kernels, chosen among them and linked their ranks.
+    replay_ = backend_.Record([this] { QueueStep({}); });
+  }
   return totals;
+}
+
+void Executor::QueueStep(const StoreHandler& on_store) {
+  Pass pass{on_store};
+  for (const auto [segment, microbatch] : program_.schedule) {
+    pass.microbatch = microbatch;
+    for (const Prepared& prepared : segments_[segment]) {
+      if (stopwatch_) stopwatch_->Mark();
+      RunStep(prepared, pass);
+      if (stopwatch_) stopwatch_->Mark();
+      if (prepared.kernel != nullptr && pass.under_way > 0) PollIfDue(pass);
+    }
+  }
+  PARTITA_CHECK(pass.under_way == 0);
+}
+
+void Executor::SetTimed(bool timed) { stopwatch_ = timed ? backend_.MakeStopwatch() : nullptr; }
+
+void Executor::ReadTimings() {
+  const std::vector<double> marks = stopwatch_->Read();
+  auto mark = marks.begin();
+  timings_.clear();
+  for (const auto [segment, microbatch] : program_.schedule) {
+    for (const Prepared& prepared : segments_[segment]) {
+      timings_.push_back({prepared.step, segment, microbatch, mark[0], mark[1]});
+      mark += 2;
+    }
+  }
 }
 
 void Executor::RunStep(const Prepared& prepared, Pass& pass) {
@@ -108,7 +180,6 @@ void Executor::RunStep(const Prepared& prepared, Pass& pass) {
 
   if (prepared.kernel != nullptr) {
     prepared.kernel->Run(reads_, writes_, workspace_.get());
-    if (pass.under_way > 0) PollIfDue(pass);
   } else if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
     requests_[traffic->request].push_back(StartTraffic(*traffic));
     ++pass.under_way;
@@ -121,10 +192,7 @@ void Executor::RunStep(const Prepared& prepared, Pass& pass) {
     backend_.Download(reads_[0], values.data(), values.bytes());
     pass.on_store(*store, program_.first_rows[pass.microbatch], values);
   } else {
-    const Array& values = pass.loaded.front();
-    PARTITA_CHECK(values.bytes() == program_.buffers[step.writes[0]].bytes);
-    backend_.Upload(values.data(), writes_[0], values.bytes());
-    pass.loaded = pass.loaded.subspan(1);
+    feed_->Take(pass.loads++, writes_[0]);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "ops_info/ops/optimizer_math.h"
@@ -15,8 +16,19 @@
 
 namespace partita {
 
+// When the device began and ended one step of a Program, in SteadySeconds. Traffic only starts in
+// its own step, and has ended by the end of its wait.
+struct StepTiming {
+  const Step* step = nullptr;
+  int segment = 0;
+  int microbatch = 0;
+  double start = 0;
+  double end = 0;
+};
+
 // Replays one rank's Program. All kernels, communicators and memory are made once, so a step
-// allocates no tensor and looks nothing up. The back end and the world must outlive it.
+// allocates no tensor and looks nothing up. Where the back end can, the first step is recorded, and
+// later ones are queued whole. The back end and the world must outlive it.
 class Executor {
  public:
   using Settings = std::array<double, kSettingCount>;
@@ -39,14 +51,26 @@ class Executor {
   int64_t workspace_bytes() const { return workspace_bytes_; }
   // In the order in which a step takes them.
   const std::vector<Load>& loads() const { return loads_; }
+  // For people: why steps are not recorded on a back end that would. Empty otherwise.
+  const std::string& recording_notice() const { return recording_notice_; }
 
   // Between steps, for persistent buffers.
   void Write(BufferId buffer, const Array& values);
+  void Clear(BufferId buffer);
   Array Read(BufferId buffer, DType dtype, Shape shape) const;
 
-  // One step, with an array for each of loads(). `seed` is the gradient of the summed loss.
-  Totals Run(const Settings& settings, double seed, std::span<const Array> loaded,
-             const StoreHandler& on_store);
+  // Takes a part for each of loads(), to be sent before each step.
+  Feed& feed() { return *feed_; }
+
+  // One step. `seed` is the gradient of the summed loss. `meanwhile` is called once the step is
+  // queued, and may feed the next one.
+  Totals Run(const Settings& settings, double seed, const StoreHandler& on_store,
+             const std::function<void()>& meanwhile = {});
+
+  // Timed steps are queued piece by piece. All ranks must switch together.
+  void SetTimed(bool timed);
+  // Of the last timed step, in order.
+  const std::vector<StepTiming>& timings() const { return timings_; }
 
  private:
   struct Prepared {
@@ -56,7 +80,10 @@ class Executor {
   struct Pass;
 
   Kernel* Prepare(const Step& step);
+  std::string RecordingObstacle() const;
+  void QueueStep(const StoreHandler& on_store);
   void RunStep(const Prepared& prepared, Pass& pass);
+  void ReadTimings();
   void PollIfDue(Pass& pass);
   std::unique_ptr<Request> StartTraffic(const TrafficStep& traffic);
   std::byte* AddressOf(BufferId buffer, int microbatch = 0) const;
@@ -77,6 +104,12 @@ class Executor {
   // The addresses of the step that is running.
   std::vector<const void*> reads_;
   std::vector<void*> writes_;
+  std::unique_ptr<Feed> feed_;
+  std::unique_ptr<Stopwatch> stopwatch_;  // Only while steps are timed.
+  std::vector<StepTiming> timings_;
+  bool records_ = false;
+  std::string recording_notice_;
+  std::function<void()> replay_;  // Last, so that it ends before all that it uses.
 };
 
 }  // namespace partita

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <cstdlib>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -6,13 +8,16 @@
 #include "ops_info/fused/parts.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/entry.h"
+#include "runtime/cuda/feed.h"
 #include "runtime/cuda/generated/generator.h"
 #include "runtime/cuda/geometry.h"
+#include "runtime/cuda/graph_capture.h"
 #include "runtime/cuda/kernel_table.h"
 #include "runtime/cuda/kernels/movement.h"
 #include "runtime/cuda/kernels/status.h"
 #include "runtime/cuda/nccl_communicator.h"
 #include "runtime/cuda/staged_communicator.h"
+#include "runtime/cuda/stopwatch.h"
 #include "runtime/from_parts.h"
 
 namespace partita::cuda {
@@ -57,6 +62,11 @@ MemoryUse MemoryOf(const Device& device) {
   size_t total = 0;
   Check(cudaMemGetInfo(&free, &total), "measuring memory");
   return {static_cast<int64_t>(free), static_cast<int64_t>(total - free)};
+}
+
+bool VariableIs(const char* name, std::string_view value) {
+  const char* text = std::getenv(name);
+  return text != nullptr && text == value;
 }
 
 class CudaBackend final : public Backend {
@@ -123,14 +133,34 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Communicator> Connect(std::unique_ptr<Communicator> group) override {
     int64_t any_shares = too_few_gpus_ ? 1 : 0;
     group->AllReduce(&any_shares, 1, DType::kInt64, Reduction::kMax)->Wait();
+    stages_traffic_ |= any_shares != 0;
     if (any_shares != 0) return MakeStagedCommunicator(device_, std::move(group));
     return MakeNcclCommunicator(device_, *group);
+  }
+
+  std::unique_ptr<Feed> MakeFeed(std::span<const int64_t> part_bytes) override {
+    if (part_bytes.empty()) return Backend::MakeFeed(part_bytes);
+    return MakePinnedFeed(device_, part_bytes, Allocate(FeedBytes(part_bytes)));
+  }
+
+  std::unique_ptr<Stopwatch> MakeStopwatch() override { return MakeEventStopwatch(device_); }
+
+  bool Records() const override { return true; }
+
+  std::string RecordingObstacle() const override {
+    if (VariableIs(kGraphsVariable, "0")) return fmt::format("{} is 0", kGraphsVariable);
+    return stages_traffic_ ? "traffic goes through host memory" : "";
+  }
+
+  std::function<void()> Record(const std::function<void()>& work) override {
+    return CaptureGraph(device_, work);
   }
 
  private:
   Device device_;
   Generator generator_{device_.ordinal(), [this] { return device_.Use(); }};
   bool too_few_gpus_;  // For the ranks of this node.
+  bool stages_traffic_ = false;
   int64_t allocated_ = 0;
   int64_t peak_ = 0;
 };

@@ -23,11 +23,16 @@ Stream MakeStream(bool urgent) {
   return Stream(stream);
 }
 
+Event MakeEvent(bool timed) {
+  cudaEvent_t event = nullptr;
+  Check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
+        "making an event");
+  return Event(event);
+}
+
 Event RecordEvent(cudaStream_t stream) {
-  cudaEvent_t handle = nullptr;
-  Check(cudaEventCreateWithFlags(&handle, cudaEventDisableTiming), "making an event");
-  Event event(handle);
-  Check(cudaEventRecord(handle, stream), "recording an event");
+  Event event = MakeEvent(/*timed=*/false);
+  Check(cudaEventRecord(event.get(), stream), "recording an event");
   return event;
 }
 

@@ -15,8 +15,9 @@ namespace partita::cuda {
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 
-// Both are for the calling thread's current GPU. An urgent stream's kernels start first.
+// These are for the calling thread's current GPU. An urgent stream's kernels start first.
 Stream MakeStream(bool urgent);
+Event MakeEvent(bool timed);
 // What `stream` holds now.
 Event RecordEvent(cudaStream_t stream);
 

@@ -83,12 +83,19 @@ near "$(number loss)" "$trained"
 
 run 0 2 bench "${job[@]}" --steps 2 --json
 one_object step_seconds predicted_step_seconds peak_bytes predicted_peak_bytes
+run 0 2 bench "${job[@]}" --steps 2 --strategy data --profile
+grep -Eq '%.* MatMul$' out && grep -q 'start all' out || fail "the profile lacks a row"
 
 # Only the second rank reads the last row.
 run 2 2 train model.onnxtxt --batch 5 --device cpu --data bad.safetensors --strategy data \
   --no-shuffle --json
 one_message "bad.safetensors: row 4 of 'labels' holds 7"
 [[ ! -s out ]] || fail "a failure printed a result"
+# A batch is read during the step before its own, which still ends and is logged.
+run 2 1 train model.onnxtxt --batch 1 --device cpu --data bad.safetensors --no-shuffle \
+  --metrics early.jsonl
+one_message "bad.safetensors: row 4 of 'labels' holds 7"
+[[ $(wc -l <early.jsonl) == 4 ]] || fail "the steps before the bad row were not all logged"
 # Only the first rank writes.
 run 2 2 train "${job[@]}" "${data[@]}" --save absent/weights.safetensors
 one_message absent/weights.safetensors

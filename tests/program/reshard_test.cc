@@ -33,7 +33,7 @@ class Resharding {
       const std::unique_ptr<Backend> backend = MakeReferenceBackend();
       Executor executor(programs[world.rank()], *backend, DType::kFloat64);
       executor.Connect(world);
-      executor.Run({}, 0, {}, [&](const StoreStep& store, int64_t, const Array& values) {
+      executor.Run({}, 0, [&](const StoreStep& store, int64_t, const Array& values) {
         results[world.rank()][store.tensor] = values;
       });
     });

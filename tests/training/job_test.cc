@@ -34,6 +34,21 @@ TEST(Job, AFrozenTensorHasNoGradientStateOrTraffic) {
   }
 }
 
+TEST(Job, ReadingTheNextBatchAheadChangesNothing) {
+  Scenario scenario(
+      [](GraphBuilder& b) { b.Output(Dense(Dropout(FloatInput(b, {4, 5}), 0.5, 0), "a", 3)); });
+  scenario.steps = 3;
+  // New rows in each step, then the same rows under new masks.
+  for (const Arrays& data :
+       {Arrays(), Arrays{{"x", Counting({4, 5})}, {"labels", Array::FromInts({4}, {0, 1, 2, 0})}}}) {
+    scenario.data = data;
+    Scenario ahead = scenario;
+    ahead.reads_ahead = true;
+    EXPECT_TRUE(Agree(TrainOn(ahead, {.meshes = {LineOf(2)}, .microbatches = 2}),
+                      TrainAlone(scenario)));
+  }
+}
+
 TEST(Job, NoDecaySparesOnlyWhatItMatches) {
   Scenario scenario([](GraphBuilder& b) { b.Output(Dense(FloatInput(b, {2, 2}), "a", 2) * 0); },
                     LossKind::kMse, {{"a.weight", Filled({2, 2}, 1)}, {"a.bias", Filled({2}, 1)}});

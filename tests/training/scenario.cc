@@ -48,10 +48,14 @@ void TrainAsRank(const Scenario& scenario, const std::string& data_file, World& 
   shared.job = job;
   shared.initial_weights = WholeWeights(session);
   Trainer trainer(session, scenario.hyperparameters, scenario.steps);
-  for (int step = 0; step < scenario.steps; ++step) {
+  const auto rows_of = [&](int step) {
     std::vector<int64_t> rows(job.batch);
     std::iota(rows.begin(), rows.end(), step * job.batch % data.rows());
-    own.steps.push_back(trainer.Step(data, rows));
+    return rows;
+  };
+  for (int step = 0; step < scenario.steps; ++step) {
+    own.steps.push_back(trainer.Step(
+        data, rows_of(step), scenario.reads_ahead ? rows_of(step + 1) : std::vector<int64_t>()));
     shared.outputs.push_back(TakeOutputs(session));
   }
   shared.weights = WholeWeights(session);

@@ -27,6 +27,7 @@ struct Scenario {
   Arrays data;  // One batch, which every step reads. Without it, each step has random rows.
   int steps = 1;
   bool keep_outputs = false;
+  bool reads_ahead = false;
 };
 
 struct Outcome {

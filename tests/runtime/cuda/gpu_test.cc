@@ -10,6 +10,7 @@
 #include "runtime/comm/local_world.h"
 #include "runtime/cuda/entry.h"
 #include "runtime/cuda/loader.h"
+#include "tests/runtime/cuda/step_checks.h"
 #include "tests/runtime/kernel_conformance.h"
 #include "tests/support/samples.h"
 
@@ -74,6 +75,17 @@ INSTANTIATE_TEST_SUITE_P(Gpu, KernelConformance, testing::Values(BackendFactory(
 
 class Traffic : public testing::TestWithParam<bool> {};
 INSTANTIATE_TEST_SUITE_P(Gpu, Traffic, testing::Values(true), kOutcome);
+
+TEST_P(Traffic, RecordedStepsReadEachBatch) {
+  if (ProbeCuda().devices == 0) GTEST_SKIP() << ProbeCuda().why_none;
+  for (const int size : {1, 2}) {
+    RunLocalWorld(size, [](World& world) {
+      const std::string notice =
+          CheckSteps(*MakeCudaBackend(world.local_rank(), world.local_size()), world);
+      EXPECT_EQ(notice.empty(), world.size() <= ProbeCuda().devices) << notice;
+    });
+  }
+}
 
 // Through NCCL with two GPUs, and through the host with one.
 TEST_P(Traffic, TwoRanksExchangeDeviceMemory) {

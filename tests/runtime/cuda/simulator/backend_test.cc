@@ -1,6 +1,7 @@
 // The whole back end, over simulated libraries.
 #include <gmock/gmock.h>
 
+#include <cstdlib>
 #include <stdexcept>
 
 #include "graph/error.h"
@@ -8,6 +9,7 @@
 #include "runtime/cuda/entry.h"
 #include "tests/runtime/comm/traffic_checks.h"
 #include "tests/runtime/cuda/simulator/node.h"
+#include "tests/runtime/cuda/step_checks.h"
 #include "tests/runtime/kernel_conformance.h"
 #include "tests/runtime/kernel_harness.h"
 #include "tests/support/arrays.h"
@@ -101,6 +103,39 @@ TEST(SimulatedTraffic, GoesThroughNccl) {
 TEST(SimulatedTraffic, GoesThroughTheHostWhereRanksShareGpus) {
   RunLocalWorld(simulator::kGpus + 1, CheckDeviceTraffic);
   EXPECT_EQ(MakeBackend(4, 5)->Description(), "GPU 0, simulated, with traffic through host memory");
+}
+
+// With an empty `notice`, all steps but the first and the timed one must be launched as a graph.
+void ExpectSteps(int size, StepExtra extra, const std::string& notice) {
+  RunLocalWorld(size, [&](World& world) {
+    simulator::UseWorld(world);
+    const int before = simulator::GraphLaunches();
+    const std::string said =
+        CheckSteps(*MakeBackend(world.local_rank(), world.local_size()), world, extra);
+    EXPECT_THAT(said, HasSubstr(notice));
+    EXPECT_EQ(said.empty(), notice.empty()) << said;
+    EXPECT_EQ(simulator::GraphLaunches() - before, notice.empty() ? kCheckedSteps - 2 : 0);
+  });
+}
+
+TEST(SimulatedSteps, AreReplayedAsAGraphWithTheirCollectives) {
+  for (const int size : {1, 2, 3}) ExpectSteps(size, StepExtra::kNothing, "");
+}
+
+TEST(SimulatedSteps, NoRankHasAGraphIfOneCannot) {
+  ExpectSteps(3, StepExtra::kStore, "the host reads tensors");
+  ExpectSteps(3, StepExtra::kMessage, "sends messages");
+  ExpectSteps(simulator::kGpus + 1, StepExtra::kNothing, "through host memory");
+  setenv("PARTITA_CUDA_GRAPHS", "0", 1);
+  ExpectSteps(1, StepExtra::kNothing, "PARTITA_CUDA_GRAPHS is 0");
+  unsetenv("PARTITA_CUDA_GRAPHS");
+}
+
+TEST(SimulatedSteps, AFailedCaptureNamesTheRemedy) {
+  const auto backend = MakeBackend();
+  EXPECT_THAT([&] { backend->Record([&] { backend->Synchronize(); }); },
+              ThrowsMessage<std::runtime_error>(HasSubstr("set PARTITA_CUDA_GRAPHS=0")));
+  EXPECT_NO_THROW(backend->Synchronize());
 }
 
 TEST(SimulatedTraffic, AFailedPeerIsReported) {

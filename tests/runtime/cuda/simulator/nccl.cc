@@ -53,8 +53,8 @@ Reduction ReductionOf(ncclRedOp_t op) {
   return op == ncclMax ? Reduction::kMax : Reduction::kMin;
 }
 
-ncclResult_t Queue(cudaStream_t stream, std::unique_ptr<partita::Request> request) {
-  stream->traffic.push_back(std::move(request));
+ncclResult_t Queue(cudaStream_t stream, const std::function<std::unique_ptr<partita::Request>()>& start) {
+  partita::simulator::Enqueue(stream, [=] { stream->traffic.push_back(start()); });
   return ncclSuccess;
 }
 
@@ -115,38 +115,37 @@ ncclResult_t ncclAllReduce(const void* sent, void* received, size_t count, ncclD
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   // Out of place, or a sum of bytes, is more than is simulated.
   if (sent != received || (type == ncclUint8 && op == ncclSum)) return ncclInvalidArgument;
-  return Queue(stream, comm->group->AllReduce(received, count, DTypeOf(type), ReductionOf(op)));
+  return Queue(stream, [=] { return comm->group->AllReduce(received, count, DTypeOf(type), ReductionOf(op)); });
 }
 
 ncclResult_t ncclAllGather(const void* sent, void* received, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream, comm->group->AllGather(sent, received, comm->ForEach(count), DTypeOf(type)));
+  return Queue(stream, [=] { return comm->group->AllGather(sent, received, comm->ForEach(count), DTypeOf(type)); });
 }
 
 ncclResult_t ncclBroadcast(const void* sent, void* received, size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream,
-               comm->group->AllGather(sent, received, comm->ForRoot(count, root), DTypeOf(type)));
+  return Queue(stream, [=] { return comm->group->AllGather(sent, received, comm->ForRoot(count, root), DTypeOf(type)); });
 }
 
 ncclResult_t ncclReduceScatter(const void* sent, void* received, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream, comm->group->ReduceScatter(sent, received, comm->ForEach(count),
-                                                  DTypeOf(type), ReductionOf(op)));
+  return Queue(stream, [=] { return comm->group->ReduceScatter(sent, received, comm->ForEach(count),
+                                                  DTypeOf(type), ReductionOf(op)); });
 }
 
 ncclResult_t ncclReduce(const void* sent, void* received, size_t count, ncclDataType_t type,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream, comm->group->ReduceScatter(sent, received, comm->ForRoot(count, root),
-                                                  DTypeOf(type), ReductionOf(op)));
+  return Queue(stream, [=] { return comm->group->ReduceScatter(sent, received, comm->ForRoot(count, root),
+                                                  DTypeOf(type), ReductionOf(op)); });
 }
 
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream, comm->group->Send(data, count * SizeOf(DTypeOf(type)), peer));
+  return Queue(stream, [=] { return comm->group->Send(data, count * SizeOf(DTypeOf(type)), peer); });
 }
 
 ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
-  return Queue(stream, comm->group->Receive(data, count * SizeOf(DTypeOf(type)), peer));
+  return Queue(stream, [=] { return comm->group->Receive(data, count * SizeOf(DTypeOf(type)), peer); });
 }

@@ -10,6 +10,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "tests/runtime/cuda/simulator/node.h"
+
 namespace partita::simulator {
 namespace {
 
@@ -150,12 +152,14 @@ cudaError_t RunGrid(const cudaLaunchConfig_t& config, const std::function<void()
     return cudaErrorInvalidConfiguration;
   }
   if (config.stream == nullptr) return cudaErrorInvalidResourceHandle;
-  gridDim.x = std::min(config.gridDim.x, kMostBlocks);
-  // Last first, as blocks may not count on any order.
-  for (unsigned block = gridDim.x; block > 0; --block) {
-    blockIdx.x = block - 1;
-    Block::Current().Run(size, kernel);
-  }
+  Enqueue(config.stream, [=, blocks = std::min(config.gridDim.x, kMostBlocks)] {
+    gridDim.x = blocks;
+    // Last first, as blocks may not count on any order.
+    for (unsigned block = blocks; block > 0; --block) {
+      blockIdx.x = block - 1;
+      Block::Current().Run(size, kernel);
+    }
+  });
   return cudaSuccess;
 }
 

@@ -34,7 +34,7 @@ T Shuffle(unsigned mask, T value, int distance) {
 
 template <typename Kernel, typename... Args>
 cudaError_t Launch(const cudaLaunchConfig_t* config, Kernel* kernel, const Args&... args) {
-  return RunGrid(*config, [&] { kernel(args...); });
+  return RunGrid(*config, [=] { kernel(args...); });
 }
 
 }  // namespace partita::simulator

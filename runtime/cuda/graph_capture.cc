@@ -1,0 +1,48 @@
+#include "runtime/cuda/graph_capture.h"
+
+#include <fmt/format.h>
+
+#include <memory>
+#include <stdexcept>
+
+#include "runtime/cuda/kernels/status.h"
+
+namespace partita::cuda {
+namespace {
+
+using CapturedGraph = Owned<cudaGraph_t, cudaGraphDestroy>;
+
+CapturedGraph Capture(cudaStream_t stream, const std::function<void()>& work) {
+  // In the global mode, a call of another thread, such as NCCL's own, could spoil the capture.
+  Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting a capture");
+  cudaGraph_t graph = nullptr;
+  try {
+    work();
+  } catch (const std::exception&) {
+    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
+  Check(cudaStreamEndCapture(stream, &graph), "ending a capture");
+  return CapturedGraph(graph);
+}
+
+}  // namespace
+
+std::function<void()> CaptureGraph(const Device& device, const std::function<void()>& work) {
+  cudaGraphExec_t handle = nullptr;
+  try {
+    // The flag keeps the streams' priorities, so traffic does not queue behind kernels.
+    Check(cudaGraphInstantiateWithFlags(&handle, Capture(device.Use(), work).get(),
+                                        cudaGraphInstantiateFlagUseNodePriority),
+          "building a graph");
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(
+        fmt::format("the step cannot become a CUDA graph; set {}=0 to run without one. {}",
+                    kGraphsVariable, error.what()));
+  }
+  const std::shared_ptr<CUgraphExec_st> graph(handle, cudaGraphExecDestroy);
+  Check(cudaGraphUpload(handle, device.Use()), "uploading a graph");
+  return [&device, graph] { Check(cudaGraphLaunch(graph.get(), device.Use()), "launching a step"); };
+}
+
+}  // namespace partita::cuda

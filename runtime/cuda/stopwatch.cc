@@ -1,0 +1,52 @@
+#include "runtime/cuda/stopwatch.h"
+
+#include <utility>
+#include <vector>
+
+#include "runtime/cuda/kernels/status.h"
+
+namespace partita::cuda {
+namespace {
+
+class EventStopwatch final : public Stopwatch {
+ public:
+  explicit EventStopwatch(const Device& device) : device_(device) {}
+
+  void Mark() override {
+    cudaStream_t stream = device_.Use();
+    if (marks_ == events_.size()) events_.push_back(MakeEvent(/*timed=*/true));
+    if (marks_ == 0) {
+      // An idle GPU records an event at once, which ties its clock to the host's.
+      device_.Drain(stream);
+      origin_ = SteadySeconds();
+    }
+    Check(cudaEventRecord(events_[marks_++].get(), stream), "recording an event");
+  }
+
+  std::vector<double> Read() override {
+    device_.Drain(device_.Use());
+    std::vector<double> seconds(std::exchange(marks_, 0), origin_);
+    // From neighbour to neighbour, as a float would round a long span.
+    for (size_t i = 1; i < seconds.size(); ++i) {
+      float milliseconds = 0;
+      Check(cudaEventElapsedTime(&milliseconds, events_[i - 1].get(), events_[i].get()),
+            "reading an event");
+      seconds[i] = seconds[i - 1] + milliseconds * 1e-3;
+    }
+    return seconds;
+  }
+
+ private:
+  const Device& device_;
+  std::vector<Event> events_;
+  size_t marks_ = 0;
+  double origin_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Stopwatch> MakeEventStopwatch(const Device& device) {
+  return std::make_unique<EventStopwatch>(device);
+}
+
+}  // namespace partita::cuda

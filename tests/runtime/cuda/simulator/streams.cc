@@ -1,0 +1,196 @@
+// Streams, events and graphs, with the rules of stream capture.
+#include <cuda_runtime_api.h>
+
+#include <chrono>
+#include <cstring>
+#include <utility>
+
+#include "tests/runtime/cuda/simulator/node.h"
+
+using Clock = std::chrono::steady_clock;
+
+struct CUgraph_st {
+  std::vector<std::function<void()>> work;
+  cudaStream_t origin = nullptr;
+  std::set<cudaStream_t> forks;
+  std::set<size_t> loose_ends;  // Work that no later work follows.
+};
+
+struct CUgraphExec_st {
+  std::vector<std::function<void()>> work;
+};
+
+struct CUevent_st {
+  struct Moment {
+    std::vector<std::shared_ptr<partita::Request>> traffic;
+    Clock::time_point time;
+  };
+
+  bool timed = false;
+  std::shared_ptr<Moment> moment = std::make_shared<Moment>();
+  std::shared_ptr<CUgraph_st> capture;
+  std::set<size_t> follows;
+};
+
+namespace {
+
+using partita::simulator::Enqueue;
+
+thread_local int graph_launches = 0;
+
+cudaError_t Finish(cudaStream_t stream) {
+  if (stream->capture) return cudaErrorStreamCaptureUnsupported;
+  for (const auto& request : stream->traffic) request->Wait();
+  return cudaSuccess;
+}
+
+// What only orders other work is no node of a graph.
+void EnqueueOrder(cudaStream_t stream, std::function<void()> work) {
+  if (stream->capture) return stream->capture->work.push_back(std::move(work));
+  work();
+}
+
+}  // namespace
+
+void partita::simulator::Enqueue(cudaStream_t stream, std::function<void()> work) {
+  if (stream->capture) {
+    CUgraph_st& graph = *stream->capture;
+    for (const size_t earlier : stream->follows) graph.loose_ends.erase(earlier);
+    stream->follows = {graph.work.size()};
+    graph.loose_ends.insert(graph.work.size());
+  }
+  EnqueueOrder(stream, std::move(work));
+}
+
+int partita::simulator::GraphLaunches() { return graph_launches; }
+
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  Enqueue(stream, [=] { std::memcpy(target, source, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t stream) {
+  Enqueue(stream, [=] { std::memset(target, value, bytes); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+  *stream = new CUstream_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return Finish(stream); }
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return Finish(stream); }
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  if (stream->capture && stream->capture != event->capture) return cudaErrorStreamCaptureIsolation;
+  if (event->capture) {
+    if (event->capture->origin == nullptr) return cudaErrorCapturedEvent;
+    stream->capture = event->capture;
+    stream->capture->forks.insert(stream);
+    stream->follows.insert(event->follows.begin(), event->follows.end());
+  }
+  EnqueueOrder(stream, [moment = event->moment] {
+    for (const auto& request : moment->traffic) request->Wait();
+  });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new CUevent_st{.timed = (flags & cudaEventDisableTiming) == 0};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  const bool external = flags == cudaEventRecordExternal;
+  if (external && !stream->capture) return cudaErrorIllegalState;
+  event->capture = external ? nullptr : stream->capture;
+  event->follows = stream->follows;
+  EnqueueOrder(stream,
+               [stream, moment = event->moment] { *moment = {stream->traffic, Clock::now()}; });
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return cudaEventRecordWithFlags(event, stream, cudaEventRecordDefault);
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  if (event->capture) return cudaErrorCapturedEvent;
+  for (const auto& request : event->moment->traffic) request->Wait();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  if (!start->timed || !end->timed) return cudaErrorInvalidResourceHandle;
+  *milliseconds =
+      std::chrono::duration<float, std::milli>(end->moment->time - start->moment->time).count();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  if (stream->capture) return cudaErrorIllegalState;
+  stream->capture = std::make_shared<CUgraph_st>(CUgraph_st{.origin = stream, .forks = {stream}});
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = stream->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  const std::shared_ptr<CUgraph_st> capture = stream->capture;
+  if (!capture || capture->origin != stream) return cudaErrorStreamCaptureUnmatched;
+  for (const size_t last : stream->follows) capture->loose_ends.erase(last);
+  capture->origin = nullptr;
+  for (cudaStream_t fork : capture->forks) {
+    fork->capture = nullptr;
+    fork->follows.clear();
+  }
+  if (!capture->loose_ends.empty()) return cudaErrorStreamCaptureUnjoined;
+  *graph = new CUgraph_st{std::move(capture->work)};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t graph,
+                                          unsigned long long flags) {
+  *ready = new CUgraphExec_st{graph->work};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphUpload(cudaGraphExec_t graph, cudaStream_t stream) { return cudaSuccess; }
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+  ++graph_launches;
+  for (const auto& work : graph->work) work();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) {
+  delete graph;
+  return cudaSuccess;
+}

@@ -1,0 +1,90 @@
+#include "tests/runtime/cuda/step_checks.h"
+
+#include <gtest/gtest.h>
+
+#include "cost_model/device_manager.h"
+#include "program/arena.h"
+#include "program/program_builder.h"
+#include "runtime/executor.h"
+
+namespace partita {
+namespace {
+
+constexpr DType kType = DType::kFloat64;
+
+// totals = the sum over ranks of a * b + settings, where a and b are loaded.
+Program MakeProgram(const World& world, StepExtra extra) {
+  ProgramBuilder builder(world.rank());
+  Program& program = builder.program();
+  program.settings = builder.NewPersistent(sizeof(Executor::Settings), MemoryKind::kOptimizer);
+  program.totals = builder.NewPersistent(sizeof(Executor::Totals), MemoryKind::kOptimizer);
+  program.seed = builder.NewPersistent(sizeof(double), MemoryKind::kOptimizer);
+  program.first_rows = {0};
+  program.schedule = {{0, 0}};
+  builder.StartSegment(Phase::kForward);
+  const Shard whole = Shard::Whole({kTotalCount});
+  const ProgramBuilder::Flat totals = {program.totals, kType};
+  const ProgramBuilder::Flat a = {builder.Load(0, kType, whole), kType};
+  const ProgramBuilder::Flat b = {builder.Load(1, kType, whole), kType};
+  builder.FlatKernel("Mul", {}, {a, b}, {a});
+  builder.Copy({{kTotalCount}, 0, {1}, 0, {1}}, kType, program.settings, program.totals);
+  builder.FlatKernel("Add", {}, {totals, a}, {totals});
+  const int last = world.size() - 1;
+  if (last > 0) {
+    builder.Wait(builder.Start({.dtype = kType, .sent = {kTotalCount}, .received = {kTotalCount}},
+                               {0, RankRange(world.size())}, program.totals, program.totals));
+  }
+  if (extra == StepExtra::kStore && world.rank() == last)
+    builder.Store({0, false, kType, whole}, a.buffer);
+  if (extra == StepExtra::kMessage && (world.rank() == 0 || world.rank() == last)) {
+    const bool sends = world.rank() == 0;
+    builder.Wait(builder.Start({.kind = sends ? TrafficKind::kSend : TrafficKind::kReceive,
+                                .dtype = kType,
+                                .sent = {kTotalCount},
+                                .received = {kTotalCount}},
+                               {1, {0, last}}, sends ? a.buffer : kNone, sends ? kNone : a.buffer));
+  }
+  LayOutArena(program);
+  return program;
+}
+
+void ExpectTimedSince(const Executor& executor, double start) {
+  constexpr double kClockSlack = 1e-3;  // The device's clock is tied to the host's only so well.
+  const std::vector<Step>& steps = executor.program().segments[0].steps;
+  ASSERT_EQ(executor.timings().size(), steps.size());
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const StepTiming& timing = executor.timings()[i];
+    EXPECT_EQ(timing.step, &steps[i]);
+    EXPECT_GE(timing.start, i == 0 ? start : executor.timings()[i - 1].end);
+    EXPECT_GE(timing.end, timing.start);
+  }
+  EXPECT_LE(executor.timings().back().end, SteadySeconds() + kClockSlack);
+}
+
+}  // namespace
+
+std::string CheckSteps(Backend& backend, World& world, StepExtra extra) {
+  constexpr int kTimedStep = 3;
+  Executor executor(MakeProgram(world, extra), backend, kType);
+  executor.Connect(world);
+  executor.feed().Put(1, Array::FromDoubles({kTotalCount}, {1, 2, 3, 4}));
+  const auto feed = [&](double step) {
+    executor.feed().Put(0, Array::FromDoubles({kTotalCount}, std::vector(kTotalCount, step)));
+    executor.feed().Send();
+  };
+  feed(1);
+  for (int step = 1; step <= kCheckedSteps; ++step) {
+    executor.SetTimed(step == kTimedStep);
+    Executor::Settings settings{};
+    settings.fill(100 * step);
+    const double start = SteadySeconds();
+    const Executor::Totals totals = executor.Run(
+        settings, 1, [](const StoreStep&, int64_t, const Array&) {}, [&] { feed(step + 1); });
+    for (int i = 0; i < kTotalCount; ++i)
+      EXPECT_EQ(totals[i], world.size() * step * (101 + i)) << "in step " << step;
+    if (step == kTimedStep) ExpectTimedSince(executor, start);
+  }
+  return executor.recording_notice();
+}
+
+}  // namespace partita
