@@ -36,7 +36,7 @@ RunningDevice OpenCpu(const Ranks& ranks, const DeviceOptions& options, DType pr
       Least(ranks, kHundredths * threads * std::min(1.0, budget.bound_cores / node_threads)) /
       kHundredths;
   for (const auto rate : {&Device::matrix_flops_16, &Device::matrix_flops_32, &Device::vector_flops,
-                          &Device::memory_bandwidth}) {
+                          &Device::memory_bandwidth, &Device::cache_bandwidth}) {
     device.cluster.device.*rate *= std::max(cores, 1 / kHundredths);
   }
   ranks.Together([&] {

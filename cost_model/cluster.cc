@@ -1,9 +1,11 @@
 #include "cost_model/cluster.h"
 
 #include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "graph/error.h"
 #include "proto/cluster.pb.h"
@@ -39,11 +41,26 @@ double Share(bool given, double value, std::string_view field) {
   return value;
 }
 
+double Fraction(double value, std::string_view field) {
+  if (!(value >= 0 && value <= 1)) throw InputError("{} must lie between 0 and 1", field);
+  return value;
+}
+
 int Count(int value, std::string_view field) {
   if (value < 1 || value > kMaxDevices) {
     throw InputError("{} must lie between 1 and {}", field, kMaxDevices);
   }
   return value;
+}
+
+OperatorSpeed ReadSpeed(const proto::OperatorSpeed& stored) {
+  if (stored.op().empty()) throw InputError("each of device.operators needs an op");
+  const auto factor = [&](bool given, double value, std::string_view field) {
+    return given ? Positive(value, fmt::format("{} of the operator {}", field, stored.op())) : 1;
+  };
+  return {factor(stored.has_arithmetic(), stored.arithmetic(), "arithmetic"),
+          factor(stored.has_memory(), stored.memory(), "memory"),
+          factor(stored.has_cache(), stored.cache(), "cache")};
 }
 
 Device ReadDevice(const proto::Device& stored) {
@@ -62,7 +79,12 @@ Device ReadDevice(const proto::Device& stored) {
                       "device.attention_efficiency"),
                 stored.has_tile_size() ? Positive(stored.tile_size(), "device.tile_size") : 1,
                 NotNegative(stored.tile_startup_depth(), "device.tile_startup_depth"),
-                NotNegative(stored.tiles_per_wave(), "device.tiles_per_wave")};
+                NotNegative(stored.tiles_per_wave(), "device.tiles_per_wave"),
+                NotNegative(stored.cache_bytes(), "device.cache_bytes"),
+                NotNegative(stored.cache_bandwidth(), "device.cache_bandwidth"),
+                Fraction(stored.stall_share(), "device.stall_share")};
+  for (const proto::OperatorSpeed& speed : stored.operators())
+    device.operators[speed.op()] = ReadSpeed(speed);
   if (device.reserved_bytes >= device.memory_bytes) {
     throw InputError("device.reserved_bytes must be less than device.memory_bytes");
   }
@@ -77,7 +99,9 @@ Link ReadLink(const proto::Link& stored, const std::string& field) {
       Share(stored.has_efficiency(), stored.efficiency(), field + ".efficiency"),
       Share(stored.has_eager_efficiency(), stored.eager_efficiency(), field + ".eager_efficiency"),
       NotNegative(stored.handshake_seconds(), field + ".handshake_seconds"),
-      NotNegative(stored.switch_reduce_bandwidth(), field + ".switch_reduce_bandwidth")};
+      NotNegative(stored.switch_reduce_bandwidth(), field + ".switch_reduce_bandwidth"),
+      NotNegative(stored.combine_bandwidth(), field + ".combine_bandwidth"),
+      Fraction(stored.busy_share(), field + ".busy_share")};
 }
 
 Cluster ReadCluster(const proto::Cluster& stored) {
@@ -113,7 +137,58 @@ Cluster ReadCluster(const proto::Cluster& stored) {
   return cluster;
 }
 
+double Rounded(double value) {
+  double rounded = 0;
+  PARTITA_CHECK(absl::SimpleAtod(fmt::format("{:.4g}", value), &rounded));
+  return rounded;
+}
+
+void WriteDevice(const Device& device, proto::Device& stored) {
+  stored.set_name(device.name);
+  stored.set_memory_bytes(device.memory_bytes);
+  stored.set_reserved_bytes(device.reserved_bytes);
+  stored.set_matrix_flops_16(Rounded(device.matrix_flops_16));
+  stored.set_matrix_flops_32(Rounded(device.matrix_flops_32));
+  stored.set_matrix_flops_64(Rounded(device.matrix_flops_64));
+  stored.set_vector_flops(Rounded(device.vector_flops));
+  stored.set_memory_bandwidth(Rounded(device.memory_bandwidth));
+  stored.set_kernel_seconds(Rounded(device.kernel_seconds));
+  stored.set_peak_flops_16(device.peak_flops_16);
+  stored.set_peak_flops_32(device.peak_flops_32);
+  stored.set_attention_efficiency(Rounded(device.attention_efficiency));
+  stored.set_tile_size(device.tile_size);
+  stored.set_tile_startup_depth(Rounded(device.tile_startup_depth));
+  stored.set_tiles_per_wave(device.tiles_per_wave);
+  stored.set_cache_bytes(Rounded(device.cache_bytes));
+  stored.set_cache_bandwidth(Rounded(device.cache_bandwidth));
+  stored.set_stall_share(Rounded(device.stall_share));
+  for (const auto& [op, speed] : device.operators) {
+    proto::OperatorSpeed& entry = *stored.add_operators();
+    entry.set_op(op);
+    entry.set_arithmetic(Rounded(speed.arithmetic));
+    entry.set_memory(Rounded(speed.memory));
+    entry.set_cache(Rounded(speed.cache));
+  }
+}
+
+void WriteLink(const Link& link, proto::Link& stored) {
+  stored.set_bandwidth(Rounded(link.bandwidth));
+  stored.set_latency_seconds(Rounded(link.latency_seconds));
+  stored.set_hop_seconds(Rounded(link.hop_seconds));
+  if (link.efficiency != 1) stored.set_efficiency(Rounded(link.efficiency));
+  if (link.eager_efficiency != 1) stored.set_eager_efficiency(Rounded(link.eager_efficiency));
+  stored.set_handshake_seconds(Rounded(link.handshake_seconds));
+  stored.set_switch_reduce_bandwidth(Rounded(link.switch_reduce_bandwidth));
+  stored.set_combine_bandwidth(Rounded(link.combine_bandwidth));
+  stored.set_busy_share(Rounded(link.busy_share));
+}
+
 }  // namespace
+
+OperatorSpeed Device::SpeedOf(std::string_view op) const {
+  const auto found = operators.find(op);
+  return found == operators.end() ? OperatorSpeed() : found->second;
+}
 
 const Device& Cluster::DeviceOf(int rank) const {
   for (const OtherDevices& other : other_devices) {
@@ -125,17 +200,27 @@ const Device& Cluster::DeviceOf(int rank) const {
 Device Cluster::WeakestOf(std::span<const int> ranks) const {
   Device weakest = DeviceOf(ranks[0]);
   if (other_devices.empty()) return weakest;
+  const Device* previous = &DeviceOf(ranks[0]);
   for (const int rank : ranks) {
     const Device& own = DeviceOf(rank);
+    if (&own == std::exchange(previous, &own)) continue;
     for (const auto rate :
          {&Device::memory_bytes, &Device::matrix_flops_16, &Device::matrix_flops_32,
           &Device::matrix_flops_64, &Device::vector_flops, &Device::memory_bandwidth,
-          &Device::peak_flops_16, &Device::peak_flops_32, &Device::attention_efficiency}) {
+          &Device::peak_flops_16, &Device::peak_flops_32, &Device::attention_efficiency,
+          &Device::cache_bytes, &Device::cache_bandwidth}) {
       weakest.*rate = std::min(weakest.*rate, own.*rate);
     }
-    for (const auto cost : {&Device::reserved_bytes, &Device::kernel_seconds, &Device::tile_size,
-                            &Device::tile_startup_depth, &Device::tiles_per_wave}) {
+    for (const auto cost :
+         {&Device::reserved_bytes, &Device::kernel_seconds, &Device::tile_size,
+          &Device::tile_startup_depth, &Device::tiles_per_wave, &Device::stall_share}) {
       weakest.*cost = std::max(weakest.*cost, own.*cost);
+    }
+    for (const auto& [op, speed] : own.operators) weakest.operators.try_emplace(op);
+    for (auto& [op, speed] : weakest.operators) {
+      const OperatorSpeed other = own.SpeedOf(op);
+      speed = {std::min(speed.arithmetic, other.arithmetic), std::min(speed.memory, other.memory),
+               std::min(speed.cache, other.cache)};
     }
   }
   return weakest;
@@ -150,6 +235,27 @@ Cluster ParseCluster(const std::string& text, std::string_view source) {
   } catch (const InputError& error) {
     throw InputError("{}: {}", source, error.what());
   }
+}
+
+std::string ClusterText(const Cluster& cluster) {
+  proto::Cluster stored;
+  stored.set_version(kClusterVersion);
+  stored.set_name(cluster.name);
+  stored.set_devices(cluster.devices);
+  stored.set_devices_per_node(cluster.devices_per_node);
+  WriteDevice(cluster.device, *stored.mutable_device());
+  for (const Cluster::OtherDevices& other : cluster.other_devices) {
+    proto::OtherDevices& entry = *stored.add_other_devices();
+    entry.set_first_rank(other.first_rank);
+    entry.set_count(other.count);
+    WriteDevice(other.device, *entry.mutable_device());
+  }
+  WriteLink(cluster.inside_node, *stored.mutable_inside_node());
+  if (cluster.between_nodes.bandwidth > 0)
+    WriteLink(cluster.between_nodes, *stored.mutable_between_nodes());
+  stored.set_overlaps(cluster.overlaps);
+  stored.set_overlap_slowdown(Rounded(cluster.overlap_slowdown));
+  return PrintStored(stored);
 }
 
 std::vector<std::string> PresetNames() {

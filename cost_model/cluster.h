@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,6 +13,14 @@ namespace partita {
 inline constexpr int kMaxDevices = 1 << 17;
 
 // proto/cluster.proto explains the fields of these types.
+struct OperatorSpeed {
+  double arithmetic = 1;
+  double memory = 1;
+  double cache = 1;
+
+  auto operator<=>(const OperatorSpeed&) const = default;
+};
+
 struct Device {
   std::string name;
   double memory_bytes = 0;
@@ -27,7 +37,12 @@ struct Device {
   double tile_size = 1;
   double tile_startup_depth = 0;
   double tiles_per_wave = 0;
+  double cache_bytes = 0;
+  double cache_bandwidth = 0;
+  double stall_share = 0;
+  std::map<std::string, OperatorSpeed, std::less<>> operators;
 
+  OperatorSpeed SpeedOf(std::string_view op) const;
   auto operator<=>(const Device&) const = default;
 };
 
@@ -39,6 +54,8 @@ struct Link {
   double eager_efficiency = 1;
   double handshake_seconds = 0;
   double switch_reduce_bandwidth = 0;
+  double combine_bandwidth = 0;  // 0 if combining takes no time.
+  double busy_share = 0;
 };
 
 struct Cluster {
@@ -66,6 +83,8 @@ struct Cluster {
 
 // Reads a cluster file's text. Throws InputError, naming `source`.
 Cluster ParseCluster(const std::string& text, std::string_view source);
+// The text of its file, with rates and times to four digits.
+std::string ClusterText(const Cluster& cluster);
 
 std::vector<std::string> PresetNames();
 // Letter case does not matter.

@@ -16,14 +16,22 @@ double MatrixRate(const Device& device, DType dtype) {
 // Its products take turns with a softmax inside one kernel, which has a tiling of its own.
 bool IsFusedAttention(std::string_view op) { return op.starts_with("Attention"); }
 
-double LeastSeconds(const Device& device, std::string_view op, const OpTypes& types,
-                    const Work& work) {
-  double rate = device.vector_flops;
-  if (work.products) {
-    rate = MatrixRate(device, types.inputs[0].dtype) *
-           (IsFusedAttention(op) ? device.attention_efficiency : 1);
-  }
-  return std::max(work.flops / rate, work.bytes / device.memory_bandwidth);
+double BestRate(const Device& device, std::string_view op, DType dtype, const Work& work) {
+  if (!work.products) return device.vector_flops;
+  return MatrixRate(device, dtype) * (IsFusedAttention(op) ? device.attention_efficiency : 1);
+}
+
+double BestBandwidth(const Device& device) {
+  return device.cache_bytes > 0 ? std::max(device.cache_bandwidth, device.memory_bandwidth)
+                                : device.memory_bandwidth;
+}
+
+// The more bytes a kernel passes over, the fewer of them the kernels before it left in the cache.
+double StreamSeconds(const Device& device, const OperatorSpeed& speed, double bytes) {
+  const double cache = device.cache_bytes * speed.cache;
+  const double cached = cache > 0 ? bytes * cache / (cache + bytes) : 0;
+  return (cached / BestBandwidth(device) + (bytes - cached) / device.memory_bandwidth) /
+         speed.memory;
 }
 
 // The operations that the matrix units could have done in the time that these products hold them.
@@ -40,24 +48,32 @@ double OccupiedFlops(const Device& device, const Work::Products& products) {
 
 double KernelSeconds(const Device& device, std::string_view op, const OpTypes& types) {
   const OpInfo& info = InfoOf(op);
-  if (info.IsView()) return 0;
-  const Work work = info.WorkOf(types);
-  double seconds = LeastSeconds(device, op, types, work);
+  return info.IsView() ? 0 : WorkSeconds(device, op, types.inputs[0].dtype, info.WorkOf(types));
+}
+
+double WorkSeconds(const Device& device, std::string_view op, DType dtype, const Work& work) {
+  const OperatorSpeed speed = device.SpeedOf(op);
+  double arithmetic = work.flops / BestRate(device, op, dtype, work);
   if (work.products && !IsFusedAttention(op)) {
-    const double tiled =
-        OccupiedFlops(device, *work.products) / MatrixRate(device, types.inputs[0].dtype);
+    const double tiled = OccupiedFlops(device, *work.products) / MatrixRate(device, dtype);
     // Products that would leave their tiles nearly empty run on the vector units.
-    seconds = std::max(seconds, std::min(tiled, work.flops / device.vector_flops));
+    arithmetic = std::max(arithmetic, std::min(tiled, work.flops / device.vector_flops));
   }
-  return device.kernel_seconds + seconds;
+  arithmetic /= speed.arithmetic;
+  const double memory = StreamSeconds(device, speed, work.bytes);
+  return device.kernel_seconds + std::max(arithmetic, memory) +
+         device.stall_share * std::min(arithmetic, memory);
 }
 
 double LeastWorkSeconds(const Device& device, std::string_view op, const OpTypes& types) {
-  return LeastSeconds(device, op, types, InfoOf(op).WorkOf(types));
+  const OperatorSpeed speed = device.SpeedOf(op);
+  const Work work = InfoOf(op).WorkOf(types);
+  return std::max(work.flops / BestRate(device, op, types.inputs[0].dtype, work) / speed.arithmetic,
+                  work.bytes / BestBandwidth(device) / speed.memory);
 }
 
-double MemorySeconds(const Device& device, double bytes) {
-  return device.kernel_seconds + bytes / device.memory_bandwidth;
+double MemorySeconds(const Device& device, double bytes, std::string_view op) {
+  return device.kernel_seconds + StreamSeconds(device, device.SpeedOf(op), bytes);
 }
 
 }  // namespace partita

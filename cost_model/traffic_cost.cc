@@ -36,29 +36,7 @@ double RouteSeconds(const Cluster& cluster, const Route& route, bool may_be_eage
   return latency + hops + (may_be_eager ? std::min(eager, handshakes + bulk) : handshakes + bulk);
 }
 
-}  // namespace
-
-std::string_view NameOf(TrafficKind kind) {
-  constexpr std::array<std::string_view, 6> kNames = {"all_reduce", "all_gather", "reduce_scatter",
-                                                      "all_to_all", "send",       "receive"};
-  return kNames[static_cast<int>(kind)];
-}
-
-Spread SpreadOf(const Cluster& cluster, std::span<const int> ranks) {
-  std::vector<int> nodes;
-  for (const int rank : ranks) nodes.push_back(cluster.NodeOf(rank));
-  std::ranges::sort(nodes);
-  return {static_cast<int>(std::unique(nodes.begin(), nodes.end()) - nodes.begin()),
-          static_cast<int>(ranks.size())};
-}
-
-double SentBytes(TrafficKind kind, int group_size, double bytes) {
-  if (kind == TrafficKind::kSend || kind == TrafficKind::kReceive) return bytes;
-  return (kind == TrafficKind::kAllReduce ? 2 : 1) * bytes * (group_size - 1) / group_size;
-}
-
-double TrafficSeconds(const Cluster& cluster, TrafficKind kind, Spread spread, double bytes) {
-  if (spread.size == 1) return 0;
+double TransferSeconds(const Cluster& cluster, TrafficKind kind, Spread spread, double bytes) {
   const Link& inside = cluster.inside_node;
   const double per_node = static_cast<double>(spread.size) / spread.nodes;
   const double sent = SentBytes(kind, spread.size, bytes);
@@ -93,6 +71,44 @@ double TrafficSeconds(const Cluster& cluster, TrafficKind kind, Spread spread, d
     seconds = std::min(seconds, RouteSeconds(cluster, tree, /*may_be_eager=*/false));
   }
   return seconds;
+}
+
+}  // namespace
+
+std::string_view NameOf(TrafficKind kind) {
+  constexpr std::array<std::string_view, 6> kNames = {"all_reduce", "all_gather", "reduce_scatter",
+                                                      "all_to_all", "send",       "receive"};
+  return kNames[static_cast<int>(kind)];
+}
+
+Spread SpreadOf(const Cluster& cluster, std::span<const int> ranks) {
+  std::vector<int> nodes;
+  for (const int rank : ranks) nodes.push_back(cluster.NodeOf(rank));
+  std::ranges::sort(nodes);
+  return {static_cast<int>(std::unique(nodes.begin(), nodes.end()) - nodes.begin()),
+          static_cast<int>(ranks.size())};
+}
+
+double SentBytes(TrafficKind kind, int group_size, double bytes) {
+  if (kind == TrafficKind::kSend || kind == TrafficKind::kReceive) return bytes;
+  return (kind == TrafficKind::kAllReduce ? 2 : 1) * bytes * (group_size - 1) / group_size;
+}
+
+const Link& WidestLink(const Cluster& cluster, Spread spread) {
+  return spread.nodes > 1 ? cluster.between_nodes : cluster.inside_node;
+}
+
+double HidingCost(const Cluster& cluster) {
+  const Spread all{cluster.NodeOf(cluster.devices - 1) + 1, cluster.devices};
+  return std::min(cluster.overlap_slowdown + WidestLink(cluster, all).busy_share, 1.0);
+}
+
+double TrafficSeconds(const Cluster& cluster, TrafficKind kind, Spread spread, double bytes) {
+  if (spread.size == 1) return 0;
+  const double combining = WidestLink(cluster, spread).combine_bandwidth;
+  const bool is_message = kind == TrafficKind::kSend || kind == TrafficKind::kReceive;
+  return TransferSeconds(cluster, kind, spread, bytes) +
+         (combining > 0 && !is_message ? bytes / combining : 0);
 }
 
 }  // namespace partita

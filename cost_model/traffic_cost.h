@@ -34,6 +34,12 @@ Spread SpreadOf(const Cluster& cluster, std::span<const int> ranks);
 // scattered, or the message. All of a node's devices are taken to use its network at once.
 double TrafficSeconds(const Cluster& cluster, TrafficKind kind, Spread spread, double bytes);
 
+// The link whose kind decides how much of such traffic kernels can hide.
+const Link& WidestLink(const Cluster& cluster, Spread spread);
+
+// An estimate of what compute loses, as a share of the traffic that it hides.
+double HidingCost(const Cluster& cluster);
+
 // The bytes that one rank sends.
 double SentBytes(TrafficKind kind, int group_size, double bytes);
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cost_model/kernel_cost.h"
+#include "ops_info/op_info.h"
 
 namespace partita {
 namespace {
@@ -203,7 +204,7 @@ double MeshTables::BucketedSeconds(const FactoredType& type, Layout from, Layout
 double MeshTables::Exposed(double seconds, double cover) const {
   const Cluster& cluster = resharder_.cluster();
   const double hidden = cluster.overlaps ? std::min(seconds, cover) : 0;
-  return seconds - hidden * (1 - cluster.overlap_slowdown);
+  return seconds - hidden * (1 - HidingCost(cluster));
 }
 
 Cost MeshTables::ParameterCost(const TensorClass& tensor, const ParameterLayouts& layouts,
@@ -226,15 +227,18 @@ Cost MeshTables::ParameterCost(const TensorClass& tensor, const ParameterLayouts
   Cost cost{.seconds = Exposed(traffic, cover),
             .bytes = stored + sum + (setting_.moments + (has_master ? 1 : 0)) * state};
   if (setting_.accumulates) {
-    cost.seconds += MemorySeconds(device, part + 2 * sum);
-    cost.once_seconds += MemorySeconds(device, sum);
+    cost.seconds += MemorySeconds(device, part + 2 * sum, "AddInto");
+    cost.once_seconds += MemorySeconds(device, sum, kFillOp);
   } else if (type != wide) {
     cost.seconds += MemorySeconds(device, part + sum);
   }
+  const Work update{.flops = 5 * (1 + setting_.moments) * state / SizeOf(wide.dtype),
+                    .bytes = (3 + 2 * setting_.moments) * state};
   // Only the last backward pass, two thirds of a micro-batch, hides the reduction.
   cost.once_seconds +=
       Exposed(BucketedSeconds(wide, layouts.gradient, layouts.state), cover * 2 / 3) +
-      MemorySeconds(device, state) + MemorySeconds(device, (3 + 2 * setting_.moments) * state) +
+      MemorySeconds(device, state, "AddSquares") +
+      WorkSeconds(device, "AdamWUpdate", wide.dtype, update) +
       BucketedSeconds(type, layouts.state, layouts.storage);
   if (type != wide)
     cost.once_seconds += MemorySeconds(device, state + LocalBytes(type, layouts.state, site));

@@ -67,7 +67,7 @@ double PipelineSolver::CutSeconds(int stage, OperatorId place) const {
   // Messages that overlap compute still delay the pipeline as it fills and drains.
   const double passes = LoadOf(stage).passes;
   return seconds *
-         (cluster.overlaps ? (stages_.size() - 1.0) / rounds_ + cluster.overlap_slowdown * passes
+         (cluster.overlaps ? (stages_.size() - 1.0) / rounds_ + HidingCost(cluster) * passes
                            : passes) /
          2;
 }

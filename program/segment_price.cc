@@ -6,17 +6,20 @@
 #include <unordered_map>
 
 #include "cost_model/kernel_cost.h"
+#include "program/step_work.h"
 
 namespace partita {
 namespace {
 
 class Pricer {
  public:
-  Pricer(const Program& program, const Cluster& cluster, const std::vector<bool>& watched)
+  Pricer(const Program& program, const Cluster& cluster, const std::vector<bool>& watched,
+         bool with_marks)
       : program_(program),
         cluster_(cluster),
         device_(cluster.DeviceOf(program.rank)),
-        watched_(watched) {
+        watched_(watched),
+        with_marks_(with_marks) {
     for (const Group& group : program.groups) spreads_.push_back(SpreadOf(cluster, group.ranks));
   }
 
@@ -30,38 +33,46 @@ class Pricer {
     double now = 0;
     std::array<double, static_cast<int>(Wire::kCount)> busy_until{};
     std::map<int, std::pair<double, double>> folded;  // By request: its length and its end.
+    const auto mark = [&](const Step& step, double start, double end, bool on_wire = false) {
+      const double origin = now - event.compute_seconds - event.traffic_seconds;
+      if (with_marks_) event.marks.push_back({&step, start - origin, end - origin, on_wire});
+    };
+    const auto spend = [&](const Step& step, double seconds, double& account) {
+      mark(step, now, now + seconds);
+      account += seconds;
+      now += seconds;
+    };
     for (const Step& step : segment.steps) {
       if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
         ++price.traffic_counts[traffic->kind];
         const double seconds = SecondsOf(*traffic);
+        const double busy_share = WidestLink(cluster_, spreads_[traffic->group]).busy_share;
         if (awaited.contains(traffic->request) && !watched_[traffic->group]) {
           double& busy = busy_until[static_cast<int>(WireOf(*traffic))];
           busy = std::max(busy, now) + seconds;
           folded[traffic->request] = {seconds, busy};
+          mark(step, busy - seconds, busy, /*on_wire=*/true);
+          spend(step, busy_share * seconds, event.traffic_seconds);
           continue;
         }
-        event.start = traffic;
         event.seconds = seconds;
+        event.busy_share = busy_share;
         event.wire = WireOf(*traffic);
       } else if (const auto* wait = std::get_if<WaitStep>(&step.action)) {
         if (const auto found = folded.find(wait->request); found != folded.end()) {
           const auto [seconds, end] = found->second;
           const double exposed = std::max(end - now, 0.0);
-          const double lost = exposed + OverlapLoss(cluster_, seconds, exposed);
-          event.traffic_seconds += lost;
-          now += lost;
+          spend(step, exposed + OverlapLoss(cluster_, seconds, exposed), event.traffic_seconds);
           continue;
         }
-        event.wait = wait->request;
       } else {
-        const double seconds = ComputeSeconds(step);
-        event.compute_seconds += seconds;
-        now += seconds;
+        spend(step, ComputeSeconds(step), event.compute_seconds);
         continue;
       }
+      event.step = &step;
       price.events.push_back(std::exchange(event, {}));
     }
-    price.events.push_back(event);
+    price.events.push_back(std::move(event));
     return price;
   }
 
@@ -77,22 +88,22 @@ class Pricer {
   }
 
   double ComputeSeconds(const Step& step) {
-    if (const auto* kernel = std::get_if<KernelStep>(&step.action)) {
-      const auto [entry, is_new] = kernel_seconds_.try_emplace(kernel->call.get());
-      if (is_new) entry->second = KernelSeconds(device_, kernel->call->op, *kernel->call);
-      return entry->second;
-    }
-    if (const auto* copy = std::get_if<CopyStep>(&step.action)) {
-      return MemorySeconds(device_, 2.0 * NumElements(copy->copy.extents) * SizeOf(copy->dtype));
-    }
-    const BufferId buffer = step.writes.empty() ? step.reads[0] : step.writes[0];
-    return MemorySeconds(device_, program_.buffers[buffer].bytes);
+    const auto price = [&] {
+      const auto [op, dtype, work] = WorkOf(program_, step);
+      return WorkSeconds(device_, op, dtype, work);
+    };
+    const auto* kernel = std::get_if<KernelStep>(&step.action);
+    if (kernel == nullptr) return price();
+    const auto [entry, is_new] = kernel_seconds_.try_emplace(kernel->call.get());
+    if (is_new) entry->second = price();
+    return entry->second;
   }
 
   const Program& program_;
   const Cluster& cluster_;
   const Device& device_;
   const std::vector<bool>& watched_;
+  const bool with_marks_;
   std::vector<Spread> spreads_;
   std::unordered_map<const Call*, double> kernel_seconds_;
 };
@@ -100,8 +111,8 @@ class Pricer {
 }  // namespace
 
 std::vector<SegmentPrice> PriceSegments(const Program& program, const Cluster& cluster,
-                                        const std::vector<bool>& watched) {
-  Pricer pricer(program, cluster, watched);
+                                        const std::vector<bool>& watched, bool with_marks) {
+  Pricer pricer(program, cluster, watched, with_marks);
   std::vector<SegmentPrice> prices;
   for (const Segment& segment : program.segments) prices.push_back(pricer.Price(segment));
   return prices;

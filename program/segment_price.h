@@ -13,13 +13,23 @@ enum class Wire : uint8_t { kInsideNode, kBetweenNodes, kMessages, kCount };
 
 // A segment as the other ranks see it: stretches of local work, and the traffic between them.
 struct SegmentPrice {
+  // A step of a stretch, in seconds from the stretch's start.
+  struct Mark {
+    const Step* step = nullptr;
+    double start = 0;
+    double end = 0;
+    bool on_wire = false;
+  };
+
   struct Event {
     double compute_seconds = 0;  // Before it.
     double traffic_seconds = 0;  // Before it, in collectives that were folded in.
-    const TrafficStep* start = nullptr;
-    double seconds = 0;  // Of the traffic that starts.
+    std::vector<Mark> marks;     // Of both, if asked for.
+    const Step* step = nullptr;  // A start or a wait. The last event has none.
+    // Of the traffic that starts.
+    double seconds = 0;
+    double busy_share = 0;
     Wire wire = Wire::kInsideNode;
-    int wait = kNone;  // A request.
   };
 
   std::vector<Event> events;
@@ -28,7 +38,7 @@ struct SegmentPrice {
 
 // Traffic that ends in the segment that starts it is folded in, unless its group is `watched`.
 std::vector<SegmentPrice> PriceSegments(const Program& program, const Cluster& cluster,
-                                        const std::vector<bool>& watched);
+                                        const std::vector<bool>& watched, bool with_marks);
 
 // What compute loses to traffic of `seconds` of which it waited for `exposed`.
 double OverlapLoss(const Cluster& cluster, double seconds, double exposed);

@@ -7,6 +7,8 @@
 #include <deque>
 #include <list>
 #include <memory>
+#include <optional>
+#include <utility>
 
 #include "program/segment_price.h"
 #include "program/workspace.h"
@@ -31,6 +33,8 @@ struct GroupState {
 struct Started {
   std::shared_ptr<Meeting> meeting;
   bool crosses_stages = false;
+  const SegmentPrice::Event* event = nullptr;
+  int entry = 0;
 };
 
 bool Agree(const TrafficStep& a, const TrafficStep& b) {
@@ -46,7 +50,8 @@ bool Agree(const TrafficStep& a, const TrafficStep& b) {
 
 class Walker {
  public:
-  Walker(const Program& program, const Cluster& cluster, std::map<Group, GroupState>& groups)
+  Walker(const Program& program, const Cluster& cluster, std::map<Group, GroupState>& groups,
+         std::optional<int64_t> most_steps_shown)
       : program_(program),
         cluster_(cluster),
         started_in_group_(program.groups.size()),
@@ -56,12 +61,14 @@ class Walker {
       groups_.push_back(&groups.at(group));
       watched.push_back(groups_.back()->members > 1);
     }
-    prices_ = PriceSegments(program, cluster, watched);
+    prices_ = PriceSegments(program, cluster, watched, most_steps_shown.has_value());
+    if (most_steps_shown) detailed_ = DetailedEntries(program, *most_steps_shown);
     result_.rank = program.rank;
   }
 
-  bool done() const { return entry_ == program_.schedule.size(); }
+  bool done() const { return entry_ == std::ssize(program_.schedule); }
   double now() const { return now_; }
+  Timeline TakeTimeline() { return std::move(timeline_); }
 
   // Goes on until it must wait for another rank. True if it got anywhere.
   bool Advance() {
@@ -70,13 +77,21 @@ class Walker {
       const SegmentPrice& price = prices_[program_.schedule[entry_].segment];
       for (; event_ < price.events.size(); ++event_, moved = true) {
         const SegmentPrice::Event& event = price.events[event_];
-        if (event.wait != kNone && requests_[event.wait].front().meeting->missing > 0) return moved;
+        const auto* wait = event.step ? std::get_if<WaitStep>(&event.step->action) : nullptr;
+        if (wait != nullptr && requests_[wait->request].front().meeting->missing > 0) return moved;
+        for (const auto& [step, start, end, on_wire] : event.marks)
+          Show(on_wire ? timeline_.traffic : timeline_.compute,
+               {entry_, step, now_ + start, now_ + end});
         now_ += event.compute_seconds + event.traffic_seconds;
         result_.compute_seconds += event.compute_seconds;
         result_.traffic_seconds += event.traffic_seconds;
-        if (event.start != nullptr) Start(event);
-        if (event.wait != kNone) Wait(event.wait);
+        if (event.step == nullptr) continue;
+        const double before = now_;
+        wait != nullptr ? Wait(wait->request) : Start(event);
+        Show(timeline_.compute, {entry_, event.step, before, now_});
       }
+      if (!detailed_.empty())
+        timeline_.segments.push_back({entry_, nullptr, std::exchange(entered_, now_), now_});
       for (const auto& [kind, count] : price.traffic_counts) result_.traffic_counts[kind] += count;
     }
     return moved;
@@ -101,8 +116,19 @@ class Walker {
   }
 
  private:
+  void Show(std::vector<Timeline::Slice>& track, const Timeline::Slice& slice) const {
+    if (!detailed_.empty() && detailed_[slice.entry] && slice.end > slice.start)
+      track.push_back(slice);
+  }
+
+  // A device that does the copying for its own traffic computes nothing meanwhile.
+  void Copy(double seconds) {
+    now_ += seconds;
+    result_.traffic_seconds += seconds;
+  }
+
   void Start(const SegmentPrice::Event& event) {
-    const TrafficStep& traffic = *event.start;
+    const auto& traffic = std::get<TrafficStep>(event.step->action);
     GroupState& group = *groups_[traffic.group];
     const size_t place = started_in_group_[traffic.group]++ - group.oldest;
     if (place == group.open.size())
@@ -123,13 +149,20 @@ class Walker {
       group.open.pop_front();
       ++group.oldest;
     }
-    requests_[traffic.request].push_back({meeting, program_.groups[traffic.group].channel != 0});
+    requests_[traffic.request].push_back(
+        {meeting, program_.groups[traffic.group].channel != 0, &event, entry_});
+    Copy(event.busy_share * event.seconds);
   }
 
   void Wait(int request) {
     const Started started = requests_[request].front();
     requests_[request].pop_front();
     const Meeting& meeting = *started.meeting;
+    const SegmentPrice::Event& start = *started.event;
+    Show(timeline_.traffic,
+         {started.entry, start.step, meeting.begin, meeting.begin + meeting.seconds});
+    // A receiver learns only from the sender how long its part takes.
+    Copy(start.busy_share * (meeting.seconds - start.seconds));
     double lost = std::max(meeting.begin + meeting.seconds - now_, 0.0);
     if (!started.crosses_stages) {
       lost += OverlapLoss(cluster_, meeting.seconds, lost);
@@ -145,23 +178,21 @@ class Walker {
   std::vector<int64_t> started_in_group_;
   std::vector<std::list<Started>> requests_;
   std::array<double, static_cast<int>(Wire::kCount)> busy_until_{};
-  size_t entry_ = 0;
+  int entry_ = 0;
   size_t event_ = 0;
   double now_ = 0;
+  double entered_ = 0;
   RankPrediction result_;
+  std::vector<bool> detailed_;  // Empty if no timeline is kept.
+  Timeline timeline_;
 };
 
-}  // namespace
-
-int64_t Prediction::PeakBytes() const {
-  return std::ranges::max(ranks, {}, &RankPrediction::peak_bytes).peak_bytes;
-}
-
-Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster) {
+std::vector<Walker> Walk(const std::vector<Program>& programs, const Cluster& cluster,
+                         std::map<Group, GroupState>& groups,
+                         std::optional<int64_t> most_steps_shown) {
   std::vector<int> walked;
   for (const Program& program : programs) walked.push_back(program.rank);
   std::ranges::sort(walked);
-  std::map<Group, GroupState> groups;
   for (const Program& program : programs) {
     for (const Group& group : program.groups) {
       groups[group].members = std::ranges::count_if(
@@ -170,19 +201,41 @@ Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster
   }
   std::vector<Walker> walkers;
   walkers.reserve(programs.size());
-  for (const Program& program : programs) walkers.emplace_back(program, cluster, groups);
+  for (const Program& program : programs)
+    walkers.emplace_back(program, cluster, groups, most_steps_shown);
   for (bool moved = true; moved;) {
     moved = false;
     for (Walker& walker : walkers) moved |= walker.Advance();
   }
-
-  Prediction prediction;
   for (const Walker& walker : walkers) {
     if (!walker.done()) throw std::logic_error("the programs deadlock: " + walker.Position());
-    prediction.step_seconds = std::max(prediction.step_seconds, walker.now());
   }
+  return walkers;
+}
+
+}  // namespace
+
+int64_t Prediction::PeakBytes() const {
+  return std::ranges::max(ranks, {}, &RankPrediction::peak_bytes).peak_bytes;
+}
+
+Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster) {
+  std::map<Group, GroupState> groups;
+  std::vector<Walker> walkers = Walk(programs, cluster, groups, std::nullopt);
+  Prediction prediction;
+  for (const Walker& walker : walkers)
+    prediction.step_seconds = std::max(prediction.step_seconds, walker.now());
   for (Walker& walker : walkers) prediction.ranks.push_back(walker.Result(prediction.step_seconds));
   return prediction;
+}
+
+std::vector<Timeline> SimulateTimelines(const std::vector<Program>& programs,
+                                        const Cluster& cluster, int64_t most_steps) {
+  std::map<Group, GroupState> groups;
+  std::vector<Timeline> timelines;
+  for (Walker& walker : Walk(programs, cluster, groups, most_steps))
+    timelines.push_back(walker.TakeTimeline());
+  return timelines;
 }
 
 }  // namespace partita

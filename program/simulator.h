@@ -6,6 +6,7 @@
 
 #include "cost_model/cluster.h"
 #include "program/program.h"
+#include "program/timeline.h"
 
 namespace partita {
 
@@ -32,5 +33,9 @@ struct Prediction {
 // on a collective, it throws std::logic_error. Ranks that are left out count as always ready, so
 // one rank of each stage serves to predict. Each segment is priced once.
 Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster);
+
+// The same walk, step by step for the DetailedEntries of `most_steps` on each rank.
+std::vector<Timeline> SimulateTimelines(const std::vector<Program>& programs,
+                                        const Cluster& cluster, int64_t most_steps);
 
 }  // namespace partita

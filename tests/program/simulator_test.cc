@@ -17,8 +17,7 @@ using testing::ThrowsMessage;
 Cluster FreeButForProducts() {
   constexpr double kEndless = 1e30;
   Cluster cluster = *FindPreset("cpu");
-  cluster.device.matrix_flops_32 = 1;
-  cluster.device.vector_flops = cluster.device.memory_bandwidth = kEndless;
+  cluster.device = {.matrix_flops_32 = 1, .vector_flops = kEndless, .memory_bandwidth = kEndless};
   cluster.inside_node = cluster.between_nodes = {.bandwidth = kEndless};
   return cluster;
 }
@@ -73,20 +72,62 @@ void SimulatePair(const std::vector<std::pair<TrafficStep, Group>>& first,
   Simulate({ProgramOf(0, first), ProgramOf(1, second)}, *FindPreset("cpu"));
 }
 
+// A second of traffic, and `fills` seconds of compute between its start and its wait.
+Program Overlapping(int rank, const TrafficStep& traffic, int channel, int fills) {
+  ProgramBuilder builder(rank);
+  builder.StartSegment(Phase::kForward);
+  const int request = builder.Start(traffic, {channel, {0, 1}}, kNone, kNone);
+  for (int i = 0; i < fills; ++i) builder.Fill({builder.NewBuffer(16), DType::kFloat32}, 0);
+  builder.Wait(request);
+  builder.program().schedule = {{0, 0}};
+  return builder.program();
+}
+
+TEST(Simulator, HidesOnlyTheTrafficThatLeavesTheDeviceFree) {
+  Cluster cluster{.devices = 2,
+                  .devices_per_node = 2,
+                  .device = {.vector_flops = 1, .memory_bandwidth = 16},
+                  .inside_node = {.bandwidth = 16}};
+  const TrafficStep sum{.sent = {4}};
+  const TrafficStep send{.kind = TrafficKind::kSend, .sent = {4}};
+  const TrafficStep receive{.kind = TrafficKind::kReceive, .received = {4}};
+  for (const double share : {0.0, 0.25, 1.0}) {
+    cluster.inside_node.busy_share = share;
+    for (const int fills : {0, 3}) {
+      for (const std::vector<Program>& programs :
+           {std::vector{Overlapping(0, sum, 0, fills)},
+            {Overlapping(0, sum, 0, fills), Overlapping(1, sum, 0, fills)},
+            {Overlapping(0, send, 1, 0), Overlapping(1, receive, 1, fills)}}) {
+        const double expected = fills == 0 ? 1 : fills + share;
+        EXPECT_DOUBLE_EQ(Simulate(programs, cluster).step_seconds, expected) << share;
+        const Timeline last = SimulateTimelines(programs, cluster, 100).back();
+        EXPECT_DOUBLE_EQ(last.compute.back().end, expected);
+        ASSERT_EQ(last.traffic.size(), 1);
+        EXPECT_DOUBLE_EQ(last.traffic[0].end, 1);
+      }
+    }
+  }
+}
+
 TEST(Simulator, ReportsRanksThatBothSendFirst) {
   const TrafficStep send{.kind = TrafficKind::kSend, .sent = {4}};
   const TrafficStep receive{.kind = TrafficKind::kReceive, .received = {4}};
   const Group there{1, {0, 1}}, back{2, {1, 0}};
   EXPECT_NO_THROW(SimulatePair({{send, there}, {receive, back}}, {{receive, there}, {send, back}}));
   EXPECT_THAT(
-      [&] { SimulatePair({{send, there}, {receive, back}}, {{send, back}, {receive, there}}); },
+      [&] {
+        SimulatePair({{send, there}, {receive, back}}, {{send, back}, {receive, there}});
+      },
       ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 0 waits in the forward")));
 }
 
 TEST(Simulator, ReportsACollectiveThatOneMemberLeavesOut) {
   const std::pair sum{TrafficStep{.sent = {4}}, Group{0, {0, 1}}};
-  EXPECT_THAT([&] { SimulatePair({sum}, {sum, sum}); },
-              ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 1")));
+  EXPECT_THAT(
+      [&] {
+        SimulatePair({sum}, {sum, sum});
+      },
+      ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 1")));
 }
 
 TEST(Simulator, ReportsMembersThatDisagree) {
@@ -95,8 +136,11 @@ TEST(Simulator, ReportsMembersThatDisagree) {
        {TrafficStep{.sent = {5}}, TrafficStep{.dtype = DType::kFloat16, .sent = {4}},
         TrafficStep{.reduction = Reduction::kMax, .sent = {4}},
         TrafficStep{.kind = TrafficKind::kReduceScatter, .sent = {2, 2}, .received = {2}}}) {
-    EXPECT_THAT([&] { SimulatePair({{{.sent = {4}}, both}}, {{other, both}}); },
-                ThrowsMessage<std::logic_error>(HasSubstr("ranks [0, 1] disagree")));
+    EXPECT_THAT(
+        [&] {
+          SimulatePair({{{.sent = {4}}, both}}, {{other, both}});
+        },
+        ThrowsMessage<std::logic_error>(HasSubstr("ranks [0, 1] disagree")));
   }
 }
 

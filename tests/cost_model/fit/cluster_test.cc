@@ -62,6 +62,32 @@ TEST(ClusterFile, RefusesBadValuesByName) {
                  "rank 7 twice");
 }
 
+TEST(ClusterFile, ReadsWhatItWrites) {
+  for (const std::string& name : PresetNames()) {
+    const Cluster preset = *FindPreset(name);
+    const Cluster read = ParseCluster(ClusterText(preset), name);
+    EXPECT_EQ(read.device, preset.device);
+    EXPECT_EQ(read.inside_node.eager_efficiency, preset.inside_node.eager_efficiency);
+    EXPECT_EQ(read.between_nodes.busy_share, preset.between_nodes.busy_share);
+    EXPECT_EQ(read.overlap_slowdown, preset.overlap_slowdown);
+  }
+  EXPECT_EQ(ParseCluster(ClusterText(Edited()), "").DeviceOf(6), Edited().DeviceOf(6));
+}
+
+TEST(ClusterFile, ReadsTheSpeedsOfOperators) {
+  Cluster cluster = Edited("24e9", R"(24e9 operators { op: "Conv" arithmetic: 0.5 })");
+  EXPECT_EQ(cluster.DeviceOf(6).SpeedOf("Conv"), OperatorSpeed{.arithmetic = 0.5});
+  EXPECT_EQ(cluster.DeviceOf(6).SpeedOf("Gelu"), OperatorSpeed());
+  cluster.other_devices[0].device.operators = {{"Conv", {.memory = 0.25}}, {"Gelu", {2, 0.5}}};
+  const Device weakest = cluster.WeakestOf(std::vector{0, 6});
+  EXPECT_EQ(weakest.SpeedOf("Conv"), (OperatorSpeed{0.5, 0.25}));
+  EXPECT_EQ(weakest.SpeedOf("Gelu"), (OperatorSpeed{1, 0.5}));
+  EXPECT_REFUSED(Edited("24e9", R"(24e9 operators { op: "Conv" memory: 0 })"),
+                 "memory of the operator Conv must be a number above 0");
+  EXPECT_REFUSED(Edited("24e9", "24e9 operators { memory: 1 }"), "needs an op");
+  EXPECT_REFUSED(Edited("0.9", "0.9 busy_share: 2"), "busy_share must lie between 0 and 1");
+}
+
 TEST(Presets, StayBelowTheirPeaks) {
   for (const std::string& name : PresetNames()) {
     const Device device = FindPreset(name)->device;

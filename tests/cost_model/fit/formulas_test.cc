@@ -43,6 +43,19 @@ TEST(KernelCost, TheLeastWorkBoundsEverySplitOfEveryOperator) {
   }
 }
 
+TEST(KernelCost, CachesHelpSmallKernelsAndStallsAddToTheLongerTime) {
+  Device device{.matrix_flops_16 = 100, .vector_flops = 1, .memory_bandwidth = 1};
+  device.cache_bytes = 600;
+  device.cache_bandwidth = 3;
+  EXPECT_DOUBLE_EQ(MemorySeconds(device, 600), 100 + 300);
+  EXPECT_NEAR(MemorySeconds(device, 1e9), 1e9, 600);
+  device.stall_share = 0.5;
+  EXPECT_DOUBLE_EQ(KernelSeconds(device, "MatMul", Product(10, 10, 10)), 400 + 20 / 2.0);
+  device.operators["MatMul"] = {.arithmetic = 0.01, .memory = 2, .cache = 3};
+  EXPECT_DOUBLE_EQ(KernelSeconds(device, "MatMul", Product(10, 10, 10)), 2000 + 150 / 2.0);
+  EXPECT_DOUBLE_EQ(MemorySeconds(device, 600), 400);
+}
+
 TEST(KernelCost, ALargerProductIsNeverCheaper) {
   const Device device = FindPreset("h100")->device;
   std::mt19937 random(1);

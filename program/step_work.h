@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string_view>
+
+#include "ops_info/op_info.h"
+#include "program/program.h"
+
+namespace partita {
+
+// A step as the kernels' cost model sees it. It points into the step.
+struct StepWork {
+  std::string_view op;
+  DType dtype = DType::kFloat32;
+  Work work;
+};
+
+// For any step but traffic and waits.
+StepWork WorkOf(const Program& program, const Step& step);
+
+}  // namespace partita
