@@ -1,6 +1,7 @@
 #include "cost_model/resharding.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <boost/graph/compressed_sparse_row_graph.hpp>
 #include <boost/graph/dijkstra_shortest_paths_no_color_map.hpp>
@@ -141,11 +142,16 @@ class Resharder::Routes {
     graph_ = MoveGraph(boost::edges_are_unsorted_multi_pass, ends.begin(), ends.end(),
                        edges.begin(), layouts.size());
     trees_.resize(layouts.size());
+    seconds_.resize(layouts.size());
   }
 
-  double Seconds(Layout from, Layout to) {
-    const int target = IndexOf(to);
-    return TreeFor(IndexOf(from), target).seconds[target];
+  int IndexOf(Layout layout) const { return index_.at(layout.bits()); }
+
+  double Seconds(Layout from, Layout to) { return Seconds(IndexOf(from), IndexOf(to)); }
+  double Seconds(int from, int to) {
+    seconds_[from].resize(pieces_.size(), -1);
+    double& known = seconds_[from][to];
+    return known >= 0 ? known : known = TreeFor(from, to).seconds[to];
   }
 
   std::vector<Move> Path(Layout from, Layout to) {
@@ -178,8 +184,6 @@ class Resharder::Routes {
     std::vector<size_t> previous;
   };
 
-  int IndexOf(Layout layout) const { return index_.at(layout.bits()); }
-
   const Tree& TreeFor(int from, int to) {
     const Tree& bounded = Search(from, std::min(pieces_[from], pieces_[to]));
     return bounded.seconds[to] < kNever ? bounded : Search(from, 1);
@@ -206,6 +210,7 @@ class Resharder::Routes {
   std::vector<int> pieces_;  // For each layout, how many different shards it has.
   MoveGraph graph_;
   std::vector<std::vector<Tree>> trees_;
+  std::vector<std::vector<double>> seconds_;  // From and to; negative until it is asked for.
 };
 
 Resharder::Resharder(const Cluster& cluster, MeshLinks links, int64_t rows)
@@ -240,15 +245,25 @@ std::vector<double> Resharder::Seconds(const FactoredType& type, const std::vect
   std::vector<double> seconds(from.size() * to.size());
   Routes* const common =
       HasFewLayouts(type, links_.mesh) && !seconds.empty() ? &RoutesOf(type, {}, {}) : nullptr;
+  std::vector<std::pair<AxisSet, int>> sources;  // Partial axes, and the place among the routes.
+  for (const Layout layout : from)
+    sources.emplace_back(layout.PartialAxes(), common != nullptr ? common->IndexOf(layout) : 0);
   for (size_t j = 0; j < to.size(); ++j) {
     const AxisSet partial = to[j].PartialAxes();
     const double to_partial = partial == 0 ? 0 : Seconds(type, LastToPartial({}, to[j]));
+    // The last move, and where it starts, depend only on which of those axes are partial already.
+    std::array<std::optional<std::pair<Move, int>>, 1 << kMaxAxes> endings;
     for (size_t i = 0; i < from.size(); ++i) {
-      const Move last = partial == 0 ? Move{.from = to[j]} : LastToPartial(from[i], to[j]);
+      auto& ending = endings[sources[i].first & partial];
+      if (!ending) {
+        const Move last = LastToPartial(from[i], to[j]);
+        ending.emplace(last, common != nullptr ? common->IndexOf(last.from) : 0);
+      }
+      const auto& [last, target] = *ending;
       double& entry = seconds[i * to.size() + j] = last.axes == 0 ? 0 : to_partial;
-      if (from[i] != last.from)
-        entry += (common != nullptr ? *common : RoutesOf(type, from[i], to[j]))
-                     .Seconds(from[i], last.from);
+      if (from[i] == last.from) continue;
+      entry += common != nullptr ? common->Seconds(sources[i].second, target)
+                                 : RoutesOf(type, from[i], to[j]).Seconds(from[i], last.from);
     }
   }
   return seconds;

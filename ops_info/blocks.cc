@@ -126,4 +126,25 @@ std::vector<OperatorId> LayerBounds(const StepGraph& step) {
   return layers;
 }
 
+std::vector<int> FirstAlikeKinds(const StepGraph& step) {
+  using Nodes = std::vector<std::tuple<std::string, std::string, std::vector<TensorId>>>;
+  std::map<std::tuple<Nodes, std::vector<FactoredType>, std::vector<bool>>, int> first_of_key;
+  std::vector<int> firsts;
+  for (const auto& kind : step.kinds) {
+    Nodes nodes;
+    for (const Node& node : kind->graph.nodes) {
+      Attributes attributes = node.attributes;
+      attributes.Set("stream", 0);
+      nodes.emplace_back(node.op, attributes.ToString(), node.inputs);
+    }
+    const int own = firsts.size();
+    const bool draws = kind->node().attributes.Has("stream");
+    firsts.push_back(
+        draws ? first_of_key.try_emplace({nodes, kind->factoring.tensors, kind->for_weights}, own)
+                    .first->second
+              : own);
+  }
+  return firsts;
+}
+
 }  // namespace partita

@@ -16,4 +16,8 @@ std::vector<OperatorId> BlockBounds(const StepGraph& step);
 // The same for the layers: the longest run of blocks that repeats. Empty if none does.
 std::vector<OperatorId> LayerBounds(const StepGraph& step);
 
+// For each kind, the first one that is the same but for the stream of random numbers that it draws.
+// Every dropout has a stream of its own, which would otherwise make each layer unlike the next.
+std::vector<int> FirstAlikeKinds(const StepGraph& step);
+
 }  // namespace partita

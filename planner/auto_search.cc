@@ -15,6 +15,8 @@ namespace {
 // The tables only estimate, so candidates this near to the best also go to the simulator.
 constexpr double kMargin = 1.01;
 constexpr double kClearGain = 0.997;
+// How far past its bound an outline is first searched. Recomputing all costs a third more.
+constexpr double kFirstStride = 1.5;
 constexpr size_t kShortlisted = 4;
 constexpr int kMostRanksInAnyStages = 4;
 constexpr int kMostRanksInNearlyEqualStages = 16;
@@ -100,50 +102,75 @@ class AutoSearch {
   Shortlist Run() {
     // Best first. An outline's bound is at first its bare compute, and then its optimum with
     // unlimited memory, which is far quicker to find than the real one.
-    std::multimap<double, Outline> open;
+    std::multimap<double, Open> open;
     for (Outline& outline : AllOutlines(space_)) {
       outline.minds_memory = false;
       const double least = PipelineSolver(space_, outline).LeastSeconds();
-      open.emplace(least, std::move(outline));
+      open.emplace(least, Open{std::move(outline), least});
     }
     while (!open.empty() && open.begin()->first <= Threshold() &&
            (!space_.OutOfTime() || best_ == kInfeasible)) {
       auto next = open.extract(open.begin());
-      Outline& outline = next.mapped();
-      outline.minds_memory |= space_.OutOfTime();
-      next.key() = std::max(next.key(), Search(outline));
-      if (std::exchange(outline.minds_memory, true)) {
-        list_.bound = std::min(list_.bound, next.key());
-      } else {
+      if (Advance(next.mapped(), next.key())) {
         open.insert(std::move(next));
+      } else {
+        list_.bound = std::min(list_.bound, next.mapped().bound);
       }
     }
-    if (!open.empty()) list_.bound = std::min(list_.bound, open.begin()->first);
+    for (const auto& [likely, rest] : open) list_.bound = std::min(list_.bound, rest.bound);
     if (!space_.request().options.interleave && !space_.request().pins.places()) Interleave();
     Refine();
     return std::move(list_);
   }
 
  private:
+  struct Open {
+    Outline outline;
+    double bound = 0;
+    double stride = kFirstStride;
+  };
+
   // In a large graph, once the simulator has a choice, only a clear gain is worth the search.
   double Threshold() const {
     return best_ * (space_.IsSmall() || list_.candidates.size() < 2 ? kMargin : kClearGain);
   }
 
-  // Returns a bound on the outline's table cost.
-  double Search(Outline outline) {
+  // Searches on from `likely`, below which it has found nothing. Returns whether more is left to
+  // do.
+  bool Advance(Open& open, double& likely) {
+    Outline& outline = open.outline;
+    outline.minds_memory |= space_.OutOfTime();
+    const double threshold =
+        space_.OutOfTime() ? kInfeasible : std::min(Threshold(), likely * open.stride);
+    const bool is_last_try = threshold == Threshold();
+    const bool found = Search(outline, threshold, open.bound);
+    likely = std::max({likely, open.bound, found ? 0 : threshold});
+    if (!found) {
+      open.stride *= open.stride;
+      return !is_last_try && open.bound < kInfeasible;
+    }
+    if (std::exchange(outline.minds_memory, true)) return false;
+    open.stride = kFirstStride;
+    // A first plan, however poor, cuts all later searches short.
+    return best_ < kInfeasible || Advance(open, likely);
+  }
+
+  // Raises the bound on the outline's table cost, and returns whether that is within the threshold.
+  bool Search(Outline outline, double threshold, double& bound) {
     PipelineSolver solver(space_, outline);
-    const double threshold = Threshold();
     const CutResult cuts =
         outline.bounds.empty()
             ? FindCuts(space_, solver, outline.stages.size(), threshold)
             : CutResult{outline.bounds, kInfeasible, solver.Bound(outline.bounds, threshold)};
-    if (cuts.bounds.empty() || !outline.minds_memory) return cuts.bound;
+    bound = std::max(bound, cuts.bound);
+    if (cuts.bounds.empty() || bound > threshold) return false;
+    if (!outline.minds_memory) return true;
     std::optional<PipelineSolver::Solved> solved =
         solver.Solve(cuts.bounds, threshold, PipelineSolver::Otherwise::kGiveUp);
+    if (!solved) return false;
     outline.bounds = cuts.bounds;
-    if (solved) Keep(Candidate{std::move(outline), std::move(*solved)});
-    return cuts.bound;
+    Keep(Candidate{std::move(outline), std::move(*solved)});
+    return true;
   }
 
   void Keep(std::optional<Candidate> candidate) {

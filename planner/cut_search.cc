@@ -12,6 +12,8 @@ namespace {
 // How near to its bound the bisection must come, on large graphs and on small ones.
 constexpr double kCloseEnough = 0.003;
 constexpr double kExact = 1e-9;
+// Without a memory limit, the result only orders the search.
+constexpr double kRough = 0.03;
 
 // One question of the bisection: can every stage stay within `threshold`?
 class Reach {
@@ -128,7 +130,7 @@ CutResult FindCuts(SearchSpace& space, PipelineSolver& solver, int stages, doubl
   CutResult best;
   double bound = 0;
   double too_low = std::min(solver.LeastSeconds(), threshold);
-  const double tolerance = space.IsSmall() ? kExact : kCloseEnough;
+  const double tolerance = space.IsSmall() ? kExact : solver.minds_memory() ? kCloseEnough : kRough;
   for (double probe = threshold; !space.OutOfTime();) {
     CutResult result = Reach(space, solver, stages, probe).Run();
     if (space.OutOfTime() && result.bounds.empty()) break;

@@ -1,33 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
-#include <memory>
 #include <vector>
 
+#include "planner/cost_graph.h"
+
 namespace partita {
-
-inline constexpr double kInfeasible = std::numeric_limits<double>::infinity();
-
-// A cost for each choice of some variables, in row-major order.
-struct Table {
-  std::vector<int> scope;
-  std::shared_ptr<const std::vector<double>> values;
-};
-
-// Variables that each take one of `sizes` choices, and a cost that is the sum of the tables.
-struct CostGraph {
-  std::vector<int> sizes;
-  std::vector<Table> tables;
-};
-
-using Assignment = std::vector<int>;
-
-// The place in a table over `scope` of the entry that `choices` select.
-int64_t IndexIn(const std::vector<int>& scope, const std::vector<int>& sizes,
-                const Assignment& choices);
-double CostAt(const std::vector<Table>& tables, const std::vector<int>& sizes,
-              const Assignment& choices);
 
 // No elimination makes a table with more entries than this, or looks at 50 times as many.
 inline constexpr int64_t kMostTableEntries = 1 << 20;
@@ -58,7 +36,7 @@ struct Elimination {
   void Decode(const std::vector<int>& sizes, Assignment& choices) const;
 };
 
-Elimination Eliminate(const CostGraph& graph, const EliminationOrder& order);
+Elimination Eliminate(CostGraph graph, const EliminationOrder& order);
 
 struct Minimum {
   Assignment choices;
@@ -67,7 +45,7 @@ struct Minimum {
 };
 
 // `order` must cover every variable.
-Minimum Minimize(const CostGraph& graph, const EliminationOrder& order);
+Minimum Minimize(CostGraph graph, const EliminationOrder& order);
 
 // The least `time` among the assignments whose `memory` is within `limit`, by branch and bound.
 // The graphs must have the same scopes. `price` is the time that a byte is worth, which only

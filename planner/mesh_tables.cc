@@ -96,13 +96,14 @@ const std::vector<OperatorCost>& MeshTables::CostsOf(Variable variable) {
   return entry->second;
 }
 
-const std::vector<Cost>& MeshTables::TableOf(const TableKey& key) {
+const CostTable& MeshTables::TableOf(const TableKey& key) {
   const auto known = tables_.find(key);
-  return known != tables_.end() ? known->second : tables_[key] = MakeTable(key);
+  if (known != tables_.end()) return known->second;
+  return tables_[key] =
+             key.kind == TableKey::Kind::kEdge ? EdgeTable(key) : CostTable::Of(MakeTable(key));
 }
 
 std::vector<Cost> MeshTables::MakeTable(const TableKey& key) {
-  if (key.kind == TableKey::Kind::kEdge) return EdgeTable(key);
   std::vector<Cost> table;
   if (key.kind == TableKey::Kind::kOperator) {
     for (const OperatorCost& cost : CostsOf(key.from.variable)) {
@@ -159,13 +160,20 @@ MeshTables::EdgeEnd MeshTables::EndOf(const TableKey::End& end, bool is_source,
   return result;
 }
 
-std::vector<Cost> MeshTables::EdgeTable(const TableKey& key) {
+CostTable MeshTables::EdgeTable(const TableKey& key) {
   const TensorClass& tensor = catalog_.tensor_class(key.tensor_class);
   const EdgeEnd from = EndOf(key.from, /*is_source=*/true, tensor);
   const EdgeEnd to = EndOf(key.to, /*is_source=*/false, tensor);
-  const std::vector<double> forward = resharder_.Seconds(tensor.type, from.values, to.values);
+  CostTable table{from.values.size() * to.values.size()};
+  table.seconds = table.redo_seconds = resharder_.Seconds(tensor.type, from.values, to.values);
   const std::vector<double> backward =
       resharder_.Seconds(tensor.type, to.gradients, from.gradients);
+  for (size_t i = 0; i < from.values.size() && !backward.empty(); ++i) {
+    for (size_t j = 0; j < to.values.size(); ++j)
+      table.seconds[i * to.values.size() + j] += backward[j * from.values.size() + i];
+  }
+  if (!from.saves && !to.saves) return table;
+
   const auto saved_bytes = [&](const EdgeEnd& end) {
     std::vector<double> bytes;
     for (const Layout layout : end.values)
@@ -176,17 +184,12 @@ std::vector<Cost> MeshTables::EdgeTable(const TableKey& key) {
   const std::vector<double> saved_to = saved_bytes(to);
   // Where both ends hold one copy it counts once, and a shared copy has a table of its own.
   const bool direct = key.from.variable.kind == key.to.variable.kind;
-
-  std::vector<Cost> table;
-  table.reserve(forward.size());
+  table.saved_bytes.reserve(table.entries);
   for (size_t i = 0; i < from.values.size(); ++i) {
     for (size_t j = 0; j < to.values.size(); ++j) {
-      const double there = forward[table.size()];
       const double one_copy = direct ? std::max(saved_from[i], saved_to[j]) : 0;
-      table.push_back(
-          {.seconds = there + (backward.empty() ? 0 : backward[j * from.values.size() + i]),
-           .redo_seconds = there,
-           .saved_bytes = from.values[i] == to.values[j] ? one_copy : saved_from[i] + saved_to[j]});
+      table.saved_bytes.push_back(from.values[i] == to.values[j] ? one_copy
+                                                                 : saved_from[i] + saved_to[j]);
     }
   }
   return table;

@@ -6,19 +6,11 @@
 
 #include "cost_model/operator_cost.h"
 #include "cost_model/resharding.h"
+#include "planner/cost_table.h"
 #include "planner/piece.h"
 #include "planner/restrictions.h"
 
 namespace partita {
-
-// What some choices cost one rank.
-struct Cost {
-  double seconds = 0;       // For each micro-batch.
-  double redo_seconds = 0;  // The part of that which recomputation pays again.
-  double once_seconds = 0;  // For each step.
-  double bytes = 0;         // Held all the time.
-  double saved_bytes = 0;   // Held for each micro-batch in flight.
-};
 
 // The choices and cost tables of one mesh, for micro-batches of one size. Each is made when first
 // asked for, and serves all operators and tensors of its class.
@@ -38,7 +30,7 @@ class MeshTables {
   // Strategies or shared layouts. There may be none, where a pin does not suit the mesh.
   const std::vector<Layout>& LayoutsOf(Variable variable);
   const std::vector<Sharding>& shardings() const { return shardings_; }
-  const std::vector<Cost>& TableOf(const TableKey& key);
+  const CostTable& TableOf(const TableKey& key);
 
  private:
   // One end of an edge, for each choice of its variable.
@@ -54,7 +46,7 @@ class MeshTables {
   const std::vector<OperatorCost>& CostsOf(Variable variable);
   EdgeEnd EndOf(const TableKey::End& end, bool is_source, const TensorClass& tensor);
   std::vector<Cost> MakeTable(const TableKey& key);
-  std::vector<Cost> EdgeTable(const TableKey& key);
+  CostTable EdgeTable(const TableKey& key);
   Cost ParameterCost(const TensorClass& tensor, const ParameterLayouts& layouts, int gathers);
   double BucketedSeconds(const FactoredType& type, Layout from, Layout to);
   double Exposed(double seconds, double cover) const;
@@ -66,7 +58,7 @@ class MeshTables {
   std::vector<Sharding> shardings_;
   std::map<Variable, std::vector<Layout>> layouts_;
   std::map<Variable, std::vector<OperatorCost>> operator_costs_;
-  std::map<TableKey, std::vector<Cost>> tables_;
+  std::map<TableKey, CostTable> tables_;
 };
 
 }  // namespace partita

@@ -191,8 +191,9 @@ PieceCatalog::PieceCatalog(const StepGraph& step, const std::map<OperatorId, Cut
     : step_(step), block_bounds_(BlockBounds(step)), class_of_tensor_(step.types.size(), kNone) {
   std::map<OperatorClass, int> operator_ids;
   std::map<TensorClass, int> tensor_ids;
+  const std::vector<int> alike = FirstAlikeKinds(step);
   for (OperatorId op = 0; op < std::ssize(step.operators); ++op) {
-    OperatorClass own{step.operators[op].kind};
+    OperatorClass own{alike[step.operators[op].kind]};
     if (pinned.contains(op)) own.pinned = pinned.at(op);
     class_of_operator_.push_back(Intern(std::move(own), operator_ids, operator_classes_));
   }

@@ -2,11 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
+#include "planner/parallel.h"
 #include "planner/scatter_crossings.h"
 #include "program/schedule.h"
 
 namespace partita {
+namespace {
+
+// Fixed, so that the result does not depend on the number of cores.
+constexpr size_t kMeshesAtOnce = 8;
+
+}  // namespace
 
 Outline RoundRobin(const std::vector<int>& stage_sizes, int rounds, int microbatches,
                    ScheduleKind schedule) {
@@ -32,8 +40,8 @@ PipelineSolver::PipelineSolver(SearchSpace& space, const Outline& outline)
       rows_(RowsOf(space.request().batch, outline.microbatches)) {
   for (const Outline::Group& group : outline.stages) {
     stages_.push_back({space.request().cluster.WeakestOf(group.ranks),
-                       std::vector<StageSolver*>(group.meshes.size()),
-                       RankRange(group.meshes.size())});
+                       std::vector<StageSolver*>(group.meshes.size())});
+    mesh_orders_.try_emplace(group.meshes.size(), RankRange(group.meshes.size()));
   }
 }
 
@@ -112,8 +120,12 @@ StageSolver& PipelineSolver::SolverFor(int stage, int mesh) {
   const Outline::Group& group = outline_.stages[stage];
   MeshTables& tables = space_.TablesFor(group.ranks, group.meshes[mesh], outline_.microbatches);
   std::unique_ptr<StageSolver>& solver = solvers_[{&tables, LoadOf(stage)}];
-  if (!solver)
-    solver = std::make_unique<StageSolver>(space_.pieces(), tables, space_.modes(), LoadOf(stage));
+  if (!solver) {
+    const StageSolver*& sibling = first_solvers_[&tables];
+    solver = std::make_unique<StageSolver>(space_.pieces(), tables, space_.modes(), LoadOf(stage),
+                                           sibling);
+    if (sibling == nullptr) sibling = solver.get();
+  }
   return *(known = solver.get());
 }
 
@@ -124,20 +136,36 @@ PipelineSolver::Verdict PipelineSolver::Judge(int stage, const std::vector<Opera
   if (least > threshold) return {.bound = least};
 
   const StageShape& shape = *space_.stages().Place(chunks).shape;
-  std::vector<int>& order = stages_[stage].order;
+  std::vector<int>& order = mesh_orders_[stages_[stage].solvers.size()];
   Verdict verdict;
-  for (auto mesh = order.begin(); mesh != order.end(); ++mesh) {
-    const StageSolver::Result& result =
-        SolverFor(stage, *mesh).Solve(shape, std::min(threshold, verdict.seconds), any);
-    verdict.bound = std::min(verdict.bound, result.bound);
-    const double seconds = result.best.seconds;
-    if (seconds > threshold || seconds == kInfeasible) continue;
-    if (std::pair(seconds, *mesh) < std::pair(verdict.seconds, verdict.mesh))
-      std::tie(verdict.seconds, verdict.mesh) = std::tie(seconds, *mesh);
-    if (!any) continue;
-    std::rotate(order.begin(), mesh, mesh + 1);
-    return {verdict.seconds, least, verdict.mesh};
+  // The likeliest mesh goes first and alone, as its result lets the others give up sooner.
+  for (size_t first = 0, last = 1; first < order.size() && !(any && verdict.mesh != kNone);
+       first = std::exchange(last, std::min(last + kMeshesAtOnce, order.size()))) {
+    const std::span<const int> meshes = std::span(order).subspan(first, last - first);
+    const double limit = std::min(threshold, verdict.seconds);
+    const double likely_price = SolverFor(stage, order[0]).last_price();
+    std::map<Mesh, std::vector<StageSolver*>> work;  // Those of one mesh share its tables.
+    for (const int mesh : meshes) {
+      if (!SolverFor(stage, mesh).Knows(shape, limit, any))
+        work[outline_.stages[stage].meshes[mesh].mesh].push_back(&SolverFor(stage, mesh));
+    }
+    InParallel(work.size(), [&](size_t i) {
+      for (StageSolver* solver : std::next(work.begin(), i)->second)
+        solver->Solve(shape, limit, any, likely_price);
+    });
+    for (const int mesh : meshes) {
+      const StageSolver::Result& result = SolverFor(stage, mesh).Solve(shape, limit, any);
+      verdict.bound = std::min(verdict.bound, result.bound);
+      const double seconds = result.best.seconds;
+      if (seconds > threshold || seconds == kInfeasible) continue;
+      if (std::pair(seconds, mesh) < std::pair(verdict.seconds, verdict.mesh))
+        std::tie(verdict.seconds, verdict.mesh) = std::tie(seconds, mesh);
+    }
   }
+  if (verdict.mesh == kNone) return verdict;
+  const auto winner = std::ranges::find(order, verdict.mesh);
+  std::rotate(order.begin(), winner, winner + 1);
+  if (any) verdict.bound = least;
   return verdict;
 }
 

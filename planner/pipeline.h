@@ -46,6 +46,7 @@ class PipelineSolver {
   // It takes all but the outline's bounds, and must not outlive it.
   PipelineSolver(SearchSpace& space, const Outline& outline);
 
+  bool minds_memory() const { return outline_.minds_memory; }
   StageLoad LoadOf(int stage) const;
   // What a stage pays for the messages that pass one of its ends.
   double CutSeconds(int stage, OperatorId place) const;
@@ -76,7 +77,6 @@ class PipelineSolver {
   struct StageFacts {
     Device device;
     std::vector<StageSolver*> solvers;
-    std::vector<int> order;  // Of its meshes: the last to succeed comes first.
   };
 
   // A stage's chunks, and what it pays for their cuts.
@@ -89,6 +89,9 @@ class PipelineSolver {
   const int64_t rows_;
   std::vector<StageFacts> stages_;
   std::map<std::pair<const MeshTables*, StageLoad>, std::unique_ptr<StageSolver>> solvers_;
+  std::map<const MeshTables*, const StageSolver*> first_solvers_;
+  // For stages with so many meshes, the order in which to try them: the last to win comes first.
+  std::map<size_t, std::vector<int>> mesh_orders_;
 };
 
 }  // namespace partita

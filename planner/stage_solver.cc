@@ -37,8 +37,7 @@ struct StageSolver::Weights {
 struct StageSolver::ReducedPiece {
   struct Decoded {
     std::shared_ptr<const Assignment> choices;
-    double seconds = 0;
-    double bytes = 0;
+    Cost cost;
   };
 
   std::vector<int> sizes;
@@ -58,11 +57,25 @@ struct StageSolver::Priced {
   StageSolution solution;
 };
 
-StageSolver::StageSolver(const PieceCatalog& catalog, MeshTables& tables, ModeList modes,
-                         StageLoad load)
-    : catalog_(catalog), tables_(tables), modes_(std::move(modes)), load_(load) {}
+// What solvers can share that differ only in the memory that they have and hold.
+struct StageSolver::Common {
+  // By piece, the price on bytes, and that on the bytes saved for one micro-batch.
+  std::map<std::tuple<int, double, double>, std::unique_ptr<ReducedPiece>> reduced;
+  std::map<const StageShape*, double> unlimited_bounds;
+  std::map<std::pair<const StageShape*, bool>, EliminationOrder> orders;
+  std::map<int, bool> has_choices;  // By piece.
+  double last_price = 0;
+};
 
-StageSolver::~StageSolver() = default;
+StageSolver::StageSolver(const PieceCatalog& catalog, MeshTables& tables, ModeList modes,
+                         StageLoad load, const StageSolver* sibling)
+    : catalog_(catalog),
+      tables_(tables),
+      modes_(std::move(modes)),
+      load_(load),
+      common_(sibling != nullptr ? sibling->common_ : std::make_shared<Common>()) {}
+
+double StageSolver::last_price() const { return common_->last_price; }
 
 ModeList StageSolver::ModesOf(const Piece& piece) const {
   ModeList modes = modes_;
@@ -83,40 +96,49 @@ std::vector<int> StageSolver::SizesOf(const std::vector<Variable>& variables, si
 
 Table StageSolver::Price(const Term& term, const std::vector<int>& sizes, const ModeList& modes,
                          const Weights& weights) {
-  const std::vector<Cost>& costs = tables_.TableOf(term.key);
-  const bool by_mode = std::ranges::any_of(modes, [&](BlockMode mode) {
-    const int m = static_cast<int>(mode), first = static_cast<int>(modes[0]);
-    return term.redone[m] != term.redone[first] || term.held[m] != term.held[first];
-  });
-  auto values = std::make_shared<std::vector<double>>();
-  values->reserve(costs.size() * (by_mode ? modes.size() : 1));
-  for (size_t m = 0; m < (by_mode ? modes.size() : 1); ++m) {
-    const double redo = term.redone[static_cast<int>(modes[m])] ? load_.passes : 0;
-    const double held = term.held[static_cast<int>(modes[m])] ? load_.in_flight : 0;
-    for (const Cost& cost : costs) {
-      values->push_back(weights.time * (load_.passes * cost.seconds + redo * cost.redo_seconds +
-                                        cost.once_seconds) +
-                        weights.memory * (cost.bytes + held * cost.saved_bytes));
-    }
+  const CostTable& costs = tables_.TableOf(term.key);
+  const auto paid = [&](BlockMode mode) {
+    const int m = static_cast<int>(mode);
+    return std::pair(term.redone[m], term.held[m] && !costs.saved_bytes.empty());
+  };
+  const bool by_mode =
+      std::ranges::any_of(modes, [&](BlockMode mode) { return paid(mode) != paid(modes[0]); });
+  const size_t count = by_mode ? modes.size() : 1;
+  auto values = std::make_shared<std::vector<double>>(costs.entries * count);
+  for (size_t m = 0; m < count; ++m) {
+    const auto [redone, held] = paid(modes[m]);
+    costs.Weigh({.seconds = weights.time * load_.passes,
+                 .redo_seconds = redone ? weights.time * load_.passes : 0,
+                 .once_seconds = weights.time,
+                 .bytes = weights.memory,
+                 .saved_bytes = held ? weights.memory * load_.in_flight : 0},
+                values->data() + m * costs.entries);
   }
   std::vector<int> scope = term.scope;
   if (by_mode) scope.insert(scope.begin(), Piece::kModeVariable);
   return {Varying(std::move(scope), sizes), std::move(values)};
 }
 
-void StageSolver::AddCost(const std::vector<Term>& terms, const std::vector<int>& sizes,
-                          const Assignment& choices, BlockMode mode, StageSolution& total) {
+Cost StageSolver::CostOf(const std::vector<Term>& terms, const std::vector<int>& sizes,
+                         const Assignment& choices, BlockMode mode) {
+  Cost sum;
   for (const Term& term : terms) {
-    const Cost& cost = tables_.TableOf(term.key)[IndexIn(term.scope, sizes, choices)];
-    const double redo = term.redone[static_cast<int>(mode)] ? cost.redo_seconds : 0;
-    total.seconds += load_.passes * (cost.seconds + redo) + cost.once_seconds;
-    total.bytes +=
-        cost.bytes + (term.held[static_cast<int>(mode)] ? load_.in_flight * cost.saved_bytes : 0);
+    const Cost cost = tables_.TableOf(term.key).At(IndexIn(term.scope, sizes, choices));
+    sum.seconds += cost.seconds + (term.redone[static_cast<int>(mode)] ? cost.redo_seconds : 0);
+    sum.once_seconds += cost.once_seconds;
+    sum.bytes += cost.bytes;
+    sum.saved_bytes += term.held[static_cast<int>(mode)] ? cost.saved_bytes : 0;
   }
+  return sum;
+}
+
+void StageSolver::Add(const Cost& cost, StageSolution& total) const {
+  total.seconds += load_.passes * cost.seconds + cost.once_seconds;
+  total.bytes += cost.bytes + load_.in_flight * cost.saved_bytes;
 }
 
 StageSolver::ReducedPiece& StageSolver::Reduce(int id, double price) {
-  std::unique_ptr<ReducedPiece>& reduced = reduced_[{id, price}];
+  std::unique_ptr<ReducedPiece>& reduced = common_->reduced[{id, price, price * load_.in_flight}];
   if (reduced) return *reduced;
   const Piece& piece = catalog_.piece(id);
   ModeList modes = ModesOf(piece);
@@ -128,7 +150,9 @@ StageSolver::ReducedPiece& StageSolver::Reduce(int id, double price) {
   for (const int v : piece.outer) settled[v] = true;
   const EliminationOrder order = FindOrder(graph, &settled);
 
-  reduced = std::make_unique<ReducedPiece>(graph.sizes, Eliminate(graph, order), piece.outer);
+  reduced = std::make_unique<ReducedPiece>(graph.sizes, Elimination(), piece.outer);
+  reduced->elimination = Eliminate(std::move(graph), order);
+  reduced->elimination.rest = Merged(std::move(reduced->elimination.rest), reduced->sizes);
   for (const EliminationStep& step : order) settled[step.variable] = true;
   for (int v = 0; v < std::ssize(settled); ++v) {
     if (!settled[v]) reduced->kept.push_back(v);
@@ -155,10 +179,13 @@ StageSolver::Priced StageSolver::SolveAt(const StageShape& shape, double price) 
     for (const Table& table : reduced.elimination.rest)
       graph.tables.push_back(Renamed(table, names));
   }
-  Minimum minimum = Minimize(graph, FindOrder(graph));
+  priced.sizes = graph.sizes;
+  // Above a price of 0, the tables have the same scopes whatever the price.
+  EliminationOrder& order = common_->orders[{&shape, price > 0}];
+  if (order.empty()) order = FindOrder(graph);
+  Minimum minimum = Minimize(std::move(graph), order);
   priced.bound = minimum.bound;
   priced.choices = std::move(minimum.choices);
-  priced.sizes = std::move(graph.sizes);
   priced.solution = Combine(shape, priced, priced, 0);
   return priced;
 }
@@ -176,7 +203,7 @@ StageSolution StageSolver::Combine(const StageShape& shape, const Priced& front,
     const int with = shape.variables[v].kind == Variable::Kind::kSharding ? v - 1 : v;
     solution.outer.push_back((with < front_variables ? front : back).choices[v]);
   }
-  AddCost(shape.terms, front.sizes, solution.outer, BlockMode::kNone, solution);
+  Add(CostOf(shape.terms, front.sizes, solution.outer, BlockMode::kNone), solution);
 
   Assignment kept;
   for (size_t p = 0; p < shape.members.size(); ++p) {
@@ -191,14 +218,12 @@ StageSolution StageSolver::Combine(const StageShape& shape, const Priced& front,
       Assignment choices(reduced.sizes.size());
       for (size_t k = 0; k < kept.size(); ++k) choices[reduced.kept[k]] = kept[k];
       reduced.elimination.Decode(reduced.sizes, choices);
-      StageSolution cost{.seconds = 0};
-      AddCost(piece.terms, reduced.sizes, choices, ModesOf(piece)[choices[Piece::kModeVariable]],
-              cost);
-      entry->second = {std::make_shared<Assignment>(std::move(choices)), cost.seconds, cost.bytes};
+      const Cost cost = CostOf(piece.terms, reduced.sizes, choices,
+                               ModesOf(piece)[choices[Piece::kModeVariable]]);
+      entry->second = {std::make_shared<Assignment>(std::move(choices)), cost};
     }
     solution.pieces.push_back(entry->second.choices);
-    solution.seconds += entry->second.seconds;
-    solution.bytes += entry->second.bytes;
+    Add(entry->second.cost, solution);
   }
   return solution;
 }
@@ -216,9 +241,12 @@ StageSolution StageSolver::CrossOver(const StageShape& shape, const Priced& fits
 }
 
 bool StageSolver::HasChoices(const StageShape& shape) {
-  return std::ranges::none_of(shape.members, [&](const StageShape::Member& member) {
-    return !reduced_.contains({member.piece, 0}) &&
-           std::ranges::count(SizesOf(catalog_.piece(member.piece).variables, 1), 0) > 0;
+  return std::ranges::all_of(shape.members, [&](const StageShape::Member& member) {
+    const auto [entry, is_new] = common_->has_choices.try_emplace(member.piece);
+    if (is_new)
+      entry->second =
+          std::ranges::count(SizesOf(catalog_.piece(member.piece).variables, 1), 0) == 0;
+    return entry->second;
   });
 }
 
@@ -231,13 +259,18 @@ StageSolution StageSolver::Smallest(const StageShape& shape) {
                            : StageSolution{.bytes = kInfeasible};
 }
 
-const StageSolver::Result& StageSolver::Solve(const StageShape& shape, double threshold, bool any) {
+bool StageSolver::Knows(const StageShape& shape, double threshold, bool any) {
   Result& result = results_[&shape];
-  const auto settled = [&] {
-    return result.bound > threshold ||
-           (any && result.best.seconds <= threshold && result.best.seconds < kInfeasible);
-  };
-  if (result.finished || settled()) return result;
+  result.bound = std::max(result.bound, common_->unlimited_bounds[&shape]);
+  return result.finished || result.bound > threshold ||
+         (any && result.best.seconds <= threshold && result.best.seconds < kInfeasible);
+}
+
+const StageSolver::Result& StageSolver::Solve(const StageShape& shape, double threshold, bool any,
+                                              double likely_price) {
+  Result& result = results_[&shape];
+  const auto settled = [&] { return Knows(shape, threshold, any); };
+  if (settled()) return result;
   if (!HasChoices(shape)) return result = {{}, kInfeasible, true};
 
   const double limit = load_.memory_limit;
@@ -245,14 +278,18 @@ const StageSolver::Result& StageSolver::Solve(const StageShape& shape, double th
   const auto try_price = [&](double price) {
     Priced priced = SolveAt(shape, price);
     result.bound = std::max(result.bound, priced.bound - (price == 0 ? 0 : price * limit));
+    if (price == 0) common_->unlimited_bounds[&shape] = priced.bound;
     const bool does_fit = priced.solution.bytes <= limit;
     if (does_fit && priced.solution.seconds < result.best.seconds) result.best = priced.solution;
     (does_fit ? fits : overflows) = std::move(priced);
     return settled();
   };
   // A stage of another shape has likely settled near the right price, and reduced its pieces there.
-  if (last_price_ > 0 && try_price(last_price_)) return result;
+  double& last_price = common_->last_price;
+  if (last_price > 0 && try_price(last_price)) return result;
   if (!overflows && try_price(0)) return result;
+  if (!fits && last_price == 0 && likely_price > 0 && try_price(last_price = likely_price))
+    return result;
   if (overflows && !fits) try_price(kHighestPrice);
   if (!fits) return result = {{}, kInfeasible, true};
   if (settled()) return result;
@@ -266,13 +303,13 @@ const StageSolver::Result& StageSolver::Solve(const StageShape& shape, double th
     double price = std::exp2(std::floor(steps) / kPriceSteps);
     if (price <= overflows->price) price = std::exp2(std::ceil(steps) / kPriceSteps);
     if (price >= fits->price || price <= overflows->price) break;
-    if (try_price(last_price_ = price)) return result;
+    if (try_price(last_price = price)) return result;
   }
   result.finished = true;
   if (!overflows) return result;
   StageSolution mixed = CrossOver(shape, *fits, *overflows);
   if (mixed.seconds < result.best.seconds) result.best = std::move(mixed);
-  CloseGap(shape, last_price_, result);
+  CloseGap(shape, last_price, result);
   return result;
 }
 

@@ -50,11 +50,18 @@ class StageSolver {
     std::vector<std::vector<int>> variables_of_piece;
   };
 
-  StageSolver(const PieceCatalog& catalog, MeshTables& tables, ModeList modes, StageLoad load);
-  ~StageSolver();
+  // It shares work with a `sibling`, which must have the same tables, modes and passes, and must
+  // not run at the same time.
+  StageSolver(const PieceCatalog& catalog, MeshTables& tables, ModeList modes, StageLoad load,
+              const StageSolver* sibling = nullptr);
 
   // Gives up once the bound passes `threshold`. With `any`, it also stops at a solution within it.
-  const Result& Solve(const StageShape& shape, double threshold, bool any = false);
+  // `likely_price` is only a guess, such as another mesh's last price.
+  const Result& Solve(const StageShape& shape, double threshold, bool any = false,
+                      double likely_price = 0);
+  // Whether that call would return at once.
+  bool Knows(const StageShape& shape, double threshold, bool any);
+  double last_price() const;
   // Both ignore the memory limit.
   StageSolution Fastest(const StageShape& shape);
   StageSolution Smallest(const StageShape& shape);
@@ -67,13 +74,15 @@ class StageSolver {
   struct Weights;
   struct ReducedPiece;
   struct Priced;
+  struct Common;
 
   ModeList ModesOf(const Piece& piece) const;
   std::vector<int> SizesOf(const std::vector<Variable>& variables, size_t modes);
   Table Price(const Term& term, const std::vector<int>& sizes, const ModeList& modes,
               const Weights& weights);
-  void AddCost(const std::vector<Term>& terms, const std::vector<int>& sizes,
-               const Assignment& choices, BlockMode mode, StageSolution& total);
+  Cost CostOf(const std::vector<Term>& terms, const std::vector<int>& sizes,
+              const Assignment& choices, BlockMode mode);
+  void Add(const Cost& cost, StageSolution& total) const;
   ReducedPiece& Reduce(int piece, double price);
   Priced SolveAt(const StageShape& shape, double price);
   StageSolution Combine(const StageShape& shape, const Priced& front, const Priced& back,
@@ -86,8 +95,7 @@ class StageSolver {
   MeshTables& tables_;
   const ModeList modes_;
   const StageLoad load_;
-  double last_price_ = 0;
-  std::map<std::pair<int, double>, std::unique_ptr<ReducedPiece>> reduced_;
+  const std::shared_ptr<Common> common_;
   std::map<const StageShape*, Result> results_;
 };
 

@@ -44,9 +44,10 @@ StepGraph Transformer(const TransformerSize& size) {
     };
     const Value q = project("q", size.heads), k = project("k", size.key_heads),
                 v = project("v", size.key_heads);
-    const Value mixed =
-        (size.fused_attention ? Attention : UnfusedAttention)(q, k, v, {.causal = true});
-    x = x + Dense(Reshape(mixed, x.shape()), named("out"), size.width);
+    const Value mixed = (size.fused_attention ? Attention : UnfusedAttention)(
+        q, k, v, {.causal = true, .dropout = size.dropout, .dropout_stream = 2 * layer});
+    const Value out = Dense(Reshape(mixed, x.shape()), named("out"), size.width);
+    x = x + (size.dropout > 0 ? Dropout(out, size.dropout, 2 * layer + 1) : out);
     x = x + Dense(Unary("Gelu", Dense(norm("norm2"), named("up"), 4 * size.width)), named("down"),
                   size.width);
   }

@@ -24,6 +24,7 @@ struct TransformerSize {
   int64_t key_heads = 8;
   int64_t vocabulary = 1024;
   bool fused_attention = true;
+  double dropout = 0;
 };
 
 // In bfloat16.

@@ -244,17 +244,19 @@ TEST(Work, GrowsLinearlyWithParallelBranches) {
 }
 
 TEST(Work, RepeatedBlocksAreOnePiece) {
-  const auto distinct = [](int layers) {
-    const StepGraph step = Transformer({.layers = layers});
+  const auto distinct = [](int layers, double dropout) {
+    const StepGraph step = Transformer({.layers = layers, .dropout = dropout});
     PieceCatalog catalog(step, {});
     std::set<int> pieces;
     for (const PlacedPiece* placed :
          catalog.Cover({0, static_cast<OperatorId>(step.operators.size())}))
       pieces.insert(placed->piece);
-    return std::pair(pieces.size(), step.kinds.size());
+    return pieces.size();
   };
-  EXPECT_EQ(distinct(80), distinct(3));
-  EXPECT_LE(distinct(80).first, 6);
+  for (const double dropout : {0.0, 0.1}) {
+    EXPECT_EQ(distinct(80, dropout), distinct(3, dropout));
+    EXPECT_LE(distinct(80, dropout), 6);
+  }
 }
 
 TEST(Work, SeventyBillionParametersArePlannedWithinTwoGigabytes) {
