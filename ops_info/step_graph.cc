@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "ops_info/blocks.h"
+#include "ops_info/channels_last.h"
 #include "ops_info/op_info.h"
 #include "ops_info/precision.h"
 #include "ops_info/roles.h"
@@ -94,7 +95,7 @@ int64_t StepGraph::TokensInRow() const {
 }
 
 StepGraph MakeStepGraph(const Graph& model, const StepOptions& options) {
-  StepGraph step{AddLoss(WithPrecision(model, options.precision), options.loss, options.training,
+  StepGraph step{AddLoss(WithPrecision(KeepChannelsLast(model), options.precision), options.loss, options.training,
                          options.keep_outputs),
                  options.training};
   const Graph& graph = step.graph;

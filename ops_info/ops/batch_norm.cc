@@ -4,19 +4,19 @@
 #include <cmath>
 
 #include "ops_info/op_info.h"
+#include "ops_info/ops/channel_order.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
-#include "ops_info/ops/loops.h"
 #include "ops_info/ops/sample_inputs.h"
 
 namespace partita {
 namespace {
 
-// All axes but the channels'.
+// All axes but the channels', which is the last.
 std::vector<int64_t> OtherAxes(Value x) {
-  std::vector<int64_t> axes = {0};
-  for (int d = 2; d < x.rank(); ++d) axes.push_back(d);
+  std::vector<int64_t> axes = AllAxesOf(x);
+  axes.pop_back();
   return axes;
 }
 
@@ -26,16 +26,9 @@ double CountPerChannel(Value x) {
   return count;
 }
 
-Value SumPerChannel(Value x) { return Reshape(WideSum(x, OtherAxes(x)), {x.dim(1)}); }
+Value SumPerChannel(Value x) { return Reshape(WideSum(x, OtherAxes(x)), {x.dim(-1)}); }
 
-// x times a factor for each channel.
-Value ScaleChannels(Value x, Value factors) {
-  Shape shape(x.rank() - 1, 1);
-  shape[0] = x.dim(1);
-  return x * Reshape(Cast(factors, x.dtype()), shape);
-}
-
-// An operator whose inputs are some [N,C,...] tensors and then some [C] vectors, which are of the
+// An operator whose inputs are some [N,...,C] tensors and then some [C] vectors, which are of the
 // accumulator type. Its outputs are one such tensor, or else vectors.
 class ChannelwiseInfo : public OpInfo {
  public:
@@ -54,7 +47,7 @@ class ChannelwiseInfo : public OpInfo {
     const TensorType& x = inputs[0];
     ExpectFloat(x, "the input");
     ExpectRankAtLeast(x, 2, "the input");
-    const TensorType vector{AccumulatorOf(x.dtype), {x.shape[1]}};
+    const TensorType vector{AccumulatorOf(x.dtype), {x.shape.back()}};
     for (int i = 1; i < std::ssize(inputs); ++i) {
       ExpectType(inputs[i], i < operands_.tensors ? x : vector, fmt::format("input {}", i));
     }
@@ -65,7 +58,7 @@ class ChannelwiseInfo : public OpInfo {
   Signature Factors(const OpTypes& types) const override {
     Signature signature;
     const Signature::Operand tensor = AddDims(signature, types.inputs[0].shape);
-    const Signature::Operand vector = {tensor[1]};
+    const Signature::Operand vector = {tensor.back()};
     signature.inputs.assign(operands_.tensors, tensor);
     signature.inputs.resize(types.inputs.size(), vector);
     signature.outputs.assign(types.outputs.size(), operands_.vector_outputs > 0 ? vector : tensor);
@@ -79,10 +72,10 @@ class ChannelwiseInfo : public OpInfo {
   std::vector<Sample> Samples() const override {
     std::vector<Sample> samples;
     for (const Shape& shape :
-         {Shape{3, 4, 5, 2}, Shape{7, 19}, Shape{2, 3, 37}, Shape{2, 2, 3, 1, 2}}) {
+         {Shape{3, 5, 2, 4}, Shape{7, 19}, Shape{2, 37, 3}, Shape{2, 3, 1, 2, 2}}) {
       Sample& sample = samples.emplace_back();
       sample.inputs.assign(operands_.tensors, Floats(shape, -1, 3));
-      sample.inputs.insert(sample.inputs.end(), operands_.vectors, Floats({shape[1]}, 0.5, 1.5));
+      sample.inputs.insert(sample.inputs.end(), operands_.vectors, Floats({shape.back()}, 0.5, 1.5));
     }
     return samples;
   }
@@ -95,9 +88,8 @@ class ChannelwiseInfo : public OpInfo {
   // Calls visit(offset, channel) for each element of `x`.
   template <typename Visitor>
   static void ForEachElement(const Array& x, const Visitor& visit) {
-    const AroundAxis channels(x.shape(), 1);
-    for (int64_t i = 0, size = x.size(); i < size; ++i)
-      visit(i, i / channels.inner % channels.extent);
+    const int64_t channels = x.shape().back();
+    for (int64_t i = 0, size = x.size(); i < size; ++i) visit(i, i % channels);
   }
 
  private:
@@ -163,7 +155,7 @@ class BatchNormInfo : public ChannelwiseInfo {
         Unary("Rsqrt", backward.inputs[4] + backward.attributes.Float("epsilon"));
     const Value gain = backward.inputs[1] * inverse_deviation;
     std::vector<Value> gradients(5);
-    if (wanted[0] && !from_batch) gradients[0] = ScaleChannels(dy, gain);
+    if (wanted[0] && !from_batch) gradients[0] = dy * Cast(gain, dy.dtype());
     const bool through_statistics = from_batch ? wanted[0] : wanted[3] || wanted[4];
     if (!through_statistics && !wanted[1] && !wanted[2]) return gradients;
 
@@ -266,6 +258,7 @@ const bool kBatchNormGradRegistered =
 
 BatchStatistics StatisticsOfBatch(Value x) {
   ExpectRankAtLeast(x.tensor().type(), 2, "BatchNorm's input");
+  x = ChannelsLast(x);
   const double count = CountPerChannel(x);
   const Value mean = SumPerChannel(x) / count;
   return {mean, x.builder().Apply("SquaredDeviation", {x, mean}) / count};
@@ -273,11 +266,11 @@ BatchStatistics StatisticsOfBatch(Value x) {
 
 Value BatchNorm(Value x, Value scale, Value bias, const BatchStatistics& statistics, double epsilon,
                 bool from_batch) {
-  std::vector<Value> inputs = {x};
+  std::vector<Value> inputs = {ChannelsLast(x)};
   for (const Value& vector : {scale, bias, statistics.mean, statistics.variance}) {
     inputs.push_back(Cast(vector, AccumulatorOf(x.dtype())));
   }
-  return x.builder().Apply("BatchNorm", inputs, {{"epsilon", epsilon}, {"from_batch", from_batch}});
+  return ChannelsFirst(x.builder().Apply("BatchNorm", inputs, {{"epsilon", epsilon}, {"from_batch", from_batch}}));
 }
 
 }  // namespace partita

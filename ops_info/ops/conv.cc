@@ -1,9 +1,10 @@
-// A convolution relates x [N, G*C, ...], w [G*O, C, ...] and y [N, G*O, ...]. Conv, ConvGradInput
+// A convolution relates x [N, ..., G*C], w [G*O, C, ...] and y [N, ..., G*O]. Conv, ConvGradInput
 // and ConvGradWeight each compute one of the three from the other two.
 
 #include <array>
 
 #include "ops_info/op_info.h"
+#include "ops_info/ops/channel_order.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
@@ -15,7 +16,7 @@ namespace {
 
 enum Role : uint8_t { kX, kW, kY };
 
-// The shapes of x, w and y.
+// The shapes of x, w and y, with channels first.
 struct ConvShapes : std::array<Shape, 3> {
   int64_t groups() const { return at(kX)[1] / at(kW)[1]; }
   int64_t group_inputs() const { return at(kW)[1]; }
@@ -49,7 +50,7 @@ Value InputGradient(Value dy, Value w, const Window& window, int64_t groups, con
 
 Value WeightGradient(Value dy, Value x, const Window& window, const Shape& w) {
   Attributes attributes = ToAttributes(window);
-  attributes.Set("groups", x.dim(1) / w[1]);
+  attributes.Set("groups", x.dim(-1) / w[1]);
   attributes.Set("kernel", SpatialOf(w));
   return dy.builder().Apply("ConvGradWeight", {dy, x}, attributes);
 }
@@ -77,6 +78,7 @@ class ConvolutionInfo : public OpInfo {
       for (const Signature::Dim& dim : AddWholeDims(signature, SpatialOf(shapes[role]), prefix)) {
         dims[role].push_back(dim);
       }
+      if (role != kW) dims[role] = ChannelsLast(dims[role]);
     }
     signature.inputs = {dims[roles_[0]], dims[roles_[1]]};
     signature.outputs = {dims[roles_[2]]};
@@ -100,24 +102,27 @@ class ConvolutionInfo : public OpInfo {
     const ConvShapes shapes = ShapesOf(call);
     const std::vector<Tap> taps =
         TapsOf(WindowOf(call.attributes), SpatialOf(shapes[kX]), SpatialOf(shapes[kW]));
+    const std::array steps = {shapes[kX][1], int64_t{1}, shapes[kY][1]};  // Between positions.
+    const std::array members = {&Tap::input, &Tap::kernel, &Tap::output};
+    const auto at = [&](const Tap& tap, Role role) { return tap.*members[role] * steps[role]; };
+    std::vector<std::array<int64_t, 3>> offsets;
+    offsets.reserve(taps.size());
+    for (const Tap& tap : taps) {
+      offsets.push_back({at(tap, roles_[0]), at(tap, roles_[1]), at(tap, roles_[2])});
+    }
     const std::array sizes = {shapes.SpatialSize(kX), shapes.SpatialSize(kW),
                               shapes.SpatialSize(kY)};
-    const std::array members = {&Tap::input, &Tap::kernel, &Tap::output};
-    const auto [in_a, in_b, in_result] =
-        std::array{members[roles_[0]], members[roles_[1]], members[roles_[2]]};
     for (int64_t n = 0; n < shapes[kX][0]; ++n) {
       for (int64_t o = 0; o < shapes[kY][1]; ++o) {
         for (int64_t c = 0; c < shapes.group_inputs(); ++c) {
           const int64_t channel = o / shapes.group_outputs() * shapes.group_inputs() + c;
-          const std::array planes = {n * shapes[kX][1] + channel, o * shapes[kW][1] + c,
-                                     n * shapes[kY][1] + o};
-          const auto plane = [&](const Array& array, Role role) {
-            return array.values<double>().data() + planes[role] * sizes[role];
-          };
-          const double* a = plane(inputs[0], roles_[0]);
-          const double* b = plane(inputs[1], roles_[1]);
-          double* result = plane(outputs[0], roles_[2]);
-          for (const Tap& tap : taps) result[tap.*in_result] += a[tap.*in_a] * b[tap.*in_b];
+          const std::array starts = {n * sizes[kX] * steps[kX] + channel,
+                                     (o * shapes[kW][1] + c) * sizes[kW],
+                                     n * sizes[kY] * steps[kY] + o};
+          const double* a = inputs[0].values<double>().data() + starts[roles_[0]];
+          const double* b = inputs[1].values<double>().data() + starts[roles_[1]];
+          double* result = outputs[0].values<double>().data() + starts[roles_[2]];
+          for (const auto& [in_a, in_b, in_result] : offsets) result[in_result] += a[in_a] * b[in_b];
         }
       }
     }
@@ -139,7 +144,7 @@ class ConvolutionInfo : public OpInfo {
     std::vector<Sample> samples;
     for (const auto& [x, w, window] : cases) {
       Attributes attributes = ToAttributes(window);
-      const std::array shapes = {x, w, OutputShape(attributes, x, w)};
+      const std::array shapes = {ChannelsLast(x), w, ChannelsLast(OutputShape(attributes, x, w))};
       if (roles_[2] != kY) attributes.Set("groups", x[1] / w[1]);
       if (roles_[2] == kX) attributes.Set("spatial", SpatialOf(x));
       if (roles_[2] == kW) attributes.Set("kernel", SpatialOf(w));
@@ -166,6 +171,7 @@ class ConvolutionInfo : public OpInfo {
     shapes[roles_[0]] = types.inputs[0].shape;
     shapes[roles_[1]] = types.inputs[1].shape;
     shapes[roles_[2]] = types.outputs[0].shape;
+    for (const Role image : {kX, kY}) shapes[image] = ChannelsFirst(shapes[image]);
     return shapes;
   }
 
@@ -183,7 +189,8 @@ class ConvInfo : public ConvolutionInfo {
   std::vector<TensorType> Infer(const Attributes& attributes,
                                 const std::vector<TensorType>& inputs) const override {
     CheckOperands(inputs);
-    return {{inputs[0].dtype, OutputShape(attributes, inputs[0].shape, inputs[1].shape)}};
+    const Shape y = OutputShape(attributes, ChannelsFirst(inputs[0].shape), inputs[1].shape);
+    return {{inputs[0].dtype, ChannelsLast(y)}};
   }
 
   std::vector<Value> Gradient(const Backward& backward) const override {
@@ -192,7 +199,7 @@ class ConvInfo : public ConvolutionInfo {
     const Value dy = backward.output_gradients[0];
     const Window window = WindowOf(backward.attributes);
     return {backward.wanted[0]
-                ? InputGradient(dy, w, window, x.dim(1) / w.dim(1), SpatialOf(x.shape()))
+                ? InputGradient(dy, w, window, x.dim(-1) / w.dim(1), SpatialOf(ChannelsFirst(x.shape())))
                 : Value(),
             backward.wanted[1] ? WeightGradient(dy, x, window, w.shape()) : Value()};
   }
@@ -209,12 +216,12 @@ class ConvGradInputInfo : public ConvolutionInfo {
   std::vector<TensorType> Infer(const Attributes& attributes,
                                 const std::vector<TensorType>& inputs) const override {
     CheckOperands(inputs);
-    const TensorType& y = inputs[0];
+    const TensorType y = ChannelsFirst(inputs[0]);
     const Shape& w = inputs[1].shape;
     const Shape x =
         WithSpatial(y.shape[0], CheckedGroups(attributes, w[0]) * w[1], attributes.Ints("spatial"));
     ExpectType(y, {y.dtype, OutputShape(attributes, x, w)}, "the first input");
-    return {{y.dtype, x}};
+    return {{y.dtype, ChannelsLast(x)}};
   }
 
   std::vector<Value> Gradient(const Backward& backward) const override {
@@ -222,7 +229,7 @@ class ConvGradInputInfo : public ConvolutionInfo {
     const Value dx = backward.output_gradients[0];
     const Window window = WindowOf(backward.attributes);
     return {
-        backward.wanted[0] ? Conv(dx, w, window) : Value(),
+        backward.wanted[0] ? dx.builder().Apply("Conv", {dx, w}, ToAttributes(window)) : Value(),
         backward.wanted[1] ? WeightGradient(backward.inputs[0], dx, window, w.shape()) : Value()};
   }
 };
@@ -236,8 +243,8 @@ class ConvGradWeightInfo : public ConvolutionInfo {
   std::vector<TensorType> Infer(const Attributes& attributes,
                                 const std::vector<TensorType>& inputs) const override {
     CheckOperands(inputs);
-    const TensorType& y = inputs[0];
-    const Shape& x = inputs[1].shape;
+    const TensorType y = ChannelsFirst(inputs[0]);
+    const Shape x = ChannelsFirst(inputs[1].shape);
     const Shape w =
         WithSpatial(y.shape[1], x[1] / CheckedGroups(attributes, x[1]), attributes.Ints("kernel"));
     ExpectType(y, {y.dtype, OutputShape(attributes, x, w)}, "dy");
@@ -254,12 +261,12 @@ const bool kConvGradWeightRegistered =
 }  // namespace
 
 Value Conv(Value x, Value weight, const Window& window) {
-  return x.builder().Apply("Conv", {x, weight}, ToAttributes(window));
+  return ChannelsFirst(x.builder().Apply("Conv", {ChannelsLast(x), weight}, ToAttributes(window)));
 }
 
 Value ConvTranspose(Value x, Value weight, const Window& window, int64_t groups,
                     const Shape& output_spatial) {
-  return InputGradient(x, weight, window, groups, output_spatial);
+  return ChannelsFirst(InputGradient(ChannelsLast(x), weight, window, groups, output_spatial));
 }
 
 }  // namespace partita

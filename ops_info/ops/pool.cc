@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ops_info/op_info.h"
+#include "ops_info/ops/channel_order.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
@@ -12,11 +13,12 @@
 namespace partita {
 namespace {
 
-TensorType Pooled(const Attributes& attributes, const TensorType& x) {
+TensorType Pooled(const Attributes& attributes, const TensorType& input) {
+  const TensorType x = ChannelsFirst(input);
   ExpectImage(x, "the input");
   const Shape positions =
       WindowPositions(WindowOf(attributes), SpatialOf(x.shape), attributes.Ints("kernel"));
-  return {x.dtype, WithSpatial(x.shape[0], x.shape[1], positions)};
+  return {x.dtype, ChannelsLast(WithSpatial(x.shape[0], x.shape[1], positions))};
 }
 
 Attributes PoolAttributes(const Shape& kernel, const Window& window) {
@@ -31,6 +33,7 @@ class Planes {
   Planes(const Attributes& attributes, const Shape& x, const Shape& y)
       : taps_(TapsOf(WindowOf(attributes), SpatialOf(x), attributes.Ints("kernel"))),
         count_(x[0] * x[1]),
+        channels_(x[1]),
         x_size_(NumElements(SpatialOf(x))),
         y_size_(NumElements(SpatialOf(y))) {}
 
@@ -38,7 +41,11 @@ class Planes {
   template <typename Visitor>
   void ForEachTap(const Visitor& visit) const {
     for (int64_t plane = 0; plane < count_; ++plane) {
-      for (const Tap& tap : taps_) visit(plane * x_size_ + tap.input, plane * y_size_ + tap.output);
+      const int64_t n = plane / channels_;
+      const int64_t c = plane % channels_;
+      for (const Tap& tap : taps_) {
+        visit((n * x_size_ + tap.input) * channels_ + c, (n * y_size_ + tap.output) * channels_ + c);
+      }
     }
   }
 
@@ -54,6 +61,7 @@ class Planes {
  private:
   std::vector<Tap> taps_;
   int64_t count_;
+  int64_t channels_;
   int64_t x_size_;
   int64_t y_size_;
 };
@@ -64,14 +72,14 @@ class PoolInfo : public OpInfo {
   explicit PoolInfo(bool forward) : forward_(forward) {}
 
   Signature Factors(const OpTypes& types) const override {
-    const Shape& x = XShape(types);
+    const Shape x = XShape(types);
     Signature signature;
     const Signature::Operand planes = {{signature.Add("n", x[0])}, {signature.Add("c", x[1])}};
     const auto with_spatial = [&](const Shape& shape, std::string_view prefix) {
       Signature::Operand dims = planes;
       for (const Signature::Dim& dim : AddWholeDims(signature, SpatialOf(shape), prefix))
         dims.push_back(dim);
-      return dims;
+      return ChannelsLast(dims);
     };
     const Signature::Operand x_dims = with_spatial(x, "x");
     const Signature::Operand y_dims = with_spatial(YShape(types), "y");
@@ -89,11 +97,11 @@ class PoolInfo : public OpInfo {
   // Those of a forward operator.
   std::vector<Sample> Samples() const override {
     return {
-        {{Floats({2, 3, 7, 6})}, PoolAttributes({3, 3}, {{2, 2}, {1, 1}, {1, 1}, {1, 1}})},
-        {{Floats({3, 2, 5, 4}, -2, -1)}, PoolAttributes({2, 2}, {{2, 2}, {1, 1}, {0, 0}, {0, 0}})},
-        {{Floats({2, 2, 6, 5}, -2, -1)}, PoolAttributes({2, 3}, {{1, 2}, {2, 1}, {0, 1}, {1, 2}})},
-        {{Floats({2, 3, 5})}, PoolAttributes({2}, {{1}, {1}, {2}, {3}})},
-        {{Floats({1, 2, 4, 3, 5})},
+        {{Floats({2, 7, 6, 3})}, PoolAttributes({3, 3}, {{2, 2}, {1, 1}, {1, 1}, {1, 1}})},
+        {{Floats({3, 5, 4, 2}, -2, -1)}, PoolAttributes({2, 2}, {{2, 2}, {1, 1}, {0, 0}, {0, 0}})},
+        {{Floats({2, 6, 5, 2}, -2, -1)}, PoolAttributes({2, 3}, {{1, 2}, {2, 1}, {0, 1}, {1, 2}})},
+        {{Floats({2, 5, 3})}, PoolAttributes({2}, {{1}, {1}, {2}, {3}})},
+        {{Floats({1, 4, 3, 5, 2})},
          PoolAttributes({2, 3, 2}, {{2, 1, 3}, {1, 1, 1}, {0, 1, 0}, {1, 0, 0}})}};
   }
 
@@ -101,11 +109,12 @@ class PoolInfo : public OpInfo {
   Planes PlanesOf(const Call& call) const { return {call.attributes, XShape(call), YShape(call)}; }
 
  private:
-  const Shape& XShape(const OpTypes& types) const {
-    return (forward_ ? types.inputs : types.outputs)[0].shape;
+  // Both with channels first.
+  Shape XShape(const OpTypes& types) const {
+    return ChannelsFirst((forward_ ? types.inputs : types.outputs)[0].shape);
   }
-  const Shape& YShape(const OpTypes& types) const {
-    return (forward_ ? types.outputs : types.inputs)[0].shape;
+  Shape YShape(const OpTypes& types) const {
+    return ChannelsFirst((forward_ ? types.outputs : types.inputs)[0].shape);
   }
 
   bool forward_;
@@ -191,7 +200,7 @@ class SumPoolInfo : public PoolInfo {
   std::vector<Value> Gradient(const Backward& backward) const override {
     const Value dy = backward.output_gradients[0];
     Attributes attributes = backward.attributes;
-    attributes.Set("spatial", SpatialOf(backward.inputs[0].shape()));
+    attributes.Set("spatial", SpatialOf(ChannelsFirst(backward.inputs[0].shape())));
     return {dy.builder().Apply("SumPoolGrad", {dy}, attributes)};
   }
 
@@ -214,7 +223,8 @@ class SumPoolGradInfo : public PoolInfo {
     ExpectCount(inputs, 1);
     const TensorType& dy = inputs[0];
     ExpectImage(dy, "dy");
-    const TensorType x{dy.dtype, WithSpatial(dy.shape[0], dy.shape[1], attributes.Ints("spatial"))};
+    const Shape shape = WithSpatial(dy.shape[0], dy.shape.back(), attributes.Ints("spatial"));
+    const TensorType x{dy.dtype, ChannelsLast(shape)};
     ExpectType(dy, Pooled(attributes, x), "dy");
     return {x};
   }
@@ -229,7 +239,7 @@ class SumPoolGradInfo : public PoolInfo {
   std::vector<Sample> Samples() const override {
     std::vector<Sample> samples = PoolInfo::Samples();
     for (auto& [inputs, attributes] : samples) {
-      attributes.Set("spatial", SpatialOf(inputs[0].type.shape));
+      attributes.Set("spatial", SpatialOf(ChannelsFirst(inputs[0].type.shape)));
       inputs = {{Pooled(attributes, inputs[0].type)}};
     }
     return samples;
@@ -244,11 +254,11 @@ const bool kSumPoolGradRegistered = RegisterOp("SumPoolGrad", std::make_unique<S
 }  // namespace
 
 Value MaxPool(Value x, const Shape& kernel, const Window& window) {
-  return x.builder().Apply("MaxPool", {x}, PoolAttributes(kernel, window));
+  return ChannelsFirst(x.builder().Apply("MaxPool", {ChannelsLast(x)}, PoolAttributes(kernel, window)));
 }
 
 Value SumPool(Value x, const Shape& kernel, const Window& window) {
-  return x.builder().Apply("SumPool", {x}, PoolAttributes(kernel, window));
+  return ChannelsFirst(x.builder().Apply("SumPool", {ChannelsLast(x)}, PoolAttributes(kernel, window)));
 }
 
 }  // namespace partita

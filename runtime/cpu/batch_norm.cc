@@ -9,7 +9,7 @@ namespace {
 // The shape in which a vector of channels broadcasts to `x`.
 Shape ChannelShape(const Shape& x) {
   Shape shape(x.size(), 1);
-  shape[1] = x[1];
+  shape.back() = x.back();
   return shape;
 }
 
@@ -21,7 +21,7 @@ std::unique_ptr<Kernel> PrepareBatchNorm(const Call& call, const Context& contex
   const BroadcastMap<4> map(simd::NormalizeMap(), x, {x, vector, vector, vector}, context.threads);
   const DType dtype = call.inputs[0].dtype;
   const float epsilon = call.attributes.Float("epsilon");
-  const int64_t channels = x[1];
+  const int64_t channels = x.back();
   return MakeKernel(channels * sizeof(float), [=](Inputs inputs, Outputs outputs, void* workspace) {
     const auto* scale = static_cast<const float*>(inputs[1]);
     const auto* variance = static_cast<const float*>(inputs[4]);

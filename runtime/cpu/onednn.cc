@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <omp.h>
 
+#include <algorithm>
 #include <array>
 #include <dnnl.hpp>
 #include <map>
@@ -126,21 +127,26 @@ class Operation {
   int64_t scratchpad_bytes_ = 0;
 };
 
-// `images` is the layout in which the primitive takes x and y.
-Operation MakeConvolution(const Convolution& convolution, const dnnl::engine& engine,
-                          memory::format_tag images) {
+// oneDNN lists an image's channels second, whatever its layout.
+memory::desc ChannelsLastImage(Shape shape, memory::data_type type) {
+  constexpr std::array kTags = {memory::format_tag::nwc, memory::format_tag::nhwc,
+                                memory::format_tag::ndhwc};
+  std::rotate(shape.begin() + 1, shape.end() - 1, shape.end());
+  return {shape, type, kTags[shape.size() - 3]};
+}
+
+// Images are used where they lie, and only the weight is reordered.
+Operation MakeConvolution(const Convolution& convolution, const dnnl::engine& engine) {
   Shape w_shape = convolution.w;
-  if (const int64_t groups = convolution.x[1] / w_shape[1]; groups > 1) {
+  if (const int64_t groups = convolution.x.back() / w_shape[1]; groups > 1) {
     w_shape[0] /= groups;
     w_shape.insert(w_shape.begin(), groups);
   }
   const memory::data_type type = DataTypeOf(convolution.dtype);
-  const memory::desc x(convolution.x, type, images);
+  const memory::desc x = ChannelsLastImage(convolution.x, type);
+  const memory::desc y = ChannelsLastImage(convolution.y, type);
   const memory::desc w(w_shape, type, memory::format_tag::any);
-  const memory::desc y(convolution.y, type, images);
-  const auto dense = [&](int id, const memory::desc& like) {
-    return Argument{id, {like.get_dims(), type, RowMajorStrides(like.get_dims())}};
-  };
+  const memory::desc stored_w(w_shape, type, RowMajorStrides(w_shape));
 
   constexpr auto kDirect = dnnl::algorithm::convolution_direct;
   const Shape& strides = convolution.window.Ints("strides");
@@ -153,18 +159,18 @@ Operation MakeConvolution(const Convolution& convolution, const dnnl::engine& en
                                                           kDirect, x, w, y, strides, gaps, before,
                                                           after, UserScratchpad());
   if (convolution.pass == Convolution::kForward) {
-    return {forward, {dense(DNNL_ARG_SRC, x), dense(DNNL_ARG_WEIGHTS, w), dense(DNNL_ARG_DST, y)}};
+    return {forward, {Argument{DNNL_ARG_SRC, x}, Argument{DNNL_ARG_WEIGHTS, stored_w}, Argument{DNNL_ARG_DST, y}}};
   }
   if (convolution.pass == Convolution::kInputGradient) {
     const dnnl::convolution_backward_data::primitive_desc backward(
         engine, kDirect, x, w, y, strides, gaps, before, after, forward, UserScratchpad());
     return {backward,
-            {dense(DNNL_ARG_DIFF_DST, y), dense(DNNL_ARG_WEIGHTS, w), dense(DNNL_ARG_DIFF_SRC, x)}};
+            {Argument{DNNL_ARG_DIFF_DST, y}, Argument{DNNL_ARG_WEIGHTS, stored_w}, Argument{DNNL_ARG_DIFF_SRC, x}}};
   }
   const dnnl::convolution_backward_weights::primitive_desc backward(
       engine, kDirect, x, w, y, strides, gaps, before, after, forward, UserScratchpad());
   return {backward,
-          {dense(DNNL_ARG_DIFF_DST, y), dense(DNNL_ARG_SRC, x), dense(DNNL_ARG_DIFF_WEIGHTS, w)}};
+          {Argument{DNNL_ARG_DIFF_DST, y}, Argument{DNNL_ARG_SRC, x}, Argument{DNNL_ARG_DIFF_WEIGHTS, stored_w}}};
 }
 
 }  // namespace
@@ -229,16 +235,8 @@ std::unique_ptr<Kernel> PrepareConvolution(const Convolution& convolution, const
       fmt::format("pass {} of a {} convolution of {} by {} with {}", static_cast<int>(pass),
                   NameOf(dtype), x, w, window.ToString());
   const double work = static_cast<double>(NumElements(y)) * NumElements(w) / w[0];
-  const int64_t operand_bytes = (NumElements(x) + NumElements(w) + NumElements(y)) * SizeOf(dtype);
   return context.primitives->Prepare(key, work, context.threads, [&](const dnnl::engine& engine) {
-    Operation preferred = MakeConvolution(convolution, engine, memory::format_tag::any);
-    if (preferred.workspace_bytes() <= 2 * operand_bytes) return preferred;
-    // The preferred layouts pad channels to whole vectors, which inflates images that have few.
-    constexpr std::array kChannelsLast = {memory::format_tag::nwc, memory::format_tag::nhwc,
-                                          memory::format_tag::ndhwc};
-    Operation compact =
-        MakeConvolution(convolution, engine, kChannelsLast[convolution.x.size() - 3]);
-    return compact.workspace_bytes() < preferred.workspace_bytes() ? compact : preferred;
+    return MakeConvolution(convolution, engine);
   });
 }
 

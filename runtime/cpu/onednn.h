@@ -23,7 +23,7 @@ struct Gemm {
 
 std::unique_ptr<Kernel> PrepareGemm(const Gemm& gemm, const Context& context);
 
-// One of the three products that relate dense x, w and y.
+// One of the three products that relate dense x, w and y. The images have their channels last.
 struct Convolution {
   enum Pass : uint8_t {
     kForward,         // (x, w) -> y

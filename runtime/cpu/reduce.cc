@@ -53,8 +53,9 @@ struct FloatSource {
   double FoldRun(int64_t offset, int64_t output, int64_t count) const {
     return simd::FoldRun(fold, At(offset, output), count);
   }
-  void FoldEach(int64_t offset, int64_t output, float* totals, int64_t count) const {
-    simd::FoldEach(fold, At(offset, output), totals, count);
+  void FoldEach(int64_t offset, int64_t output, float* totals, int64_t count, int64_t rows,
+                int64_t stride) const {
+    simd::FoldEach(fold, At(offset, output), totals, count, rows, stride);
   }
 };
 
@@ -71,8 +72,11 @@ struct IntegerSource {
     for (int64_t i = 1; i < count; ++i) total = Combine(fold, total, x[offset + i]);
     return total;
   }
-  void FoldEach(int64_t offset, int64_t, int64_t* totals, int64_t count) const {
-    for (int64_t i = 0; i < count; ++i) totals[i] = Combine(fold, totals[i], x[offset + i]);
+  void FoldEach(int64_t offset, int64_t, int64_t* totals, int64_t count, int64_t rows,
+                int64_t stride) const {
+    for (int64_t row = 0; row < rows; ++row, offset += stride) {
+      for (int64_t i = 0; i < count; ++i) totals[i] = Combine(fold, totals[i], x[offset + i]);
+    }
   }
 };
 
@@ -147,9 +151,7 @@ class Reducer {
       std::fill_n(recent, columns, IdentityOf<RowTotal>(source.fold));
       const int64_t last = std::min(end, first + kRowsInFloat32);
       reduced_.ForRuns(first, last, [&](int64_t, const auto& offsets, int64_t rows) {
-        for (int64_t row = 0; row < rows; ++row) {
-          source.FoldEach(base + offsets[0] + row * reduced_.steps()[0], output, recent, columns);
-        }
+        source.FoldEach(base + offsets[0], output, recent, columns, rows, reduced_.steps()[0]);
       });
       for (int64_t i = 0; i < columns; ++i) {
         totals[i] = Combine<Total>(source.fold, totals[i], recent[i]);
@@ -184,7 +186,7 @@ std::unique_ptr<Kernel> PrepareReduce(Fold fold, const Call& call, int threads) 
 
 Reducer ChannelReducer(const Shape& x, int threads) {
   Shape channels(x.size(), 1);
-  channels[1] = x[1];
+  channels.back() = x.back();
   return {x, channels, threads};
 }
 

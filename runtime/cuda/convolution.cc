@@ -12,19 +12,36 @@ namespace {
 
 using Result = ConvolutionShape::Result;
 
-// A convolution as cuDNN is given it, whose x may be a padded copy of the operand.
+// A convolution as cuDNN is given it: x and y are copies with channels first, and x is padded.
 struct Padded {
   ConvolutionShape shape;
-  bool has_copy = false;
-  UnitCopy copy;  // Into the padded x, or out of it if x is the result.
+  UnitCopy x_copy, y_copy;  // From the operand, or to it if it is the result.
 };
+
+Shape ChannelsFirst(Shape dims) {
+  std::rotate(dims.begin() + 1, dims.end() - 1, dims.end());
+  return dims;
+}
+
+UnitCopy ImageCopy(const Shape& image, const Shape& padded, const Shape& corner, bool is_result,
+                   DType dtype) {
+  StridedCopy copy = {.extents = ChannelsFirst(image),
+                      .source_strides = ChannelsFirst(RowMajorStrides(image)),
+                      .target_strides = RowMajorStrides(padded)};
+  for (size_t d = 0; d < image.size(); ++d) copy.target_offset += corner[d] * copy.target_strides[d];
+  if (is_result) {
+    std::swap(copy.source_offset, copy.target_offset);
+    std::swap(copy.source_strides, copy.target_strides);
+  }
+  return PlanCopy(copy, dtype);
+}
 
 Padded Pad(const Call& call, Result result, const Shape& x, const Shape& w, const Shape& y) {
   ConvolutionShape shape = {.result = result,
                             .dtype = call.outputs[0].dtype,
-                            .x = x,
+                            .x = ChannelsFirst(x),
                             .w = w,
-                            .y = y,
+                            .y = ChannelsFirst(y),
                             .strides = call.attributes.Ints("strides"),
                             .dilations = call.attributes.Ints("dilations")};
   Shape corner(x.size());
@@ -36,48 +53,36 @@ Padded Pad(const Call& call, Result result, const Shape& x, const Shape& w, cons
     corner[2 + d] = before - native;
     shape.x[2 + d] += before + after - 2 * native;
   }
-  StridedCopy copy = {.extents = x,
-                      .source_strides = RowMajorStrides(x),
-                      .target_strides = RowMajorStrides(shape.x)};
-  for (size_t d = 0; d < x.size(); ++d) copy.target_offset += corner[d] * copy.target_strides[d];
-  if (result == Result::kX) {
-    std::swap(copy.source_offset, copy.target_offset);
-    std::swap(copy.source_strides, copy.target_strides);
-  }
-  const bool has_copy = shape.x != x;
+  const UnitCopy x_copy = ImageCopy(x, shape.x, corner, result == Result::kX, shape.dtype);
+  const UnitCopy y_copy = ImageCopy(y, shape.y, Shape(y.size()), result == Result::kY, shape.dtype);
   if (shape.pads.size() == 1) {
     for (Shape* tensor : {&shape.x, &shape.w, &shape.y}) tensor->insert(tensor->begin() + 2, 1);
     for (Shape* steps : {&shape.strides, &shape.dilations}) steps->insert(steps->begin(), 1);
     shape.pads.insert(shape.pads.begin(), 0);
   }
-  return {shape, has_copy, PlanCopy(copy, shape.dtype)};
+  return {shape, x_copy, y_copy};
 }
 
 Prepared Prepare(Device& device, const Padded& padded) {
   const DnnConvolution convolution(device.Dnn(), padded.shape);
   const int64_t count = NumElements(padded.shape.x);
-  const int64_t copy_bytes = padded.has_copy ? Aligned(count * SizeOf(padded.shape.dtype)) : 0;
+  const int64_t x_bytes = Aligned(count * SizeOf(padded.shape.dtype));
+  const int64_t y_bytes = Aligned(NumElements(padded.shape.y) * SizeOf(padded.shape.dtype));
   const auto run = [=](const Operands& operands) {
-    void* copy = operands.workspace;
-    void* rest = static_cast<std::byte*>(copy) + copy_bytes;
-    const void* first = operands.in[0].data;
-    const void* second = operands.in[1].data;
+    auto* x = static_cast<std::byte*>(operands.workspace);
+    std::byte* y = x + x_bytes;
+    const Result result = padded.shape.result;
     void* out = operands.out[0].data;
-    const auto pad = [&](const void* x) -> const void* {
-      if (!padded.has_copy) return x;
-      LaunchFill(operands.stream, 0, {copy, padded.shape.dtype}, count);
-      LaunchCopy(operands.stream, padded.copy, x, copy);
-      return copy;
-    };
-    switch (padded.shape.result) {
-      case Result::kY: return convolution.Run(pad(first), second, out, rest);
-      case Result::kW: return convolution.Run(pad(second), out, first, rest);
-      case Result::kX:
-        convolution.Run(padded.has_copy ? copy : out, second, first, rest);
-        if (padded.has_copy) LaunchCopy(operands.stream, padded.copy, copy, out);
+    if (result != Result::kX) {
+      LaunchFill(operands.stream, 0, {x, padded.shape.dtype}, count);
+      LaunchCopy(operands.stream, padded.x_copy, operands.in[result == Result::kW ? 1 : 0].data, x);
     }
+    if (result != Result::kY) LaunchCopy(operands.stream, padded.y_copy, operands.in[0].data, y);
+    convolution.Run(x, result == Result::kW ? out : operands.in[1].data, y, y + y_bytes);
+    if (result == Result::kX) LaunchCopy(operands.stream, padded.x_copy, x, out);
+    if (result == Result::kY) LaunchCopy(operands.stream, padded.y_copy, y, out);
   };
-  return {run, copy_bytes + convolution.WorkspaceBytes()};
+  return {run, x_bytes + y_bytes + convolution.WorkspaceBytes()};
 }
 
 }  // namespace

@@ -32,7 +32,9 @@ AxisView AxisOf(const Call& call) {
   return ViewAlong(call.inputs[0].shape, call.attributes.Int("axis"));
 }
 
-AxisView ChannelsOf(const Call& call) { return ViewAlong(call.inputs[0].shape, 1); }
+AxisView ChannelsOf(const Call& call) {
+  return ViewAlong(call.inputs[0].shape, std::ssize(call.inputs[0].shape) - 1);
+}
 
 Broadcast BroadcastOf(const Call& call) {
   const Shape& shape = call.outputs[0].shape;
@@ -165,11 +167,11 @@ Prepared BatchNormGrad(Device&, const Call& call) {
 }
 
 PoolShape PoolShapeOf(const Attributes& attributes, const Shape& x, const Shape& y) {
-  PoolShape shape = {.planes = x[0] * x[1]};
+  PoolShape shape = {.planes = x[0] * x.back(), .channels = x.back()};
   const size_t spatial = x.size() - 2;
   for (size_t d = 0; d < spatial; ++d) {
-    shape.dims[3 - spatial + d] = {.input = x[2 + d],
-                                   .output = y[2 + d],
+    shape.dims[3 - spatial + d] = {.input = x[1 + d],
+                                   .output = y[1 + d],
                                    .kernel = attributes.Ints("kernel")[d],
                                    .stride = attributes.Ints("strides")[d],
                                    .dilation = attributes.Ints("dilations")[d],

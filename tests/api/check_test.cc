@@ -191,7 +191,7 @@ TEST(Check, NamesAWrongGradientKernelAtAKink) {
 TEST(Check, NamesAWrongKernelForWeightsBeforeABatchNorm) {
   for (const DType precision : {DType::kFloat32, DType::kFloat16}) {
     const Difference first = Blamed(JobOf(Convolutions, precision), [](Call& call) {
-      if (call.op != "ConvGradWeight" || call.inputs[1].shape[1] != 2) return;
+      if (call.op != "ConvGradWeight" || call.inputs[1].shape.back() != 2) return;
       call.attributes.Set("pads_before", Shape{2, 1});
       call.attributes.Set("pads_after", Shape{0, 1});
     });

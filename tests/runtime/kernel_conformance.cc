@@ -106,6 +106,7 @@ TEST_P(KernelConformance, RandomWindows) {
       ExpectMatchesReference(*backend_, trial);
       return trial.call.outputs[0].shape;
     };
+    std::rotate(x.begin() + 1, x.begin() + 2, x.end());
     const Shape y = check("Conv", {x, w});
     check("ConvGradInput", {y, w});
     check("ConvGradWeight", {y, x});

@@ -77,9 +77,9 @@ void AddNormalizations(Samples& s) {
     Add(s, "LayerNorm", {x, Floats({131}), Floats({131})}, attributes);
     Add(s, "LayerNormGrad", {Floats(x.type.shape), x, Floats({131})}, attributes);
   }
-  for (const Shape& shape : {Shape{7, 5, 31, 33}, Shape{1901, 37}}) {
+  for (const Shape& shape : {Shape{7, 31, 33, 5}, Shape{1901, 37}, Shape{37, 1100}}) {
     const Sample::Input x = Floats(shape, -0.5, 1);
-    const Sample::Input channels = Floats({shape[1]}, 0.5, 1);
+    const Sample::Input channels = Floats({shape.back()}, 0.5, 1);
     Add(s, "SquaredDeviation", {x, channels});
     Add(s, "BatchNormSums", {x, x, channels});
     Add(s, "BatchNorm", {x, channels, channels, channels, channels}, {{"epsilon", 1e-5}});
@@ -140,9 +140,9 @@ void AddWindows(Samples& s) {
                                                                {32, 48, 1, 1, 2},
                                                                {35, 35, 35, 3, 1},
                                                                {32, 32, 2, 3, 2}}) {
-    const Sample::Input x = Floats({3, inputs, 11, 13});
+    const Sample::Input x = Floats({3, 11, 13, inputs});
     const Sample::Input w = Floats({outputs, inputs / groups, kernel, kernel});
-    const Sample::Input y = Floats({3, outputs, 10 / stride + 1, 12 / stride + 1});
+    const Sample::Input y = Floats({3, 10 / stride + 1, 12 / stride + 1, outputs});
     Attributes attributes = WindowAttributes(kernel, stride);
     attributes.Set("groups", groups);
     attributes.Set("spatial", Shape{11, 13});
@@ -150,8 +150,8 @@ void AddWindows(Samples& s) {
     Add(s, "ConvGradInput", {y, w}, attributes);
     Add(s, "ConvGradWeight", {y, x}, attributes);
   }
-  const Sample::Input x = Floats({3, 13, 17, 19});
-  const Sample::Input y = Floats({3, 13, 9, 10});
+  const Sample::Input x = Floats({3, 17, 19, 83});
+  const Sample::Input y = Floats({3, 9, 10, 83});
   Attributes attributes = WindowAttributes(3, 2);
   attributes.Set("spatial", Shape{17, 19});
   Add(s, "MaxPool", {x}, attributes);

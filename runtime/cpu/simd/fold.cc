@@ -43,17 +43,31 @@ double FoldRun(Fold fold, const Terms& terms, int64_t size) {
   }
 }
 
-void FoldEach(Fold fold, const Terms& given, float* totals, int64_t size) {
-  const Terms terms = given;
-  for (int64_t i = 0; i < size; i += kLanes) {
-    Vec total = Load({totals}, i, size);
-    switch (fold) {
-      case Fold::kSum: total += Load(terms.x, i, size); break;
-      case Fold::kMax: total = MaxOrNaN(total, Load(terms.x, i, size)); break;
-      case Fold::kMin: total = MinOrNaN(total, Load(terms.x, i, size)); break;
-      default: total += WeightedDeviation(terms, Load({terms.mean}, i, size), i, size);
+template <Fold kFold>
+void FoldRows(Terms terms, float* totals, int64_t size, int64_t rows, int64_t stride) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Vec total = Load({totals}, i, size);
+      switch (kFold) {
+        case Fold::kSum: total += Load(terms.x, i, size); break;
+        case Fold::kMax: total = MaxOrNaN(total, Load(terms.x, i, size)); break;
+        case Fold::kMin: total = MinOrNaN(total, Load(terms.x, i, size)); break;
+        default: total += WeightedDeviation(terms, Load({terms.mean}, i, size), i, size);
+      }
+      Store(total, {totals}, i, size);
     }
-    Store(total, {totals}, i, size);
+    terms.x = terms.x + stride;
+    if (terms.weights.data != nullptr) terms.weights = terms.weights + stride;
+  }
+}
+
+void FoldEach(Fold fold, const Terms& terms, float* totals, int64_t size, int64_t rows,
+              int64_t stride) {
+  switch (fold) {
+    case Fold::kSum: return FoldRows<Fold::kSum>(terms, totals, size, rows, stride);
+    case Fold::kMax: return FoldRows<Fold::kMax>(terms, totals, size, rows, stride);
+    case Fold::kMin: return FoldRows<Fold::kMin>(terms, totals, size, rows, stride);
+    default: return FoldRows<Fold::kWeightedDeviation>(terms, totals, size, rows, stride);
   }
 }
 
@@ -84,8 +98,8 @@ double FoldRun(Fold fold, const Terms& terms, int64_t size) {
 }
 
 HWY_EXPORT(FoldEach);
-void FoldEach(Fold fold, const Terms& terms, float* totals, int64_t size) {
-  HWY_DYNAMIC_DISPATCH(FoldEach)(fold, terms, totals, size);
+void FoldEach(Fold fold, const Terms& terms, float* totals, int64_t size, int64_t rows, int64_t stride) {
+  HWY_DYNAMIC_DISPATCH(FoldEach)(fold, terms, totals, size, rows, stride);
 }
 
 HWY_EXPORT(SumOfSquares);

@@ -23,8 +23,10 @@ struct Terms {
 // Folds `size` terms, which have one mean, into one value.
 double FoldRun(Fold fold, const Terms& terms, int64_t size);
 
-// Folds each of `size` terms, which have a mean each, into its own total.
-void FoldEach(Fold fold, const Terms& terms, float* totals, int64_t size);
+// Folds each of `size` terms, which have a mean each, into its own total; and so for each
+// of `rows` rows, which are `stride` elements apart.
+void FoldEach(Fold fold, const Terms& terms, float* totals, int64_t size, int64_t rows = 1,
+              int64_t stride = 0);
 
 // In f64 throughout, where no f32's square overflows.
 double SumOfSquares(const float* x, int64_t size);

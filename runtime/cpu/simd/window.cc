@@ -16,14 +16,14 @@ namespace {
 // `for_taps(visit)` calls `visit(input)` for the window's elements in row-major order.
 template <typename Body>
 HWY_INLINE void ForWindows(const Windows& windows, int64_t planes, const Body& body) {
-  const int64_t z_stride = windows[0].tap_stride * planes;
-  const int64_t y_stride = windows[1].tap_stride * planes;
-  const int64_t x_stride = windows[2].tap_stride * planes;
+  const int64_t z_stride = windows.axes[0].tap_stride;
+  const int64_t y_stride = windows.axes[1].tap_stride;
+  const int64_t x_stride = windows.axes[2].tap_stride;
   int64_t output = 0;
-  for (const WindowAxis::Taps zs : windows[0].outputs) {
-    for (const WindowAxis::Taps ys : windows[1].outputs) {
-      for (const WindowAxis::Taps xs : windows[2].outputs) {
-        const int64_t first = (zs.first + ys.first + xs.first) * planes;
+  for (const WindowAxis::Taps zs : windows.axes[0].outputs) {
+    for (const WindowAxis::Taps ys : windows.axes[1].outputs) {
+      for (const WindowAxis::Taps xs : windows.axes[2].outputs) {
+        const int64_t first = zs.first + ys.first + xs.first;
         const auto for_taps = [&](const auto& visit) HWY_ATTR {
           for (int64_t z = 0; z < zs.count; ++z) {
             for (int64_t y = 0; y < ys.count; ++y) {
@@ -33,7 +33,7 @@ HWY_INLINE void ForWindows(const Windows& windows, int64_t planes, const Body& b
           }
         };
         for (int64_t lane = 0; lane < planes; lane += kLanes) body(output, lane, for_taps);
-        output += planes;
+        output += windows.channels;
       }
     }
   }

@@ -7,7 +7,7 @@
 namespace partita::cpu::simd {
 
 // The windows of a pooling along one spatial dimension, less their padding. Offsets count the
-// positions of a plane of the input.
+// input's elements.
 struct WindowAxis {
   struct Taps {
     int64_t first = 0;
@@ -18,10 +18,12 @@ struct WindowAxis {
   int64_t tap_stride = 0;
 };
 
-using Windows = std::array<WindowAxis, 3>;
+struct Windows {
+  std::array<WindowAxis, 3> axes;
+  int64_t channels = 1;  // At each position of an image.
+};
 
-// These pool `planes` planes at once, which are interleaved: each position holds a value of each.
-// The gradients add to `dx`.
+// These pool `planes` neighbouring channels of one image. The gradients add to `dx`.
 void MaxPool(const Windows& windows, int64_t planes, const float* x, float* y);
 void SumPool(const Windows& windows, int64_t planes, const float* x, float* y);
 void MaxPoolGrad(const Windows& windows, int64_t planes, const float* dy, const float* x,

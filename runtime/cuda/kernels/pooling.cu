@@ -28,22 +28,24 @@ struct InputToOutputs {
 template <typename Link, typename Visitor>
 __device__ void ForEachLinked(const PoolShape& shape, int64_t offset, const Visitor& visit) {
   const PoolShape::Dim* dims = shape.dims;
+  const int64_t channel = offset % shape.channels;
+  offset /= shape.channels;
   int64_t at[3];
   for (int d = 2; d >= 0; --d) {
     at[d] = offset % Link::From(dims[d]);
     offset /= Link::From(dims[d]);
   }
-  const int64_t plane = offset;
+  const int64_t image = offset;
   for (int64_t i = 0; i < dims[0].kernel; ++i) {
     const int64_t depth = Link::Linked(dims[0], at[0], i);
     if (depth < 0) continue;
     for (int64_t j = 0; j < dims[1].kernel; ++j) {
       const int64_t row = Link::Linked(dims[1], at[1], j);
       if (row < 0) continue;
-      const int64_t line = (plane * Link::To(dims[0]) + depth) * Link::To(dims[1]) + row;
+      const int64_t line = (image * Link::To(dims[0]) + depth) * Link::To(dims[1]) + row;
       for (int64_t k = 0; k < dims[2].kernel; ++k) {
         const int64_t column = Link::Linked(dims[2], at[2], k);
-        if (column >= 0) visit(line * Link::To(dims[2]) + column);
+        if (column >= 0) visit((line * Link::To(dims[2]) + column) * shape.channels + channel);
       }
     }
   }

@@ -18,6 +18,7 @@ struct PoolShape {
   };
 
   int64_t planes = 0;  // Batch times channels.
+  int64_t channels = 1;
   Dim dims[3];
 
   int64_t inputs() const { return planes * dims[0].input * dims[1].input * dims[2].input; }

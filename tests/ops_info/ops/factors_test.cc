@@ -14,6 +14,12 @@ class FactorsTest : public testing::Test {
     return builder_.Input(std::to_string(builder_.graph().tensors.size()), dtype, std::move(shape));
   }
 
+  // The Conv between the builder's two Transposes.
+  Value GroupedConv() {
+    const Value y = Conv(In({2, 4, 5, 5}), In({6, 2, 3, 3}), same_);
+    return builder_.ValueOf(builder_.graph().nodes[y.tensor().producer].inputs[0]);
+  }
+
   const OpInfo& Info(Value y) { return InfoOf(builder_.graph().nodes[y.tensor().producer].op); }
   OpTypes Types(Value y) {
     return TypesOf(builder_.graph(), builder_.graph().nodes[y.tensor().producer]);
@@ -46,8 +52,8 @@ TEST_F(FactorsTest, EqualPartsShareASplittableFactor) {
 }
 
 TEST_F(FactorsTest, GroupsAreProducts) {
-  EXPECT_EQ(FactorsOf(Conv(In({2, 4, 5, 5}), In({6, 2, 3, 3}), same_)),
-            "(n g*c x0! x1!),(g*o c k0! k1!) -> (n g*o y0! y1!)");
+  EXPECT_EQ(FactorsOf(GroupedConv()),
+            "(n x0! x1! g*c),(g*o c k0! k1!) -> (n y0! y1! g*o)");
   EXPECT_EQ(FactorsOf(Attention(In({2, 5, 8, 4}), In({2, 5, 2, 4}), In({2, 5, 2, 4}), {})),
             "(b q h*g d!),(b k! h d!),(b k! h e!) -> (b q h*g e!),(b q h*g)");
 }
@@ -65,7 +71,7 @@ TEST_F(FactorsTest, WorkCountsEachMultiplyAndAdd) {
   EXPECT_EQ(product.flops, 2 * 6 * 4 * 5);
   EXPECT_EQ(product.bytes, 4 * (24 + 20 + 30));
   EXPECT_EQ(product.products->m, 6);
-  EXPECT_EQ(WorkOf(Conv(In({2, 4, 5, 5}), In({6, 2, 3, 3}), same_)).flops, 2 * (2 * 6 * 25) * 18);
+  EXPECT_EQ(WorkOf(GroupedConv()).flops, 2 * (2 * 6 * 25) * 18);
   const Value x = In({2, 16, 3, 8});
   EXPECT_EQ(WorkOf(Attention(x, x, x, {})).flops, 4 * 2 * 3 * 16 * 16 * 8);
   EXPECT_EQ(WorkOf(Attention(x, x, x, {.causal = true})).flops, 2 * 2 * 3 * 16 * 16 * 8);

@@ -44,7 +44,7 @@ TEST(CpuBackendTest, AttentionsWorkspaceIsSmallerThanItsQueries) {
 }
 
 TEST(CpuBackendTest, FewChannelsDoNotInflateAConvolutionsWorkspace) {
-  const TensorType image{DType::kFloat32, {8, 2, 128, 128}};
+  const TensorType image{DType::kFloat32, {8, 128, 128, 2}};
   const TensorType weight{DType::kFloat32, {2, 2, 3, 3}};
   const Shape ones = {1, 1};
   const Attributes window = {
