@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ops_info/fused/parts.h"
 #include "runtime/cpu/attention_problem.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"
@@ -15,8 +16,8 @@ constexpr int64_t kBlockQueries = 8 * kBandQueries;
 // Goes through the keys a tile at a time, keeping a running softmax for each query.
 class AttentionKernel final : public Kernel {
  public:
-  AttentionKernel(const Call& call, int threads)
-      : p_(call, /*first_optional=*/3),
+  AttentionKernel(const Call& call, bool packed, int threads)
+      : p_(call, /*first_optional=*/3, packed),
         block_(std::min(kBlockQueries, p_.q.length)),
         blocks_(CeilDiv(p_.q.length, block_)),
         parallel_(threads, p_.batch * p_.q.heads * blocks_,
@@ -30,7 +31,7 @@ class AttentionKernel final : public Kernel {
   int64_t WorkspaceBytes() const override { return parallel_.workers() * layout_.bytes(); }
 
   void Run(Inputs inputs, Outputs outputs, void* workspace) override {
-    parallel_.ForTasks([&](int64_t task, int worker) {
+    p_.Share(parallel_, [&](int64_t task, int worker) {
       // Under a causal mask the last block takes longest, so it starts first.
       const int64_t first = (blocks_ - 1 - task % blocks_) * block_;
       const int64_t head = task / blocks_;
@@ -91,7 +92,7 @@ class AttentionKernel final : public Kernel {
                     .m = rows,
                     .n = p_.v.width,
                     .k = columns,
-                    .accumulate = true});
+                    .addend = weighted.From(band)});
   }
 
   AttentionProblem p_;
@@ -105,7 +106,10 @@ class AttentionKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> PrepareAttention(const Call& call, const Context& context) {
-  return std::make_unique<AttentionKernel>(call, context.threads);
+  if (call.op == "Attention") return std::make_unique<AttentionKernel>(call, false, context.threads);
+  return OnPackedOperands(
+      std::make_shared<AttentionKernel>(UnpackedAttention(call), true, context.threads),
+      /*is_gradient=*/false);
 }
 
 }  // namespace partita::cpu

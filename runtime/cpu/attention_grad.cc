@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ops_info/fused/parts.h"
 #include "runtime/cpu/attention_problem.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"
@@ -23,8 +24,8 @@ void Clear(simd::Tile tile, int64_t rows) { std::fill(tile.data, tile.Row(rows),
 // Otherwise dk and dv go by tiles of keys and dq by blocks of queries, and scores are made twice.
 class AttentionGradKernel final : public Kernel {
  public:
-  AttentionGradKernel(const Call& call, int threads)
-      : p_(call, kFirstOptional),
+  AttentionGradKernel(const Call& call, bool packed, int threads)
+      : p_(call, kFirstOptional, packed),
         key_heads_(p_.batch * p_.k.heads),
         tiles_(CeilDiv(p_.k.length, kTileKeys)),
         blocks_(CeilDiv(p_.q.length, kBlockQueries)),
@@ -56,7 +57,7 @@ class AttentionGradKernel final : public Kernel {
 
   void Run(Inputs inputs, Outputs outputs, void* workspace) override {
     const auto run = [&](const Parallel& pass, auto method) {
-      pass.ForTasks([&](int64_t task, int worker) {
+      p_.Share(pass, [&](int64_t task, int worker) {
         (this->*method)({inputs, outputs, layout_.OfWorker(workspace, worker)}, task);
       });
     };
@@ -144,7 +145,7 @@ class AttentionGradKernel final : public Kernel {
                     .m = rows,
                     .n = p_.q.width,
                     .k = columns,
-                    .accumulate = true});
+                    .addend = dq_.In(job.mine).From(dq_row)});
   }
 
   // Writes dk and dv for one tile, and if `with_queries` adds its part to the group's dq.
@@ -164,7 +165,7 @@ class AttentionGradKernel final : public Kernel {
                         .n = p_.v.width,
                         .k = rows,
                         .transpose_a = true,
-                        .accumulate = true});
+                        .addend = dv});
         simd::Multiply({.a = dscores_.In(job.mine),
                         .b = queries_.In(job.mine),
                         .c = dk,
@@ -172,7 +173,7 @@ class AttentionGradKernel final : public Kernel {
                         .n = p_.k.width,
                         .k = rows,
                         .transpose_a = true,
-                        .accumulate = true});
+                        .addend = dk});
         if (with_queries) AddQueryGradient(job, member * p_.q.length + row, rows, columns);
       });
     }
@@ -285,7 +286,12 @@ class AttentionGradKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> PrepareAttentionGrad(const Call& call, const Context& context) {
-  return std::make_unique<AttentionGradKernel>(call, context.threads);
+  if (call.op == "AttentionGrad") {
+    return std::make_unique<AttentionGradKernel>(call, false, context.threads);
+  }
+  return OnPackedOperands(
+      std::make_shared<AttentionGradKernel>(UnpackedAttention(call), true, context.threads),
+      /*is_gradient=*/true);
 }
 
 }  // namespace partita::cpu

@@ -1,22 +1,16 @@
 #include "runtime/cpu/attention_problem.h"
 
+#include <array>
+
 #include "runtime/cpu/simd/move.h"
 #include "runtime/cpu/simd/random.h"
 
 namespace partita::cpu {
-namespace {
-
-// Whole vectors, and an odd number of cache lines, so that a column spreads over the cache's sets.
-int64_t StrideFor(int64_t columns) {
-  return (CeilDiv(columns, simd::kMaxLanes) | 1) * simd::kMaxLanes;
-}
-
-}  // namespace
 
 TileSlot::TileSlot(WorkspaceLayout& layout, int64_t rows, int64_t columns)
-    : stride_(StrideFor(columns)), slot_(layout.Add<float>(rows * stride_)) {}
+    : stride_(simd::SpreadStride(columns)), slot_(layout.Add<float>(rows * stride_)) {}
 
-AttentionProblem::AttentionProblem(const Call& call, int first_optional)
+AttentionProblem::AttentionProblem(const Call& call, int first_optional, bool packed)
     : dtype(call.inputs[0].dtype),
       batch(call.inputs[0].shape[0]),
       q(call.inputs[0].shape),
@@ -34,6 +28,11 @@ AttentionProblem::AttentionProblem(const Call& call, int first_optional)
       add(simd::MapOf(ScalarOp::kAdd)),
       dropout(call.attributes.Float("dropout")),
       stream(dropout > 0 ? call.attributes.Int("stream") : 0) {
+  if (packed) {
+    q.stored_heads = k.stored_heads = v.stored_heads = q.heads + k.heads + v.heads;
+    k.first_head = q.heads;
+    v.first_head = q.heads + k.heads;
+  }
   if (has_bias) {
     const Shape& shape = call.inputs[bias_input].shape;
     bias_strides = RowMajorStrides(shape);
@@ -88,6 +87,17 @@ void AttentionProblem::Drop(Inputs inputs, const Stretch& queries, int64_t row, 
   const uint64_t query = head * global_queries + first_query + queries.first + row;
   simd::Drop({key[0], key[1], stream, dropout}, query * k.length + keys.first, {weights}, {dropped},
              size);
+}
+
+std::unique_ptr<Kernel> OnPackedOperands(const std::shared_ptr<Kernel>& kernel, bool is_gradient) {
+  return MakeKernel(kernel->WorkspaceBytes(), [=](Inputs inputs, Outputs outputs, void* workspace) {
+    std::array<const void*, 8> reads = {inputs[0], inputs[0]};
+    std::array<void*, 4> writes = {outputs[0], outputs[0]};
+    std::ranges::copy(inputs, reads.begin() + 2);
+    std::ranges::copy(outputs, writes.begin() + 2);
+    kernel->Run({reads.data(), inputs.size() + 2},
+                is_gradient ? Outputs(writes.data(), outputs.size() + 2) : outputs, workspace);
+  });
 }
 
 }  // namespace partita::cpu

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "ops_info/call.h"
 #include "runtime/cpu/make_kernel.h"
+#include "runtime/cpu/parallel.h"
 #include "runtime/cpu/simd/floats.h"
 #include "runtime/cpu/simd/map.h"
+#include "runtime/cpu/simd/product.h"
 #include "runtime/cpu/simd/tile.h"
 
 namespace partita::cpu {
@@ -25,18 +28,21 @@ struct Stretch {
   int64_t size = 0;
 };
 
-// An operand of shape [batch, length, heads, width].
+// An operand of shape [batch, length, heads, width], which may be some heads of a packed one.
 struct HeadLayout {
-  explicit HeadLayout(const Shape& shape) : length(shape[1]), heads(shape[2]), width(shape[3]) {}
+  explicit HeadLayout(const Shape& shape)
+      : length(shape[1]), heads(shape[2]), width(shape[3]), stored_heads(heads) {}
 
   int64_t OffsetOf(const Stretch& at) const {
-    return ((at.batch * length + at.first) * heads + at.head) * width;
+    return ((at.batch * length + at.first) * stored_heads + first_head + at.head) * width;
   }
-  int64_t stride() const { return heads * width; }
+  int64_t stride() const { return stored_heads * width; }
 
   int64_t length;
   int64_t heads;
   int64_t width;
+  int64_t stored_heads;
+  int64_t first_head = 0;
 };
 
 // A tile's place in one worker's workspace.
@@ -52,13 +58,21 @@ class TileSlot {
 
 // What attention's two passes share: sizes, masks, and the ways in and out of tiles.
 struct AttentionProblem {
-  // `first_optional` is the index of the bias or, without one, of the key.
-  AttentionProblem(const Call& call, int first_optional);
+  // `first_optional` is the index of the bias or, without one, of the key. If `packed`, the
+  // queries, keys and values are all one tensor, and so are their gradients.
+  AttentionProblem(const Call& call, int first_optional, bool packed);
 
   // How many of `keys` the local query at `position` sees.
   int64_t Visible(int64_t position, const Stretch& keys) const {
     if (!causal) return keys.size;
     return std::clamp<int64_t>(first_query + position + 1 - keys.first, 0, keys.size);
+  }
+
+  // Short sequences make even tasks, and their operands are still in the cache of the thread that
+  // wrote them.
+  template <typename Body>
+  void Share(const Parallel& parallel, const Body& body) const {
+    k.length <= kTileKeys ? parallel.ForShares(body) : parallel.ForTasks(body);
   }
 
   // The tile of keys that starts at `first`.
@@ -102,5 +116,8 @@ struct AttentionProblem {
   int64_t micro_batch_stride;
   int64_t global_queries;
 };
+
+// Gives `kernel` the packed first input three times, and if `is_gradient` the first output too.
+std::unique_ptr<Kernel> OnPackedOperands(const std::shared_ptr<Kernel>& kernel, bool is_gradient);
 
 }  // namespace partita::cpu

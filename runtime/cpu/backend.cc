@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "graph/error.h"
 #include "ops_info/fused/parts.h"
@@ -40,6 +41,8 @@ constexpr Entry kKernels[] = {
     {"AddSquares", PrepareAddSquares, Serves::kAll},
     {"Attention", PrepareAttention},
     {"AttentionGrad", PrepareAttentionGrad},
+    {"AttentionPacked", PrepareAttention},
+    {"AttentionPackedGrad", PrepareAttentionGrad},
     {"BatchMoments", PrepareBatchMoments},
     {"BatchNorm", PrepareBatchNorm},
     {"BatchNormGrad", PrepareBatchNormGrad},
@@ -54,6 +57,7 @@ constexpr Entry kKernels[] = {
     {"Dropout", PrepareDropout},
     {"Fused", PrepareFused, Serves::kAll},
     {"FusedCrossEntropy", PrepareFusedCrossEntropy},
+    {"FusedMatMul", PrepareFusedMatMul},
     {"FusedSquares", PrepareFusedSquares, Serves::kAll},
     {"FusedUpdate", PrepareFusedUpdate, Serves::kAll},
     {"Gather", PrepareGather, Serves::kAll},
@@ -99,7 +103,8 @@ class CpuBackend final : public HostBackend {
       return HasParts(call.op) ? PrepareFromParts(*this, call) : PrepareElementwise(call, context_);
     }
     if (!IsServed(call.inputs[0].dtype, entry->serves)) RefuseTypes(call);
-    return entry->prepare(call, context_);
+    std::unique_ptr<Kernel> kernel = entry->prepare(call, context_);
+    return kernel != nullptr ? std::move(kernel) : PrepareFromParts(*this, call);
   }
 
   std::unique_ptr<Kernel> PrepareCopy(const StridedCopy& copy, DType dtype) override {

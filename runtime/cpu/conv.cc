@@ -1,12 +1,21 @@
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/onednn.h"
+#include "runtime/cpu/winograd.h"
 
 namespace partita::cpu {
+namespace {
+
+std::unique_ptr<Kernel> Prepare(const Convolution& convolution, const Context& context) {
+  return SuitsWinograd(convolution) ? PrepareWinograd(convolution, context.threads)
+                                    : PrepareConvolution(convolution, context);
+}
+
+}  // namespace
 
 std::unique_ptr<Kernel> PrepareConv(const Call& call, const Context& context) {
   const auto& [dtype, x] = call.inputs[0];
   if (!OneDnnServes(dtype)) return PrepareWidened(PrepareConv, call, context);
-  return PrepareConvolution({Convolution::kForward, dtype, x, call.inputs[1].shape,
+  return Prepare({Convolution::kForward, dtype, x, call.inputs[1].shape,
                              call.outputs[0].shape, call.attributes},
                             context);
 }
@@ -19,14 +28,14 @@ std::unique_ptr<Kernel> PrepareConvGradInput(const Call& call, const Context& co
   if (!OneDnnServes(dtype) || (IsHalf(dtype) && strided_depthwise)) {
     return PrepareWidened(PrepareConvGradInput, call, context);
   }
-  return PrepareConvolution(
+  return Prepare(
       {Convolution::kInputGradient, dtype, x, w, call.inputs[0].shape, call.attributes}, context);
 }
 
 std::unique_ptr<Kernel> PrepareConvGradWeight(const Call& call, const Context& context) {
   const auto& [dtype, x] = call.inputs[1];
   if (!OneDnnServes(dtype)) return PrepareWidened(PrepareConvGradWeight, call, context);
-  return PrepareConvolution({Convolution::kWeightGradient, dtype, x, call.outputs[0].shape,
+  return Prepare({Convolution::kWeightGradient, dtype, x, call.outputs[0].shape,
                              call.inputs[0].shape, call.attributes},
                             context);
 }

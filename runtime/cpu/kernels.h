@@ -34,7 +34,7 @@ PrepareFunction PrepareFusedSquares, PrepareFusedUpdate;
 PrepareFunction PrepareGather, PrepareGatherGrad, PrepareGatherGradInto;
 PrepareFunction PrepareGatherElements, PrepareScatterElements;
 PrepareFunction PrepareLayerNorm, PrepareLayerNormGrad;
-PrepareFunction PrepareMatMul;
+PrepareFunction PrepareMatMul, PrepareFusedMatMul;  // The second may return null.
 PrepareFunction PrepareAddSquares, PrepareAdamWUpdate, PrepareSgdUpdate;
 PrepareFunction PrepareMaxPool, PrepareMaxPoolGrad, PrepareSumPool, PrepareSumPoolGrad;
 PrepareFunction PrepareReduceSum, PrepareReduceMax, PrepareReduceMin;

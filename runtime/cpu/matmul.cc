@@ -1,15 +1,19 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "ops_info/ops/scalar_functions.h"
+#include "runtime/cpu/gemm.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/onednn.h"
 #include "runtime/cpu/parallel.h"
 
 namespace partita::cpu {
 namespace {
+
+constexpr size_t kMostInputs = 4;  // FusedMatMul's.
 
 // An einsum as a batch of matrix products. Letters of extent 1 are left out.
 struct Einsum {
@@ -107,47 +111,75 @@ struct Detour {
   void Copy(const void* from, void* to) const { copy->Run({&from, 1}, {&to, 1}, nullptr); }
 };
 
+Gemm GemmOf(const Einsum& e, DType dtype) {
+  return {.dtype = dtype,
+          .batch = e.SizeOf(e.batch),
+          .m = e.SizeOf(e.m),
+          .n = e.SizeOf(e.n),
+          .k = e.SizeOf(e.k),
+          .transpose_a = e.a != e.batch + e.m + e.k && e.a == e.batch + e.k + e.m,
+          .transpose_b = e.b != e.batch + e.k + e.n && e.b == e.batch + e.n + e.k};
+}
+
+// Runs `product` on the einsum's operands. Further inputs and outputs pass straight through.
+std::unique_ptr<Kernel> WithDetours(const Einsum& e, const Gemm& gemm,
+                                    const std::shared_ptr<Kernel>& product, const Context& context) {
+  WorkspaceLayout layout;
+  const auto detour = [&](const std::string& from, const std::string& to, bool transposed) {
+    if (from == to || transposed) return Detour();
+    return Detour{PrepareCopy(e.Permutation(from, to), gemm.dtype, context),
+                  layout.Add<std::byte>(e.SizeOf(to) * SizeOf(gemm.dtype))};
+  };
+  const std::array<Detour, 2> before = {detour(e.a, e.batch + e.m + e.k, gemm.transpose_a),
+                                        detour(e.b, e.batch + e.k + e.n, gemm.transpose_b)};
+  const Detour after = detour(e.batch + e.m + e.n, e.c, false);
+  const auto inner = layout.Add<std::byte>(product->WorkspaceBytes());
+  const bool swapped = e.swapped;
+  return MakeKernel(layout.bytes(), [=](Inputs given, Outputs outputs, void* workspace) {
+    std::array<const void*, kMostInputs> factors = {};
+    std::ranges::copy(given, factors.begin());
+    if (swapped) std::swap(factors[0], factors[1]);
+    for (size_t i = 0; i < before.size(); ++i) {
+      if (before[i].copy == nullptr) continue;
+      before[i].Copy(factors[i], before[i].slot.In(workspace));
+      factors[i] = before[i].slot.In(workspace);
+    }
+    const Inputs inputs(factors.data(), given.size());
+    if (after.copy == nullptr) return product->Run(inputs, outputs, inner.In(workspace));
+    void* const result = after.slot.In(workspace);
+    product->Run(inputs, {&result, 1}, inner.In(workspace));
+    after.Copy(result, outputs[0]);
+  });
+}
+
 }  // namespace
 
 std::unique_ptr<Kernel> PrepareMatMul(const Call& call, const Context& context) {
   const DType dtype = call.inputs[0].dtype;
   if (IsFloat(dtype) && !OneDnnServes(dtype)) return PrepareWidened(PrepareMatMul, call, context);
   const Einsum e(call);
-  const std::string a = e.batch + e.m + e.k;
-  const std::string b = e.batch + e.k + e.n;
-  const std::string c = e.batch + e.m + e.n;
-  const Gemm gemm{.dtype = dtype,
-                  .batch = e.SizeOf(e.batch),
-                  .m = e.SizeOf(e.m),
-                  .n = e.SizeOf(e.n),
-                  .k = e.SizeOf(e.k),
-                  .transpose_a = e.a != a && e.a == e.batch + e.k + e.m,
-                  .transpose_b = e.b != b && e.b == e.batch + e.n + e.k};
-  const std::shared_ptr<Kernel> product =
-      IsFloat(dtype) ? PrepareGemm(gemm, context) : PrepareIntegerGemm(gemm, context.threads);
+  const Gemm gemm = GemmOf(e, dtype);
+  return WithDetours(e, gemm,
+                     dtype == DType::kFloat32 ? PrepareBlockedGemm(gemm, {}, context.threads)
+                     : IsFloat(dtype)         ? PrepareGemm(gemm, context)
+                                              : PrepareIntegerGemm(gemm, context.threads),
+                     context);
+}
 
-  WorkspaceLayout layout;
-  const auto detour = [&](const std::string& from, const std::string& to, bool transposed) {
-    if (from == to || transposed) return Detour();
-    return Detour{PrepareCopy(e.Permutation(from, to), dtype, context),
-                  layout.Add<std::byte>(e.SizeOf(to) * SizeOf(dtype))};
-  };
-  const std::array<Detour, 2> before = {detour(e.a, a, gemm.transpose_a),
-                                        detour(e.b, b, gemm.transpose_b)};
-  const Detour after = detour(c, e.c, false);
-  const auto inner = layout.Add<std::byte>(product->WorkspaceBytes());
-  const int first = e.swapped ? 1 : 0;
-  return MakeKernel(layout.bytes(), [=](Inputs inputs, Outputs outputs, void* workspace) {
-    const void* factors[] = {inputs[first], inputs[1 - first]};
-    for (size_t i = 0; i < before.size(); ++i) {
-      if (before[i].copy == nullptr) continue;
-      before[i].Copy(factors[i], before[i].slot.In(workspace));
-      factors[i] = before[i].slot.In(workspace);
-    }
-    void* const result = after.copy == nullptr ? outputs[0] : after.slot.In(workspace);
-    product->Run(factors, {&result, 1}, inner.In(workspace));
-    if (after.copy != nullptr) after.Copy(result, outputs[0]);
-  });
+// Only a product of f32 that writes its result where it belongs has an epilogue.
+std::unique_ptr<Kernel> PrepareFusedMatMul(const Call& call, const Context& context) {
+  const Einsum e(call);
+  const Gemm gemm = GemmOf(e, call.inputs[0].dtype);
+  const std::optional<ScalarOp> activation = ScalarOpNamed(call.attributes.String("activation"));
+  const Epilogue epilogue{.has_bias = call.attributes.Flag("has_bias"),
+                          .has_addend = call.attributes.Flag("has_addend"),
+                          .activation = activation ? simd::MapOf(*activation) : nullptr};
+  if (gemm.dtype != DType::kFloat32 || e.c != e.batch + e.m + e.n ||
+      (epilogue.has_bias && call.inputs[2].shape[0] != gemm.n) ||
+      (call.outputs.size() > 1 && !activation)) {
+    return nullptr;
+  }
+  return WithDetours(e, gemm, PrepareBlockedGemm(gemm, epilogue, context.threads), context);
 }
 
 }  // namespace partita::cpu

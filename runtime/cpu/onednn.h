@@ -3,23 +3,13 @@
 #include <cstdint>
 #include <memory>
 
+#include "runtime/cpu/gemm.h"
 #include "runtime/cpu/kernels.h"
 
 namespace partita::cpu {
 
 // Whether oneDNN has fast kernels for `dtype` on this processor.
 bool OneDnnServes(DType dtype);
-
-// c[batch,m,n] = a[batch,m,k] * b[batch,k,n], all dense.
-struct Gemm {
-  DType dtype = DType::kFloat32;
-  int64_t batch = 1;
-  int64_t m = 1;
-  int64_t n = 1;
-  int64_t k = 1;
-  bool transpose_a = false;  // `a` holds [batch,k,m].
-  bool transpose_b = false;  // `b` holds [batch,n,k].
-};
 
 std::unique_ptr<Kernel> PrepareGemm(const Gemm& gemm, const Context& context);
 

@@ -29,6 +29,15 @@ class Parallel {
     });
   }
 
+  // Calls `body(item, worker)` for each item, in even shares. A thread then meets the same part of
+  // a tensor in one kernel as in the next, and finds it in its own cache.
+  template <typename Body>
+  void ForShares(const Body& body) const {
+    ForWorkers([&](int worker) {
+      for (int64_t item = Boundary(worker); item < Boundary(worker + 1); ++item) body(item, worker);
+    });
+  }
+
   // Calls `body(item, worker)` for each item, on whichever worker is free. For large items.
   template <typename Body>
   void ForTasks(const Body& body) const {

@@ -38,22 +38,6 @@ void ConvertBlock(ConstFloats from, Floats to, const Block& block, float factor)
   }
 }
 
-// Transposes a square of vectors. Each perfect shuffle rotates the bits of (row, lane) by one.
-template <typename D, size_t kSide>
-HWY_INLINE void TransposeSquare(D tag, hn::Vec<D> (&rows)[kSide]) {
-#pragma GCC unroll 4
-  for (size_t done = 1; done < kSide; done *= 2) {
-    hn::Vec<D> mixed[kSide];
-#pragma GCC unroll 8
-    for (size_t i = 0; i < kSide / 2; ++i) {
-      mixed[2 * i] = hn::InterleaveWholeLower(tag, rows[i], rows[i + kSide / 2]);
-      mixed[2 * i + 1] = hn::InterleaveWholeUpper(tag, rows[i], rows[i + kSide / 2]);
-    }
-#pragma GCC unroll 16
-    for (size_t i = 0; i < kSide; ++i) rows[i] = mixed[i];
-  }
-}
-
 void TransposeFloats(ConstFloats from, Floats to, const Block& block) {
   const auto [rows, columns, from_stride, to_stride] = block;
   for (int64_t row = 0; row < rows; row += kLanes) {

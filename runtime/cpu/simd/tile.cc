@@ -12,53 +12,6 @@ HWY_BEFORE_NAMESPACE();
 namespace partita::cpu::simd::HWY_NAMESPACE {
 namespace {
 
-// As many sums as leave registers for a row of b and an element of a.
-constexpr int kPanelRows = 4;
-constexpr int kPanelVectors = HWY_TARGET <= HWY_AVX3 ? 4 : 3;
-
-template <int kRows, int kVectors>
-HWY_INLINE void MultiplyPanel(const Product& product, int64_t row, int64_t column) {
-  const int64_t row_step = product.transpose_a ? 1 : product.a.stride;
-  const int64_t depth_step = product.transpose_a ? product.a.stride : 1;
-  const float* a = product.a.data + row * row_step;
-  const float* b = product.b.data + column;
-  const Tile c{product.c.Row(row) + column, product.c.stride};
-  Vec sums[kRows][kVectors];
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    const int r = i / kVectors;
-    const int v = i % kVectors;
-    sums[r][v] = product.accumulate ? hn::LoadU(kTag, c.Row(r) + v * kLanes) : Splat(0);
-  }
-  for (int64_t depth = 0; depth < product.k; ++depth, a += depth_step, b += product.b.stride) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const int r = i / kVectors;
-      const int v = i % kVectors;
-      sums[r][v] = hn::MulAdd(Splat(a[r * row_step]), hn::LoadU(kTag, b + v * kLanes), sums[r][v]);
-    }
-  }
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    hn::StoreU(sums[i / kVectors][i % kVectors], kTag, c.Row(i / kVectors) + i % kVectors * kLanes);
-  }
-}
-
-// The columns from `column` on, in the widest panels that fit.
-template <int kVectors>
-void MultiplyFrom(const Product& product, int64_t column) {
-  for (; column + (kVectors - 1) * kLanes < product.n; column += kVectors * kLanes) {
-    int64_t row = 0;
-    for (; row + kPanelRows <= product.m; row += kPanelRows) {
-      MultiplyPanel<kPanelRows, kVectors>(product, row, column);
-    }
-    for (; row < product.m; ++row) MultiplyPanel<1, kVectors>(product, row, column);
-  }
-  if constexpr (kVectors > 1) MultiplyFrom<kVectors - 1>(product, column);
-}
-
-void Multiply(const Product& product) { MultiplyFrom<kPanelVectors>(product, 0); }
-
 HWY_INLINE Vec VisibleScores(const float* scores, int64_t i, int64_t visible) {
   return Padded(hn::LoadU(kTag, scores + i), -kInfinity, i, visible);
 }
@@ -114,9 +67,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace partita::cpu::simd {
-
-HWY_EXPORT(Multiply);
-void Multiply(const Product& product) { HWY_DYNAMIC_DISPATCH(Multiply)(product); }
 
 HWY_EXPORT(AbsorbScores);
 void AbsorbScores(float* scores, int64_t visible, int64_t size, RunningSoftmax& softmax,

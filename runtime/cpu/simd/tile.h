@@ -6,30 +6,8 @@
 
 namespace partita::cpu::simd {
 
-// The arithmetic of attention, on f32 tiles that fit the cache. Their rows are padded to a
+// The arithmetic between attention's products, on f32 tiles that fit the cache. Their rows are padded to a
 // multiple of kMaxLanes; the padding may be overwritten, and never reaches a result.
-
-struct Tile {
-  float* data = nullptr;
-  int64_t stride = 0;
-
-  float* Row(int64_t row) const { return data + row * stride; }
-  Tile From(int64_t row) const { return {Row(row), stride}; }
-};
-
-// c[m,n] = a[m,k] * b[k,n].
-struct Product {
-  Tile a;
-  Tile b;
-  Tile c;
-  int64_t m = 0;
-  int64_t n = 0;
-  int64_t k = 0;
-  bool transpose_a = false;  // `a` holds [k,m].
-  bool accumulate = false;   // Adds to `c`.
-};
-
-void Multiply(const Product& product);
 
 // A query's softmax over the keys so far.
 struct RunningSoftmax {

@@ -112,6 +112,22 @@ HWY_INLINE Vec MinOrNaN(Vec a, Vec b) {
   return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b);
 }
 
+// Transposes a square of vectors. Each perfect shuffle rotates the bits of (row, lane) by one.
+template <typename D, size_t kSide>
+HWY_INLINE void TransposeSquare(D tag, hn::Vec<D> (&rows)[kSide]) {
+#pragma GCC unroll 4
+  for (size_t done = 1; done < kSide; done *= 2) {
+    hn::Vec<D> mixed[kSide];
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kSide / 2; ++i) {
+      mixed[2 * i] = hn::InterleaveWholeLower(tag, rows[i], rows[i + kSide / 2]);
+      mixed[2 * i + 1] = hn::InterleaveWholeUpper(tag, rows[i], rows[i + kSide / 2]);
+    }
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kSide; ++i) rows[i] = mixed[i];
+  }
+}
+
 // The sum of the vectors `term(i)` over `size` elements. Blocks add up in f64, so that the error
 // does not grow with the size.
 template <typename Term>

@@ -22,7 +22,7 @@ TEST(CpuBackendTest, TheThreadCountChangesNoBitOutsideOneDnn) {
   const auto seven = MakeCpuBackend(7);
   std::mt19937 random(1);
   for (const auto& [op, sample] : LargeSamples()) {
-    if (op == "MatMul" || op.starts_with("Conv")) continue;
+    if (op.starts_with("Conv")) continue;
     const Trial trial = *DrawTrial(op, sample, DType::kFloat32, /*sharded=*/false, random);
     EXPECT_TRUE(std::ranges::equal(RunTrial(*one, trial), RunTrial(*seven, trial), SameBits))
         << Describe(trial.call);

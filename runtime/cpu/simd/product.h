@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/cpu/simd/floats.h"
+
+namespace partita::cpu::simd {
+
+// A matrix of f32, by its first element and the distance between its rows.
+struct Tile {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  float* Row(int64_t row) const { return data + row * stride; }
+  Tile From(int64_t row, int64_t column = 0) const { return {Row(row) + column, stride}; }
+};
+
+struct ConstTile {
+  const float* data = nullptr;
+  int64_t stride = 0;
+
+  ConstTile() = default;
+  ConstTile(const float* data, int64_t stride) : data(data), stride(stride) {}
+  ConstTile(Tile tile) : data(tile.data), stride(tile.stride) {}  // NOLINT: as for pointers.
+
+  const float* Row(int64_t row) const { return data + row * stride; }
+  ConstTile From(int64_t row, int64_t column = 0) const { return {Row(row) + column, stride}; }
+};
+
+// A product runs fastest on multiples of these, which it sums in registers.
+inline constexpr int64_t kPanelRows = 6;
+inline constexpr int64_t kPanelColumns = 64;
+
+// Whole vectors, and an odd number of cache lines, so that a column spreads over the cache's sets.
+constexpr int64_t SpreadStride(int64_t columns) {
+  return ((columns + kMaxLanes - 1) / kMaxLanes | 1) * kMaxLanes;
+}
+
+// A block that is needed soon. Products prefetch it a little at a time, and note their progress.
+struct Lookahead {
+  ConstTile rest;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t column = 0;
+};
+
+// c[m,n] = a[m,k] * b[k,n] + addend[m,n] + bias[n]. Each element's sum has one order, whatever m
+// and n are. `b` should fit the second-level cache, and its rows are read to a whole vector.
+struct Product {
+  ConstTile a;
+  ConstTile b;
+  Tile c;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool transpose_a = false;              // `a` holds [k,m].
+  int64_t panel_stride = kPanelColumns;  // From a column of `b` to the one kPanelColumns further.
+  ConstTile addend;                      // Null for none. It may be `c`.
+  const float* bias = nullptr;
+  Lookahead* lookahead = nullptr;
+};
+
+void Multiply(const Product& product);
+
+}  // namespace partita::cpu::simd
