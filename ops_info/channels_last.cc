@@ -103,7 +103,8 @@ class Rebuilder {
     std::vector<Value> inputs;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       const TensorId t = node.inputs[i];
-      inputs.push_back(leader != nullptr && i < reorderable ? StoredAs(t, leader->order) : Plain(t));
+      inputs.push_back(leader != nullptr && i < reorderable ? StoredAs(t, leader->order)
+                                                            : Plain(t));
     }
     if (leader != nullptr) node.attributes = WithAxesMoved(node.attributes, leader->order);
     const std::vector<Value> outputs = builder_.ApplyLike(node, inputs);

@@ -95,8 +95,8 @@ int64_t StepGraph::TokensInRow() const {
 }
 
 StepGraph MakeStepGraph(const Graph& model, const StepOptions& options) {
-  StepGraph step{AddLoss(WithPrecision(KeepChannelsLast(model), options.precision), options.loss, options.training,
-                         options.keep_outputs),
+  StepGraph step{AddLoss(WithPrecision(KeepChannelsLast(model), options.precision), options.loss,
+                         options.training, options.keep_outputs),
                  options.training};
   const Graph& graph = step.graph;
   step.batch = graph.tensors[graph.TensorsOfKind(TensorKind::kInput)[0]].shape[0];

@@ -75,7 +75,8 @@ class ChannelwiseInfo : public OpInfo {
          {Shape{3, 5, 2, 4}, Shape{7, 19}, Shape{2, 37, 3}, Shape{2, 3, 1, 2, 2}}) {
       Sample& sample = samples.emplace_back();
       sample.inputs.assign(operands_.tensors, Floats(shape, -1, 3));
-      sample.inputs.insert(sample.inputs.end(), operands_.vectors, Floats({shape.back()}, 0.5, 1.5));
+      sample.inputs.insert(sample.inputs.end(), operands_.vectors,
+                           Floats({shape.back()}, 0.5, 1.5));
     }
     return samples;
   }
@@ -270,7 +271,8 @@ Value BatchNorm(Value x, Value scale, Value bias, const BatchStatistics& statist
   for (const Value& vector : {scale, bias, statistics.mean, statistics.variance}) {
     inputs.push_back(Cast(vector, AccumulatorOf(x.dtype())));
   }
-  return ChannelsFirst(x.builder().Apply("BatchNorm", inputs, {{"epsilon", epsilon}, {"from_batch", from_batch}}));
+  return ChannelsFirst(
+      x.builder().Apply("BatchNorm", inputs, {{"epsilon", epsilon}, {"from_batch", from_batch}}));
 }
 
 }  // namespace partita

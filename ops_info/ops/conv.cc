@@ -122,7 +122,8 @@ class ConvolutionInfo : public OpInfo {
           const double* a = inputs[0].values<double>().data() + starts[roles_[0]];
           const double* b = inputs[1].values<double>().data() + starts[roles_[1]];
           double* result = outputs[0].values<double>().data() + starts[roles_[2]];
-          for (const auto& [in_a, in_b, in_result] : offsets) result[in_result] += a[in_a] * b[in_b];
+          for (const auto& [in_a, in_b, in_result] : offsets)
+            result[in_result] += a[in_a] * b[in_b];
         }
       }
     }
@@ -198,9 +199,9 @@ class ConvInfo : public ConvolutionInfo {
     const Value w = backward.inputs[1];
     const Value dy = backward.output_gradients[0];
     const Window window = WindowOf(backward.attributes);
-    return {backward.wanted[0]
-                ? InputGradient(dy, w, window, x.dim(-1) / w.dim(1), SpatialOf(ChannelsFirst(x.shape())))
-                : Value(),
+    return {backward.wanted[0] ? InputGradient(dy, w, window, x.dim(-1) / w.dim(1),
+                                               SpatialOf(ChannelsFirst(x.shape())))
+                               : Value(),
             backward.wanted[1] ? WeightGradient(dy, x, window, w.shape()) : Value()};
   }
 };

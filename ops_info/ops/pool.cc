@@ -44,7 +44,8 @@ class Planes {
       const int64_t n = plane / channels_;
       const int64_t c = plane % channels_;
       for (const Tap& tap : taps_) {
-        visit((n * x_size_ + tap.input) * channels_ + c, (n * y_size_ + tap.output) * channels_ + c);
+        visit((n * x_size_ + tap.input) * channels_ + c,
+              (n * y_size_ + tap.output) * channels_ + c);
       }
     }
   }
@@ -254,11 +255,13 @@ const bool kSumPoolGradRegistered = RegisterOp("SumPoolGrad", std::make_unique<S
 }  // namespace
 
 Value MaxPool(Value x, const Shape& kernel, const Window& window) {
-  return ChannelsFirst(x.builder().Apply("MaxPool", {ChannelsLast(x)}, PoolAttributes(kernel, window)));
+  return ChannelsFirst(
+      x.builder().Apply("MaxPool", {ChannelsLast(x)}, PoolAttributes(kernel, window)));
 }
 
 Value SumPool(Value x, const Shape& kernel, const Window& window) {
-  return ChannelsFirst(x.builder().Apply("SumPool", {ChannelsLast(x)}, PoolAttributes(kernel, window)));
+  return ChannelsFirst(
+      x.builder().Apply("SumPool", {ChannelsLast(x)}, PoolAttributes(kernel, window)));
 }
 
 }  // namespace partita

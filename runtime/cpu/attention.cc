@@ -61,38 +61,41 @@ class AttentionKernel final : public Kernel {
       }
     }
 
+    float* log_sums = static_cast<float*>(outputs[1]) + p_.log_sums.OffsetOf(queries);
     for (int64_t row = 0; row < queries.size; ++row) {
-      const Stretch query{queries.batch, queries.head, queries.first + row, 1};
       const auto [largest, sum] = softmax[row];
-      p_.Unpack(weighted.From(row), outputs[0], p_.out, query, sum == 0 ? 0 : 1 / sum);
-      static_cast<float*>(outputs[1])[p_.log_sums.OffsetOf(query)] = largest + std::log(sum);
+      const float factor = sum == 0 ? 0 : 1 / sum;
+      for (int64_t i = 0; i < p_.v.width; ++i) weighted.Row(row)[i] *= factor;
+      log_sums[row * p_.log_sums.stride()] = largest + std::log(sum);
     }
+    p_.Unpack(weighted, outputs[0], p_.out, queries);
   }
 
   // Takes the packed keys into the band of queries that starts at row `band`.
   void Absorb(Inputs inputs, const Stretch& queries, int64_t band, const Stretch& keys,
               simd::RunningSoftmax* softmax, void* mine) const {
-    const int64_t rows = std::min(kBandQueries, queries.size - band);
-    const int64_t columns = p_.Visible(queries.first + band + rows - 1, keys);
-    if (columns == 0) return;
-    const simd::Tile scores = scores_.In(mine);
-    const simd::Tile weighted = weighted_.In(mine);
-    simd::Multiply(
-        {queries_.In(mine).From(band), keys_.In(mine), scores, rows, columns, p_.q.width});
-    for (int64_t row = band; row < band + rows; ++row) {
-      float* line = scores.Row(row - band);
-      const int64_t visible = p_.Visible(queries.first + row, keys);
-      if (p_.has_bias) p_.AddBias(inputs, queries, row, keys, line, visible);
-      simd::AbsorbScores(line, visible, columns, softmax[row], weighted.Row(row), p_.v.width);
-      if (p_.dropout > 0) p_.Drop(inputs, queries, row, keys, line, line, visible);
+    const Stretch at{queries.batch, queries.head, queries.first + band,
+                     std::min(kBandQueries, queries.size - band)};
+    const simd::Scores scores = p_.ScoresOf(scores_.In(mine), at, keys);
+    if (scores.columns == 0) return;
+    const simd::Tile weighted = weighted_.In(mine).From(band);
+    simd::Multiply({queries_.In(mine).From(band), keys_.In(mine), scores.tile, at.size,
+                    scores.columns, p_.q.width});
+    for (int64_t row = 0; p_.has_bias && row < at.size; ++row) {
+      p_.AddBias(inputs, at, row, keys, scores.tile.Row(row), scores.Visible(row));
     }
-    simd::Multiply({.a = scores,
+    simd::AbsorbScores(scores, softmax + band, weighted, p_.v.width);
+    for (int64_t row = 0; p_.dropout > 0 && row < at.size; ++row) {
+      float* line = scores.tile.Row(row);
+      p_.Drop(inputs, at, row, keys, line, line, scores.Visible(row));
+    }
+    simd::Multiply({.a = scores.tile,
                     .b = values_.In(mine),
-                    .c = weighted.From(band),
-                    .m = rows,
+                    .c = weighted,
+                    .m = at.size,
                     .n = p_.v.width,
-                    .k = columns,
-                    .addend = weighted.From(band)});
+                    .k = scores.columns,
+                    .addend = weighted});
   }
 
   AttentionProblem p_;
@@ -106,7 +109,8 @@ class AttentionKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> PrepareAttention(const Call& call, const Context& context) {
-  if (call.op == "Attention") return std::make_unique<AttentionKernel>(call, false, context.threads);
+  if (call.op == "Attention")
+    return std::make_unique<AttentionKernel>(call, false, context.threads);
   return OnPackedOperands(
       std::make_shared<AttentionKernel>(UnpackedAttention(call), true, context.threads),
       /*is_gradient=*/false);

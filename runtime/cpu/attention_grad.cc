@@ -42,7 +42,7 @@ class AttentionGradKernel final : public Kernel {
         transposed_values_(layout_, p_.v.width, p_.tile_keys),
         weights_(layout_, band_, p_.tile_keys),
         dscores_(layout_, band_, p_.tile_keys),
-        kept_(layout_, 1, p_.tile_keys),
+        kept_(layout_, p_.dropout > 0 ? band_ : 0, p_.tile_keys),
         dq_(layout_, by_heads_ ? p_.group * p_.q.length : std::min(kBlockQueries, p_.q.length),
             p_.q.width),
         dk_(layout_, p_.tile_keys, p_.k.width),
@@ -113,28 +113,27 @@ class AttentionGradKernel final : public Kernel {
     p_.Pack(job.inputs[kQ], p_.q, band, queries_.In(job.mine), p_.scale);
     p_.Pack(job.inputs[kDOut], p_.out, band, douts);
     float output_dots[kBandQueries];
-    const simd::ConstFloats out =
-        simd::ConstFloats{job.inputs[kOut], p_.dtype} + p_.out.OffsetOf(band);
-    for (int64_t row = 0; row < band.size; ++row) {
-      output_dots[row] = simd::Dot({douts.Row(row)}, out + row * p_.out.stride(), p_.out.width);
-    }
+    simd::DotRows(douts, simd::ConstFloats{job.inputs[kOut], p_.dtype} + p_.out.OffsetOf(band),
+                  p_.out.stride(), band.size, p_.out.width, output_dots);
     simd::Multiply({queries_.In(job.mine), transposed_keys_.In(job.mine), weights, band.size,
                     columns, p_.q.width});
     simd::Multiply(
         {douts, transposed_values_.In(job.mine), dscores, band.size, columns, p_.v.width});
 
-    const float* log_sums =
+    const simd::Scores scores = p_.ScoresOf(weights, band, keys);
+    const simd::Tile kept = p_.dropout > 0 ? kept_.In(job.mine) : simd::Tile();
+    const float* stored_sums =
         static_cast<const float*>(job.inputs[kLogSums]) + p_.log_sums.OffsetOf(band);
-    float* kept = p_.dropout > 0 ? kept_.In(job.mine).data : nullptr;
+    float log_sums[kBandQueries];
     for (int64_t row = 0; row < band.size; ++row) {
-      const int64_t visible = p_.Visible(band.first + row, keys);
-      if (p_.has_bias) p_.AddBias(job.inputs, band, row, keys, weights.Row(row), visible);
-      if (kept != nullptr) {
-        p_.Drop(job.inputs, band, row, keys, nullptr, kept, RoundUp(visible, simd::kMaxLanes));
-      }
-      simd::BackpropagateScores(weights.Row(row), dscores.Row(row), kept, visible, columns,
-                                log_sums[row * p_.log_sums.stride()], output_dots[row]);
+      log_sums[row] = stored_sums[row * p_.log_sums.stride()];
+      if (p_.has_bias)
+        p_.AddBias(job.inputs, band, row, keys, weights.Row(row), scores.Visible(row));
+      if (kept.data == nullptr) continue;
+      p_.Drop(job.inputs, band, row, keys, nullptr, kept.Row(row),
+              RoundUp(scores.Visible(row), simd::kMaxLanes));
     }
+    simd::BackpropagateScores(scores, dscores, kept, log_sums, output_dots);
   }
 
   // `dq` lacks the scale until it is unpacked; dk has it from the packed queries.

@@ -68,6 +68,12 @@ struct AttentionProblem {
     return std::clamp<int64_t>(first_query + position + 1 - keys.first, 0, keys.size);
   }
 
+  // The scores of `band` against `keys`, as far as its last query sees.
+  simd::Scores ScoresOf(simd::Tile tile, const Stretch& band, const Stretch& keys) const {
+    return {tile, band.size, Visible(band.first + band.size - 1, keys),
+            causal ? first_query + band.first + 1 - keys.first : keys.size};
+  }
+
   // Short sequences make even tasks, and their operands are still in the cache of the thread that
   // wrote them.
   template <typename Body>

@@ -36,7 +36,8 @@ class ChannelMap {
     parallel_.ForEach([&](int64_t item) {
       const int64_t first = item * run_;
       std::array<simd::Source, kImages + kVectors> sources;
-      for (size_t i = 0; i < kImages; ++i) sources[i] = {simd::ConstFloats{images[i], dtype_} + first};
+      for (size_t i = 0; i < kImages; ++i)
+        sources[i] = {simd::ConstFloats{images[i], dtype_} + first};
       for (size_t v = 0; v < kVectors; ++v) sources[kImages + v] = {{vectors + v * run_}};
       map_(sources.data(), simd::Floats{output, dtype_} + first, std::min(run_, size_ - first));
     });
@@ -62,7 +63,8 @@ std::unique_ptr<Kernel> PrepareBatchNorm(const Call& call, const Context& contex
   const float epsilon = call.attributes.Float("epsilon");
   return MakeKernel(map.workspace_bytes(), [=](Inputs in, Outputs outputs, void* workspace) {
     const auto values = [&](int64_t c) {
-      return std::array{At(in[3], c), At(in[1], c) / std::sqrt(At(in[4], c) + epsilon), At(in[2], c)};
+      return std::array{At(in[3], c), At(in[1], c) / std::sqrt(At(in[4], c) + epsilon),
+                        At(in[2], c)};
     };
     map.Run(in, values, outputs[0], workspace);
   });

@@ -15,9 +15,9 @@ std::unique_ptr<Kernel> Prepare(const Convolution& convolution, const Context& c
 std::unique_ptr<Kernel> PrepareConv(const Call& call, const Context& context) {
   const auto& [dtype, x] = call.inputs[0];
   if (!OneDnnServes(dtype)) return PrepareWidened(PrepareConv, call, context);
-  return Prepare({Convolution::kForward, dtype, x, call.inputs[1].shape,
-                             call.outputs[0].shape, call.attributes},
-                            context);
+  return Prepare({Convolution::kForward, dtype, x, call.inputs[1].shape, call.outputs[0].shape,
+                  call.attributes},
+                 context);
 }
 
 std::unique_ptr<Kernel> PrepareConvGradInput(const Call& call, const Context& context) {
@@ -28,16 +28,16 @@ std::unique_ptr<Kernel> PrepareConvGradInput(const Call& call, const Context& co
   if (!OneDnnServes(dtype) || (IsHalf(dtype) && strided_depthwise)) {
     return PrepareWidened(PrepareConvGradInput, call, context);
   }
-  return Prepare(
-      {Convolution::kInputGradient, dtype, x, w, call.inputs[0].shape, call.attributes}, context);
+  return Prepare({Convolution::kInputGradient, dtype, x, w, call.inputs[0].shape, call.attributes},
+                 context);
 }
 
 std::unique_ptr<Kernel> PrepareConvGradWeight(const Call& call, const Context& context) {
   const auto& [dtype, x] = call.inputs[1];
   if (!OneDnnServes(dtype)) return PrepareWidened(PrepareConvGradWeight, call, context);
   return Prepare({Convolution::kWeightGradient, dtype, x, call.outputs[0].shape,
-                             call.inputs[0].shape, call.attributes},
-                            context);
+                  call.inputs[0].shape, call.attributes},
+                 context);
 }
 
 }  // namespace partita::cpu

@@ -65,9 +65,9 @@ Box TaskOf(const Gemm& gemm, int64_t depth_parts, int threads) {
       const int64_t tasks =
           gemm.batch * depth_parts * CeilDiv(gemm.m, task.rows) * CeilDiv(gemm.n, task.columns);
       const double columns = std::min(task.columns, gemm.n);
-      const double cost = CeilDiv(tasks, threads) *
-                          (task.rows * (columns + a_cost) +
-                           columns * kPacking * CeilDiv(task.rows, kMostRows));
+      const double cost =
+          CeilDiv(tasks, threads) *
+          (task.rows * (columns + a_cost) + columns * kPacking * CeilDiv(task.rows, kMostRows));
       if (cost >= least) continue;
       least = cost;
       best = task;
@@ -97,7 +97,8 @@ class BlockedGemm final : public Kernel {
         products_(threads, gemm.batch * tasks_.rows * tasks_.columns * tasks_.depth,
                   std::max<int64_t>(task_.rows * task_.columns * task_.depth / 16, 64)),
         sums_(threads, results_, tasks_.depth - 1),
-        packed_a_(layout_.Add<float>(packs_a_ ? block_.rows * simd::SpreadStride(block_.depth) : 0)),
+        packed_a_(
+            layout_.Add<float>(packs_a_ ? block_.rows * simd::SpreadStride(block_.depth) : 0)),
         packed_b_(layout_.Add<float>(block_.depth * block_.columns)) {}
 
   int64_t WorkspaceBytes() const override {
@@ -179,16 +180,16 @@ class BlockedGemm final : public Kernel {
       PackB(SourceOfB(operands, stage).rest, size, packed_b_.In(mine));
       for (int64_t done = 0; done < size.rows; done += kStripRows) {
         const int64_t row = at.rows + done;
-        simd::Product product{
-            .a = gemm_.transpose_a ? operands.a.From(at.depth, row) : operands.a.From(row, at.depth),
-            .b = {packed_b_.In(mine), kPanelColumns},
-            .c = operands.sum.From(row, at.columns),
-            .m = std::min(kStripRows, size.rows - done),
-            .n = size.columns,
-            .k = size.depth,
-            .transpose_a = gemm_.transpose_a && !packs_a_,
-            .panel_stride = size.depth * kPanelColumns,
-            .lookahead = &next_b};
+        simd::Product product{.a = gemm_.transpose_a ? operands.a.From(at.depth, row)
+                                                     : operands.a.From(row, at.depth),
+                              .b = {packed_b_.In(mine), kPanelColumns},
+                              .c = operands.sum.From(row, at.columns),
+                              .m = std::min(kStripRows, size.rows - done),
+                              .n = size.columns,
+                              .k = size.depth,
+                              .transpose_a = gemm_.transpose_a && !packs_a_,
+                              .panel_stride = size.depth * kPanelColumns,
+                              .lookahead = &next_b};
         simd::Lookahead next_a;
         if (packs_a_) {
           const simd::Tile strip =
@@ -204,7 +205,8 @@ class BlockedGemm final : public Kernel {
         if (at.depth > first.depth) {
           product.addend = product.c;
         } else {
-          if (operands.addend.data != nullptr) product.addend = operands.addend.From(row, at.columns);
+          if (operands.addend.data != nullptr)
+            product.addend = operands.addend.From(row, at.columns);
           if (operands.bias != nullptr) product.bias = operands.bias + at.columns;
         }
         simd::Multiply(product);
@@ -229,8 +231,8 @@ class BlockedGemm final : public Kernel {
       // Stale bits might be subnormal numbers, which stall some processors.
       if (width % simd::kMaxLanes != 0) std::fill_n(panel, size.depth * kPanelColumns, 0.0F);
       if (gemm_.transpose_b) {
-        simd::TransposeBits(from.Row(column), panel, {width, size.depth, from.stride, kPanelColumns},
-                            sizeof(float));
+        simd::TransposeBits(from.Row(column), panel,
+                            {width, size.depth, from.stride, kPanelColumns}, sizeof(float));
       } else {
         simd::ConvertBlock({from.data + column}, {panel},
                            {size.depth, width, from.stride, kPanelColumns}, 1);

@@ -123,7 +123,8 @@ Gemm GemmOf(const Einsum& e, DType dtype) {
 
 // Runs `product` on the einsum's operands. Further inputs and outputs pass straight through.
 std::unique_ptr<Kernel> WithDetours(const Einsum& e, const Gemm& gemm,
-                                    const std::shared_ptr<Kernel>& product, const Context& context) {
+                                    const std::shared_ptr<Kernel>& product,
+                                    const Context& context) {
   WorkspaceLayout layout;
   const auto detour = [&](const std::string& from, const std::string& to, bool transposed) {
     if (from == to || transposed) return Detour();

@@ -159,18 +159,22 @@ Operation MakeConvolution(const Convolution& convolution, const dnnl::engine& en
                                                           kDirect, x, w, y, strides, gaps, before,
                                                           after, UserScratchpad());
   if (convolution.pass == Convolution::kForward) {
-    return {forward, {Argument{DNNL_ARG_SRC, x}, Argument{DNNL_ARG_WEIGHTS, stored_w}, Argument{DNNL_ARG_DST, y}}};
+    return {forward,
+            {Argument{DNNL_ARG_SRC, x}, Argument{DNNL_ARG_WEIGHTS, stored_w},
+             Argument{DNNL_ARG_DST, y}}};
   }
   if (convolution.pass == Convolution::kInputGradient) {
     const dnnl::convolution_backward_data::primitive_desc backward(
         engine, kDirect, x, w, y, strides, gaps, before, after, forward, UserScratchpad());
     return {backward,
-            {Argument{DNNL_ARG_DIFF_DST, y}, Argument{DNNL_ARG_WEIGHTS, stored_w}, Argument{DNNL_ARG_DIFF_SRC, x}}};
+            {Argument{DNNL_ARG_DIFF_DST, y}, Argument{DNNL_ARG_WEIGHTS, stored_w},
+             Argument{DNNL_ARG_DIFF_SRC, x}}};
   }
   const dnnl::convolution_backward_weights::primitive_desc backward(
       engine, kDirect, x, w, y, strides, gaps, before, after, forward, UserScratchpad());
   return {backward,
-          {Argument{DNNL_ARG_DIFF_DST, y}, Argument{DNNL_ARG_SRC, x}, Argument{DNNL_ARG_DIFF_WEIGHTS, stored_w}}};
+          {Argument{DNNL_ARG_DIFF_DST, y}, Argument{DNNL_ARG_SRC, x},
+           Argument{DNNL_ARG_DIFF_WEIGHTS, stored_w}}};
 }
 
 }  // namespace

@@ -16,17 +16,11 @@ std::unique_ptr<Kernel> PrepareRotary(const Call& call, const Context& context) 
   const DType dtype = call.inputs[0].dtype;
   const bool adjoint = call.attributes.Flag("adjoint");
   return MakeKernel([=](Inputs inputs, Outputs outputs) {
-    const simd::ConstFloats x{inputs[0], dtype};
-    const simd::ConstFloats cos{inputs[1], dtype};
-    const simd::ConstFloats sin{inputs[2], dtype};
-    const simd::Floats y{outputs[0], dtype};
+    const simd::Rotation rotation{dtype, inputs[0],       inputs[1],       inputs[2], outputs[0],
+                                  width, rows.steps()[0], rows.steps()[1], adjoint};
     parallel.ForRanges([&](int64_t begin, int64_t end) {
       rows.ForRuns(begin, end, [&](int64_t first, const auto& tables, int64_t count) {
-        for (int64_t i = 0; i < count; ++i) {
-          simd::Rotary(x + (first + i) * width, cos + (tables[0] + i * rows.steps()[0]) * width,
-                       sin + (tables[1] + i * rows.steps()[1]) * width, adjoint,
-                       y + (first + i) * width, width);
-        }
+        simd::Rotary(rotation, first, tables[0], tables[1], count);
       });
     });
   });

@@ -130,7 +130,8 @@ class ImageKernel final : public Kernel {
       TransformFilters(static_cast<const float*>(inputs[1]), first, width, mine);
       std::fill_n(zeros_.In(mine), depth, 0.0F);
       const int64_t end = to_.count() * (task / chunks_ + 1) / parts_;
-      for (int64_t band = to_.count() * (task / chunks_) / parts_; band < end; band += kBandPatches) {
+      for (int64_t band = to_.count() * (task / chunks_) / parts_; band < end;
+           band += kBandPatches) {
         const int64_t size = std::min(kBandPatches, end - band);
         for (int64_t i = 0; i < size; ++i) {
           simd::InputToPoints(from_.At<kInputSide>(inputs[0], band + i, 0, zeros_.In(mine)),
@@ -150,9 +151,9 @@ class ImageKernel final : public Kernel {
           }
         }
         for (int64_t i = 0; i < size; ++i) {
-          simd::PointsToOutput(outputs_.Rows(mine, i),
-                               to_.At<kOutputSide>(outputs[0], band + i, first, discarded_.In(mine)),
-                               width);
+          simd::PointsToOutput(
+              outputs_.Rows(mine, i),
+              to_.At<kOutputSide>(outputs[0], band + i, first, discarded_.In(mine)), width);
         }
       }
     });
@@ -165,9 +166,10 @@ class ImageKernel final : public Kernel {
     const int64_t to_stride = reversed_ ? kTaps : depth * kTaps;
     for (int64_t column = 0; column < width; column += kPanelColumns) {
       for (int64_t row = 0; row < depth; ++row) {
-        simd::FiltersToPoints({weight + row * from_stride + (first + column) * to_stride, to_stride},
-                              reversed_, filters_.Rows(mine, column / kPanelColumns * depth + row),
-                              std::min(kPanelColumns, width - column));
+        simd::FiltersToPoints(
+            {weight + row * from_stride + (first + column) * to_stride, to_stride}, reversed_,
+            filters_.Rows(mine, column / kPanelColumns * depth + row),
+            std::min(kPanelColumns, width - column));
       }
     }
   }
@@ -193,8 +195,8 @@ class WeightKernel final : public Kernel {
         y_chunk_(std::min(kGradientChannels, y_.channels())),
         x_chunks_(CeilDiv(x_.channels(), x_chunk_)),
         chunks_(x_chunks_ * CeilDiv(y_.channels(), y_chunk_)),
-        parts_(std::bit_floor<uint64_t>(
-            std::clamp<int64_t>(y_.count() / kLeastPartPatches, 1, CeilDiv(kWantedTasks, chunks_)))),
+        parts_(std::bit_floor<uint64_t>(std::clamp<int64_t>(y_.count() / kLeastPartPatches, 1,
+                                                            CeilDiv(kWantedTasks, chunks_)))),
         size_(NumElements(c.w)),
         products_(threads, chunks_ * parts_, CostOfTask(c, chunks_ * parts_)),
         sums_(threads, size_, parts_ - 1),
@@ -283,7 +285,8 @@ bool SuitsWinograd(const Convolution& convolution) {
     return false;
   }
   const auto fits = [](int64_t channels) {
-    return channels >= kLeastChannels && channels <= kMostChannels && channels % simd::kMaxLanes == 0;
+    return channels >= kLeastChannels && channels <= kMostChannels &&
+           channels % simd::kMaxLanes == 0;
   };
   // Enough patches to repay the filters' transform, and more than half of each inside the image.
   const int64_t patches = Patches(y, y).count();

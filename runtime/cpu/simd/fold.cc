@@ -98,7 +98,8 @@ double FoldRun(Fold fold, const Terms& terms, int64_t size) {
 }
 
 HWY_EXPORT(FoldEach);
-void FoldEach(Fold fold, const Terms& terms, float* totals, int64_t size, int64_t rows, int64_t stride) {
+void FoldEach(Fold fold, const Terms& terms, float* totals, int64_t size, int64_t rows,
+              int64_t stride) {
   HWY_DYNAMIC_DISPATCH(FoldEach)(fold, terms, totals, size, rows, stride);
 }
 

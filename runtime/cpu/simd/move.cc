@@ -12,9 +12,13 @@ HWY_BEFORE_NAMESPACE();
 namespace partita::cpu::simd::HWY_NAMESPACE {
 namespace {
 
-void Convert(ConstFloats from, Floats to, int64_t size, float factor) {
+HWY_INLINE void ConvertRow(ConstFloats from, Floats to, int64_t size, float factor) {
   for (int64_t i = 0; i < size; i += kLanes)
     Store(Load(from, i, size) * Splat(factor), to, i, size);
+}
+
+void Convert(ConstFloats from, Floats to, int64_t size, float factor) {
+  ConvertRow(from, to, size, factor);
 }
 
 // The processor does not foresee short rows that lie far apart. Past a block's end, where the next
@@ -26,33 +30,22 @@ HWY_INLINE void PrefetchRow(const void* begin, const void* end) {
   }
 }
 
-void ConvertBlock(ConstFloats from, Floats to, const Block& block, float factor) {
+HWY_INLINE void ConvertRows(ConstFloats from, Floats to, const Block& block, float factor) {
   constexpr int64_t kRowsAhead = 8;
-  for (int64_t row = 0; row < block.rows; ++row) {
-    const ConstFloats next_from = from + (row + kRowsAhead) * block.from_stride;
-    const Floats next_to = to + (row + kRowsAhead) * block.to_stride;
-    PrefetchRow(next_from.data, (next_from + block.columns).data);
-    PrefetchRow(next_to.data, (next_to + block.columns).data);
-    HWY_NAMESPACE::Convert(from + row * block.from_stride, to + row * block.to_stride,
-                           block.columns, factor);
+  const auto [rows, columns, from_stride, to_stride] = block;
+  for (int64_t row = 0; row < rows; ++row, from = from + from_stride, to = to + to_stride) {
+    const ConstFloats next_from = from + kRowsAhead * from_stride;
+    const Floats next_to = to + kRowsAhead * to_stride;
+    PrefetchRow(next_from.data, (next_from + columns).data);
+    PrefetchRow(next_to.data, (next_to + columns).data);
+    ConvertRow(from, to, columns, factor);
   }
 }
 
-void TransposeFloats(ConstFloats from, Floats to, const Block& block) {
-  const auto [rows, columns, from_stride, to_stride] = block;
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    for (int64_t column = 0; column < columns; column += kLanes) {
-      Vec square[kLanes];
-      for (int64_t i = 0; i < kLanes; ++i) {
-        square[i] =
-            row + i < rows ? Load(from + (row + i) * from_stride, column, columns) : Splat(0);
-      }
-      TransposeSquare(kTag, square);
-      for (int64_t i = 0; i < std::min(kLanes, columns - column); ++i) {
-        Store(square[i], to + (column + i) * to_stride, row, rows);
-      }
-    }
-  }
+void ConvertBlock(ConstFloats from, Floats to, const Block& block, float factor) {
+  // Rows are short, so it pays to have a loop that knows its types.
+  if (IsHalf(from.dtype) || IsHalf(to.dtype)) return ConvertRows(from, to, block, factor);
+  ConvertRows({from.data}, {to.data}, block, factor);
 }
 
 template <typename T>
@@ -77,6 +70,26 @@ void TransposeAs(const void* source, void* target, const Block& block) {
         for (int64_t i = 0; i < std::min(kSide, rows - row); ++i) {
           to[j * to_stride + i] = from[i * from_stride + j];
         }
+      }
+    }
+  }
+}
+
+void TransposeFloats(ConstFloats from, Floats to, const Block& block) {
+  const auto [rows, columns, from_stride, to_stride] = block;
+  if (!IsHalf(from.dtype) && !IsHalf(to.dtype) && rows % kLanes == 0 && columns % kLanes == 0) {
+    return TransposeAs<uint32_t>(from.data, to.data, block);
+  }
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      Vec square[kLanes];
+      for (int64_t i = 0; i < kLanes; ++i) {
+        square[i] =
+            row + i < rows ? Load(from + (row + i) * from_stride, column, columns) : Splat(0);
+      }
+      TransposeSquare(kTag, square);
+      for (int64_t i = 0; i < std::min(kLanes, columns - column); ++i) {
+        Store(square[i], to + (column + i) * to_stride, row, rows);
       }
     }
   }

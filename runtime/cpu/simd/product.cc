@@ -34,7 +34,8 @@ void FinishPart(const Product& product, int64_t row, int64_t column, const Vec* 
   for (int r = 0; r < rows; ++r) {
     Vec sum = sums[r];
     if (product.bias != nullptr) sum += Load({product.bias}, column, product.n);
-    if (product.addend.data != nullptr) sum += Load({product.addend.Row(row + r)}, column, product.n);
+    if (product.addend.data != nullptr)
+      sum += Load({product.addend.Row(row + r)}, column, product.n);
     Store(sum, {product.c.Row(row + r)}, column, product.n);
   }
 }
@@ -87,7 +88,8 @@ HWY_NOINLINE void MultiplyPanel(const Product& product, int64_t row, int64_t col
   }
   if (const float* bias = product.bias) {
 #pragma GCC unroll 24
-    for (int i = 0; i < kSums; ++i) sums[i] += hn::LoadU(kTag, bias + column + i % kVectors * kLanes);
+    for (int i = 0; i < kSums; ++i)
+      sums[i] += hn::LoadU(kTag, bias + column + i % kVectors * kLanes);
   }
   if (adds) {
 #pragma GCC unroll 24

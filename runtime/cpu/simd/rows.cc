@@ -102,72 +102,119 @@ void SoftmaxGradColumns(ConstFloats dy, ConstFloats y, Floats dx, int64_t size, 
   }
 }
 
+// Each pass goes over a few rows, so that one row's reduction overlaps the next row's loads.
+constexpr int64_t kMostNormRows = 16;
+
+int64_t NormRowsOf(int64_t width) { return std::clamp<int64_t>(2048 / width, 1, kMostNormRows); }
+
 struct Moments {
   float mean;
   float inverse_deviation;
 };
 
-Moments MomentsOf(const Norm& norm, ConstFloats x, int64_t size) {
-  const float mean = norm.rms ? 0 : HWY_NAMESPACE::SumOfShifted(x, 0, size) / size;
-  const float variance = SumOver(size,
-                                 [&](int64_t i) HWY_ATTR {
-                                   const Vec deviation = Load(x, i, size) - Splat(mean);
-                                   return deviation * deviation;
-                                 }) /
-                         size;
-  return {mean, 1 / std::sqrt(variance + norm.epsilon)};
+void FindMoments(const Norm& norm, ConstFloats x, int64_t rows, Moments* moments) {
+  const int64_t size = norm.width;
+  for (int64_t r = 0; r < rows; ++r) {
+    const ConstFloats row = x + r * size;
+    moments[r].mean =
+        norm.rms ? 0 : SumOver(size, [&](int64_t i) HWY_ATTR { return Load(row, i, size); }) / size;
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    const ConstFloats row = x + r * size;
+    const Vec mean = Splat(moments[r].mean);
+    const float variance = SumOver(size,
+                                   [&](int64_t i) HWY_ATTR {
+                                     const Vec deviation = Load(row, i, size) - mean;
+                                     return deviation * deviation;
+                                   }) /
+                           size;
+    moments[r].inverse_deviation = 1 / std::sqrt(variance + norm.epsilon);
+  }
 }
 
 HWY_INLINE Vec Normalized(Vec x, Moments moments) {
   return (x - Splat(moments.mean)) * Splat(moments.inverse_deviation);
 }
 
-void LayerNorm(Norm norm, ConstFloats x, Floats y, int64_t size) {
-  const Moments moments = MomentsOf(norm, x, size);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const Vec bias = norm.bias.data == nullptr ? Splat(0) : Load(norm.bias, i, size);
-    Store(hn::MulAdd(Normalized(Load(x, i, size), moments), Load(norm.scale, i, size), bias), y, i,
-          size);
+void LayerNorm(const Norm& norm, ConstFloats x, Floats y, int64_t rows) {
+  const auto [scale, bias, epsilon, rms, size] = norm;
+  for (const int64_t most = NormRowsOf(size); rows > 0; rows -= most) {
+    Moments moments[kMostNormRows];
+    FindMoments(norm, x, std::min(most, rows), moments);
+    for (int64_t r = 0; r < std::min(most, rows); ++r, x = x + size, y = y + size) {
+      const Moments own = moments[r];
+      for (int64_t i = 0; i < size; i += kLanes) {
+        const Vec shift = bias.data == nullptr ? Splat(0) : Load(bias, i, size);
+        Store(hn::MulAdd(Normalized(Load(x, i, size), own), Load(scale, i, size), shift), y, i,
+              size);
+      }
+    }
   }
 }
 
-void LayerNormGrad(Norm norm, ConstFloats dy, ConstFloats x, Floats dx, float* dscale, float* dbias,
-                   int64_t size) {
-  const Moments moments = MomentsOf(norm, x, size);
-  Vec scaled_sum = Splat(0);
-  const double projection = SumOver(size, [&](int64_t i) HWY_ATTR {
-    const Vec scaled = Load(dy, i, size) * Load(norm.scale, i, size);
-    scaled_sum += scaled;
-    return scaled * Normalized(Load(x, i, size), moments);
-  });
-  const Vec mean_projection = Splat(projection / size);
-  const Vec mean_scaled = Splat(norm.rms ? 0 : hn::ReduceSum(kTag, scaled_sum) / size);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const Vec gradient = Load(dy, i, size);
-    const Vec normalized = Normalized(Load(x, i, size), moments);
-    Store(hn::MulAdd(gradient, normalized, Load({dscale}, i, size)), {dscale}, i, size);
-    Store(gradient + Load({dbias}, i, size), {dbias}, i, size);
-    const Vec centred = hn::MulSub(gradient, Load(norm.scale, i, size), mean_scaled);
-    Store(hn::NegMulAdd(normalized, mean_projection, centred) * Splat(moments.inverse_deviation),
-          dx, i, size);
+void LayerNormGrad(const Norm& norm, ConstFloats dy, ConstFloats x, ConstFloats addend, Floats dx,
+                   float* dscale, float* dbias, int64_t rows) {
+  const ConstFloats scale = norm.scale;
+  const int64_t size = norm.width;
+  for (int64_t first = 0, most = NormRowsOf(size); first < rows; first += most) {
+    const int64_t count = std::min(most, rows - first);
+    Moments moments[kMostNormRows];
+    float projections[kMostNormRows];
+    float means[kMostNormRows];
+    FindMoments(norm, x + first * size, count, moments);
+    for (int64_t r = 0, at = first * size; r < count; ++r, at += size) {
+      Vec scaled_sum = Splat(0);
+      projections[r] = SumOver(size,
+                               [&](int64_t i) HWY_ATTR {
+                                 const Vec scaled = Load(dy + at, i, size) * Load(scale, i, size);
+                                 scaled_sum += scaled;
+                                 return scaled * Normalized(Load(x + at, i, size), moments[r]);
+                               }) /
+                       size;
+      means[r] = norm.rms ? 0 : hn::ReduceSum(kTag, scaled_sum) / size;
+    }
+    for (int64_t r = 0, at = first * size; r < count; ++r, at += size) {
+      const Moments own = moments[r];
+      const Vec projection = Splat(projections[r]);
+      const Vec mean = Splat(means[r]);
+      for (int64_t i = 0; i < size; i += kLanes) {
+        const Vec gradient = Load(dy + at, i, size);
+        const Vec normalized = Normalized(Load(x + at, i, size), own);
+        Store(hn::MulAdd(gradient, normalized, Load({dscale}, i, size)), {dscale}, i, size);
+        Store(gradient + Load({dbias}, i, size), {dbias}, i, size);
+        const Vec centred = hn::MulSub(gradient, Load(scale, i, size), mean);
+        Vec result = hn::NegMulAdd(normalized, projection, centred) * Splat(own.inverse_deviation);
+        if (addend.data != nullptr) result += Load(addend + at, i, size);
+        Store(result, dx + at, i, size);
+      }
+    }
   }
 }
 
-void Rotary(ConstFloats x, ConstFloats cos, ConstFloats sin, bool adjoint, Floats y, int64_t size) {
+void Rotary(const Rotation& rotation, int64_t first, int64_t cos_row, int64_t sin_row,
+            int64_t rows) {
+  const DType dtype = rotation.dtype;
+  const int64_t size = rotation.width;
   const int64_t half = size / 2;
-  // The adjoint swaps the halves of the sines, and their signs.
-  const ConstFloats first_sin = sin + (adjoint ? half : 0);
-  const ConstFloats second_sin = sin + (adjoint ? 0 : half);
-  const Vec sign = Splat(adjoint ? -1 : 1);
-  for (int64_t i = 0; i < half; i += kLanes) {
-    const Vec first = Load(x, i, half);
-    const Vec second = Load(x + half, i, half);
-    const Vec new_first =
-        hn::NegMulAdd(second * sign, Load(first_sin, i, half), first * Load(cos, i, half));
-    const Vec new_second =
-        hn::MulAdd(first * sign, Load(second_sin, i, half), second * Load(cos + half, i, half));
-    Store(new_first, y, i, half);
-    Store(new_second, y + half, i, half);
+  const Vec sign = Splat(rotation.adjoint ? -1 : 1);
+  for (int64_t r = 0; r < rows; ++r) {
+    const auto x = ConstFloats{rotation.x, dtype} + (first + r) * size;
+    const auto y = Floats{rotation.y, dtype} + (first + r) * size;
+    const auto cos = ConstFloats{rotation.cos, dtype} + (cos_row + r * rotation.cos_step) * size;
+    const auto sin = ConstFloats{rotation.sin, dtype} + (sin_row + r * rotation.sin_step) * size;
+    // The adjoint swaps the halves of the sines, and their signs.
+    const ConstFloats low_sin = sin + (rotation.adjoint ? half : 0);
+    const ConstFloats high_sin = sin + (rotation.adjoint ? 0 : half);
+    for (int64_t i = 0; i < half; i += kLanes) {
+      const Vec low = Load(x, i, half);
+      const Vec high = Load(x + half, i, half);
+      const Vec new_low =
+          hn::NegMulAdd(high * sign, Load(low_sin, i, half), low * Load(cos, i, half));
+      const Vec new_high =
+          hn::MulAdd(low * sign, Load(high_sin, i, half), high * Load(cos + half, i, half));
+      Store(new_low, y, i, half);
+      Store(new_high, y + half, i, half);
+    }
   }
 }
 
@@ -213,19 +260,20 @@ void ScaledExps(ConstFloats x, float shift, float factor, float offset, Floats y
 }
 
 HWY_EXPORT(LayerNorm);
-void LayerNorm(Norm norm, ConstFloats x, Floats y, int64_t size) {
-  HWY_DYNAMIC_DISPATCH(LayerNorm)(norm, x, y, size);
+void LayerNorm(const Norm& norm, ConstFloats x, Floats y, int64_t rows) {
+  HWY_DYNAMIC_DISPATCH(LayerNorm)(norm, x, y, rows);
 }
 
 HWY_EXPORT(LayerNormGrad);
-void LayerNormGrad(Norm norm, ConstFloats dy, ConstFloats x, Floats dx, float* dscale, float* dbias,
-                   int64_t size) {
-  HWY_DYNAMIC_DISPATCH(LayerNormGrad)(norm, dy, x, dx, dscale, dbias, size);
+void LayerNormGrad(const Norm& norm, ConstFloats dy, ConstFloats x, ConstFloats addend, Floats dx,
+                   float* dscale, float* dbias, int64_t rows) {
+  HWY_DYNAMIC_DISPATCH(LayerNormGrad)(norm, dy, x, addend, dx, dscale, dbias, rows);
 }
 
 HWY_EXPORT(Rotary);
-void Rotary(ConstFloats x, ConstFloats cos, ConstFloats sin, bool adjoint, Floats y, int64_t size) {
-  HWY_DYNAMIC_DISPATCH(Rotary)(x, cos, sin, adjoint, y, size);
+void Rotary(const Rotation& rotation, int64_t first, int64_t cos_row, int64_t sin_row,
+            int64_t rows) {
+  HWY_DYNAMIC_DISPATCH(Rotary)(rotation, first, cos_row, sin_row, rows);
 }
 
 }  // namespace partita::cpu::simd

@@ -23,18 +23,36 @@ double SumOfShifted(ConstFloats x, float shift, int64_t size);
 // y = factor * exp(x - shift) + offset.
 void ScaledExps(ConstFloats x, float shift, float factor, float offset, Floats y, int64_t size);
 
+// The operators below take many rows at once, as a call can cost more than a short row does.
+
 struct Norm {
   ConstFloats scale;
   ConstFloats bias;  // May be null.
   float epsilon = 0;
   bool rms = false;  // The mean is taken to be 0.
+  int64_t width = 0;
 };
 
-void LayerNorm(Norm norm, ConstFloats x, Floats y, int64_t size);
-// Adds the row's part to `dscale` and `dbias`.
-void LayerNormGrad(Norm norm, ConstFloats dy, ConstFloats x, Floats dx, float* dscale, float* dbias,
-                   int64_t size);
+void LayerNorm(const Norm& norm, ConstFloats x, Floats y, int64_t rows);
+// Adds `addend`, unless it is null, to `dx`, and the rows' part to `dscale` and `dbias`.
+void LayerNormGrad(const Norm& norm, ConstFloats dy, ConstFloats x, ConstFloats addend, Floats dx,
+                   float* dscale, float* dbias, int64_t rows);
 
-void Rotary(ConstFloats x, ConstFloats cos, ConstFloats sin, bool adjoint, Floats y, int64_t size);
+// Rows that follow each other, as do their rows of the tables, unless a step is 0.
+struct Rotation {
+  DType dtype = DType::kFloat32;
+  const void* x = nullptr;
+  const void* cos = nullptr;
+  const void* sin = nullptr;
+  void* y = nullptr;
+  int64_t width = 0;
+  int64_t cos_step = 0;
+  int64_t sin_step = 0;
+  bool adjoint = false;
+};
+
+// From the given row of x and y, and those of the tables.
+void Rotary(const Rotation& rotation, int64_t first, int64_t cos_row, int64_t sin_row,
+            int64_t rows);
 
 }  // namespace partita::cpu::simd

@@ -16,49 +16,79 @@ HWY_INLINE Vec VisibleScores(const float* scores, int64_t i, int64_t visible) {
   return Padded(hn::LoadU(kTag, scores + i), -kInfinity, i, visible);
 }
 
-void AbsorbScores(float* scores, int64_t visible, int64_t size, RunningSoftmax& softmax,
-                  float* weighted, int64_t weighted_size) {
-  Vec largest = Splat(softmax.largest);
-  int64_t i = 0;
-  for (; i < visible; i += kLanes) largest = hn::Max(largest, VisibleScores(scores, i, visible));
-  for (; i < size; i += kLanes) hn::StoreU(Splat(0), kTag, scores + i);
-  largest = hn::MaxOfLanes(kTag, largest);
-  // While every score is -inf, any finite shift gives the right weights of 0.
-  const Vec shift = hn::IfThenZeroElse(hn::Eq(largest, Splat(-kInfinity)), largest);
-
-  Vec sum = Splat(0);
-  for (i = 0; i < visible; i += kLanes) {
-    const Vec weights = Exponential(VisibleScores(scores, i, visible) - shift);
-    hn::StoreU(weights, kTag, scores + i);
-    sum += weights;
-  }
-  const Vec correction = Exponential(Splat(softmax.largest) - shift);
-  softmax = {hn::GetLane(largest),
-             softmax.sum * hn::GetLane(correction) + hn::ReduceSum(kTag, sum)};
-  for (i = 0; i < weighted_size; i += kLanes) {
-    hn::StoreU(hn::LoadU(kTag, weighted + i) * correction, kTag, weighted + i);
+// Each pass goes over all rows, so that one row's reduction overlaps the next row's loads.
+void AbsorbScores(const Scores& given, RunningSoftmax* softmax, Tile weighted, int64_t width) {
+  const Scores scores = given;
+  for (int64_t first = 0; first < scores.rows; first += kLanes) {
+    const int64_t rows = std::min(kLanes, scores.rows - first);
+    float shifts[kLanes] = {};
+    float corrections[kLanes] = {};
+    for (int64_t r = 0; r < rows; ++r) {
+      const float* line = scores.tile.Row(first + r);
+      const int64_t visible = scores.Visible(first + r);
+      const float before = softmax[first + r].largest;
+      Vec largest = Splat(before);
+      for (int64_t i = 0; i < visible; i += kLanes) {
+        largest = hn::Max(largest, VisibleScores(line, i, visible));
+      }
+      const float after = softmax[first + r].largest = hn::ReduceMax(kTag, largest);
+      // While every score is -inf, any finite shift gives the right weights of 0.
+      shifts[r] = after == -kInfinity ? 0 : after;
+      corrections[r] = before - shifts[r];
+    }
+    hn::StoreU(Exponential(hn::LoadU(kTag, corrections)), kTag, corrections);
+    for (int64_t r = 0; r < rows; ++r) {
+      float* line = scores.tile.Row(first + r);
+      const int64_t visible = scores.Visible(first + r);
+      Vec sum = Splat(0);
+      int64_t i = 0;
+      for (; i < visible; i += kLanes) {
+        const Vec weights = Exponential(VisibleScores(line, i, visible) - Splat(shifts[r]));
+        hn::StoreU(weights, kTag, line + i);
+        sum += weights;
+      }
+      for (; i < scores.columns; i += kLanes) hn::StoreU(Splat(0), kTag, line + i);
+      softmax[first + r].sum = softmax[first + r].sum * corrections[r] + hn::ReduceSum(kTag, sum);
+      float* values = weighted.Row(first + r);
+      for (i = 0; i < width; i += kLanes) {
+        hn::StoreU(hn::LoadU(kTag, values + i) * Splat(corrections[r]), kTag, values + i);
+      }
+    }
   }
 }
 
-void BackpropagateScores(float* scores, float* gradient, const float* kept, int64_t visible,
-                         int64_t size, float log_sum, float output_dot) {
-  if (log_sum == -kInfinity) visible = 0;
-  int64_t i = 0;
-  for (; i < visible; i += kLanes) {
-    const Vec factor = kept == nullptr ? Splat(1) : hn::LoadU(kTag, kept + i);
-    const Vec probability = Exponential(VisibleScores(scores, i, visible) - Splat(log_sum));
-    const Vec excess = hn::MulSub(hn::LoadU(kTag, gradient + i), factor, Splat(output_dot));
-    hn::StoreU(Padded(probability * factor, 0, i, visible), kTag, scores + i);
-    hn::StoreU(Padded(probability * excess, 0, i, visible), kTag, gradient + i);
-  }
-  for (; i < size; i += kLanes) {
-    hn::StoreU(Splat(0), kTag, scores + i);
-    hn::StoreU(Splat(0), kTag, gradient + i);
+void BackpropagateScores(const Scores& given, Tile gradient, Tile kept, const float* log_sums,
+                         const float* output_dots) {
+  const Scores scores = given;
+  for (int64_t row = 0; row < scores.rows; ++row) {
+    const int64_t visible = log_sums[row] == -kInfinity ? 0 : scores.Visible(row);
+    const Vec log_sum = Splat(log_sums[row]);
+    const Vec output_dot = Splat(output_dots[row]);
+    float* line = scores.tile.Row(row);
+    float* slopes = gradient.Row(row);
+    int64_t i = 0;
+    for (; i < visible; i += kLanes) {
+      const Vec factor = kept.data == nullptr ? Splat(1) : hn::LoadU(kTag, kept.Row(row) + i);
+      const Vec probability = Exponential(VisibleScores(line, i, visible) - log_sum);
+      const Vec excess = hn::MulSub(hn::LoadU(kTag, slopes + i), factor, output_dot);
+      hn::StoreU(Padded(probability * factor, 0, i, visible), kTag, line + i);
+      hn::StoreU(Padded(probability * excess, 0, i, visible), kTag, slopes + i);
+    }
+    for (; i < scores.columns; i += kLanes) {
+      hn::StoreU(Splat(0), kTag, line + i);
+      hn::StoreU(Splat(0), kTag, slopes + i);
+    }
   }
 }
 
-float Dot(ConstFloats a, ConstFloats b, int64_t size) {
-  return SumOver(size, [&](int64_t i) HWY_ATTR { return Load(a, i, size) * Load(b, i, size); });
+void DotRows(Tile a, ConstFloats b, int64_t b_stride, int64_t rows, int64_t width, float* dots) {
+  for (int64_t row = 0; row < rows; ++row, b = b + b_stride) {
+    Vec sum = Splat(0);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      sum = hn::MulAdd(Load({a.Row(row)}, i, width), Load(b, i, width), sum);
+    }
+    dots[row] = hn::ReduceSum(kTag, sum);
+  }
 }
 
 }  // namespace
@@ -69,21 +99,19 @@ HWY_AFTER_NAMESPACE();
 namespace partita::cpu::simd {
 
 HWY_EXPORT(AbsorbScores);
-void AbsorbScores(float* scores, int64_t visible, int64_t size, RunningSoftmax& softmax,
-                  float* weighted, int64_t weighted_size) {
-  HWY_DYNAMIC_DISPATCH(AbsorbScores)(scores, visible, size, softmax, weighted, weighted_size);
+void AbsorbScores(const Scores& scores, RunningSoftmax* softmax, Tile weighted, int64_t width) {
+  HWY_DYNAMIC_DISPATCH(AbsorbScores)(scores, softmax, weighted, width);
 }
 
 HWY_EXPORT(BackpropagateScores);
-void BackpropagateScores(float* scores, float* gradient, const float* kept, int64_t visible,
-                         int64_t size, float log_sum, float output_dot) {
-  HWY_DYNAMIC_DISPATCH(BackpropagateScores)(scores, gradient, kept, visible, size, log_sum,
-                                            output_dot);
+void BackpropagateScores(const Scores& scores, Tile gradient, Tile kept, const float* log_sums,
+                         const float* output_dots) {
+  HWY_DYNAMIC_DISPATCH(BackpropagateScores)(scores, gradient, kept, log_sums, output_dots);
 }
 
-HWY_EXPORT(Dot);
-float Dot(ConstFloats a, ConstFloats b, int64_t size) {
-  return HWY_DYNAMIC_DISPATCH(Dot)(a, b, size);
+HWY_EXPORT(DotRows);
+void DotRows(Tile a, ConstFloats b, int64_t b_stride, int64_t rows, int64_t width, float* dots) {
+  HWY_DYNAMIC_DISPATCH(DotRows)(a, b, b_stride, rows, width, dots);
 }
 
 }  // namespace partita::cpu::simd

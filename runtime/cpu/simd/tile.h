@@ -1,13 +1,27 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "runtime/cpu/simd/floats.h"
+#include "runtime/cpu/simd/product.h"
 
 namespace partita::cpu::simd {
 
-// The arithmetic between attention's products, on f32 tiles that fit the cache. Their rows are padded to a
-// multiple of kMaxLanes; the padding may be overwritten, and never reaches a result.
+// The arithmetic between attention's products, on f32 tiles that fit the cache. Their rows are
+// padded to a multiple of kMaxLanes; the padding may be overwritten, and never reaches a result.
+
+// A band of queries against a tile of keys.
+struct Scores {
+  Tile tile;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t first_visible = 0;  // How many keys the first query sees. Each next one sees one more.
+
+  int64_t Visible(int64_t row) const {
+    return std::clamp<int64_t>(first_visible + row, 0, columns);
+  }
+};
 
 // A query's softmax over the keys so far.
 struct RunningSoftmax {
@@ -15,16 +29,16 @@ struct RunningSoftmax {
   float sum;  // Of exp(score - largest).
 };
 
-// Takes in a row of scores, of which the first `visible` count, and leaves exp(score - largest) in
-// its place. If the largest grows, it scales down `weighted`, the sum of values so far, to match.
-void AbsorbScores(float* scores, int64_t visible, int64_t size, RunningSoftmax& softmax,
-                  float* weighted, int64_t weighted_size);
+// Takes in each row of scores, and leaves exp(score - largest) in its place. If the largest grows,
+// it scales down the row of `weighted`, the sum of values so far, to match.
+void AbsorbScores(const Scores& scores, RunningSoftmax* softmax, Tile weighted, int64_t width);
 
-// Turns a row of scores into probabilities after dropout, and `gradient`, which is theirs, into
-// that of the scores. `kept` holds dropout's factors, or is null.
-void BackpropagateScores(float* scores, float* gradient, const float* kept, int64_t visible,
-                         int64_t size, float log_sum, float output_dot);
+// Turns scores into probabilities after dropout, and `gradient`, which is theirs, into that of the
+// scores. `kept` holds dropout's factors, or is null.
+void BackpropagateScores(const Scores& scores, Tile gradient, Tile kept, const float* log_sums,
+                         const float* output_dots);
 
-float Dot(ConstFloats a, ConstFloats b, int64_t size);
+// The dot product of each row of `a` and the same row of `b`.
+void DotRows(Tile a, ConstFloats b, int64_t b_stride, int64_t rows, int64_t width, float* dots);
 
 }  // namespace partita::cpu::simd

@@ -123,7 +123,8 @@ HWY_INLINE void ToPoints(const Square<kSide>& square, Tile points, int64_t chann
   for (int64_t c = 0; c < channels; c += kLanes) {
     TransformSquare<kSide, kInputSide, kRule>(
         [&](int at) HWY_ATTR { return LoadAndPrefetch(square.positions[at] + c, square.next); },
-        [&](int at, Vec value) HWY_ATTR { StoreAndPrefetch(value, points.Row(at) + c, kPointsAhead); });
+        [&](int at, Vec value)
+            HWY_ATTR { StoreAndPrefetch(value, points.Row(at) + c, kPointsAhead); });
   }
 }
 
@@ -139,7 +140,8 @@ void PointsToOutput(ConstTile points, const Square<kOutputSide>& output, int64_t
   for (int64_t c = 0; c < channels; c += kLanes) {
     TransformSquare<kInputSide, kOutputSide, ToOutput>(
         [&](int at) HWY_ATTR { return LoadAndPrefetch(points.Row(at) + c, kPointsAhead); },
-        [&](int at, Vec value) HWY_ATTR { StoreAndPrefetch(value, output.positions[at] + c, output.next); });
+        [&](int at, Vec value)
+            HWY_ATTR { StoreAndPrefetch(value, output.positions[at] + c, output.next); });
   }
 }
 
@@ -162,7 +164,8 @@ void FiltersToPoints(ConstTile filters, bool reversed, Tile points, int64_t chan
           if (reversed) at = kTaps - 1 - at;
           return taps[at / kLanes][at % kLanes];
         },
-        [&](int at, Vec value) HWY_ATTR { StoreAndPrefetch(value, points.Row(at) + c, kPointsAhead); });
+        [&](int at, Vec value)
+            HWY_ATTR { StoreAndPrefetch(value, points.Row(at) + c, kPointsAhead); });
   }
 }
 

@@ -52,8 +52,7 @@ TEST_F(FactorsTest, EqualPartsShareASplittableFactor) {
 }
 
 TEST_F(FactorsTest, GroupsAreProducts) {
-  EXPECT_EQ(FactorsOf(GroupedConv()),
-            "(n x0! x1! g*c),(g*o c k0! k1!) -> (n y0! y1! g*o)");
+  EXPECT_EQ(FactorsOf(GroupedConv()), "(n x0! x1! g*c),(g*o c k0! k1!) -> (n y0! y1! g*o)");
   EXPECT_EQ(FactorsOf(Attention(In({2, 5, 8, 4}), In({2, 5, 2, 4}), In({2, 5, 2, 4}), {})),
             "(b q h*g d!),(b k! h d!),(b k! h e!) -> (b q h*g e!),(b q h*g)");
 }

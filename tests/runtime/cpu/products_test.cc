@@ -74,7 +74,8 @@ TEST(CpuProductsTest, ConvolutionsByWinogradsAlgorithm) {
         Case{{6, 7, 7, 512}, 32, {1, 1}, {1, 1}}, Case{{2, 14, 9, 32}, 32, {0, 3}, {2, 4}},
         Case{{2, 62, 62, 32}, 32, {1, 0}, {0, 2}}}) {
     const Shape w = {outputs, x[3], 3, 3};
-    const Shape y = {x[0], x[1] + before[0] + after[0] - 2, x[2] + before[1] + after[1] - 2, outputs};
+    const Shape y = {x[0], x[1] + before[0] + after[0] - 2, x[2] + before[1] + after[1] - 2,
+                     outputs};
     const Attributes window = {{"strides", Shape{1, 1}},
                                {"dilations", Shape{1, 1}},
                                {"pads_before", before},
