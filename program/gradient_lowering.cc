@@ -134,7 +134,9 @@ GradientLowering::Locals GradientLowering::Gather(OperatorId id) {
     if (kind.output_gradients[i] == kNone) continue;
     const Held gradient = Take(t, layout);
     locals[kind.output_gradients[i]] = {gradient};
-    if (context_.options.store_everything && reshard_.IsFirstReplica(layout)) {
+    if (!context_.options.store_everything) continue;
+    builder_.Expose(gradient.buffer);
+    if (reshard_.IsFirstReplica(layout)) {
       builder_.Store(
           {t, true, step.types[t].dtype, ShardOf(step.types[t], layout, reshard_.site())},
           gradient.buffer);

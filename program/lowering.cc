@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "program/arena.h"
+#include "program/fusion/fusion.h"
 #include "program/microbatch_lowering.h"
 #include "program/schedule.h"
 
@@ -48,6 +49,7 @@ class PlanLowering {
       builder.StartSegment(Phase::kUpdate);
       totals.Reduce(plan_.ranks);
     }
+    if (options_.fuse) Fuse(program, builder.exposed());
     ReuseInputs(program);
     Schedule(place ? schedules_[place->stage] : std::vector<Task>(), program);
     LayOutArena(program);

@@ -97,6 +97,7 @@ class MicrobatchLowering {
 
   void Store(TensorId t) {
     const Held value = values_.ObtainShared(step_.root[t]);
+    builder_.Expose(value.buffer);
     if (!reshard_.IsFirstReplica(value.layout)) return;
     builder_.Store(
         {t, false, step_.types[t].dtype, ShardOf(step_.types[t], value.layout, reshard_.site())},
@@ -116,6 +117,7 @@ class MicrobatchLowering {
       const Layout layout =
           step_.KindOf(id).factors().OutputLayout(plan_.operators[id].strategy, 0);
       const Held value = values_.Obtain(step_.root[t], layout);
+      builder_.Expose(value.buffer);
       if (reshard_.IsFirstReplica(layout)) totals_.Add(total, {value.buffer, step_.types[t].dtype});
     }
     for (const TensorId t : step_.graph.outputs | std::views::take(step_.model_outputs)) {

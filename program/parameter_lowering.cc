@@ -160,6 +160,7 @@ void ParameterLowering::Update(TotalsLowering& totals) {
       builder_.Fill({entry.gradient->buffer, entry.wide.dtype}, 0);
     }
     AddAcrossStages(parameter, entry);
+    if (context_.options.store_everything) builder_.Expose(entry.gradient->buffer);
     if (!entry.buffers.owner) continue;
     totals.AddSquares({entry.gradient->buffer, entry.wide.dtype});
     if (context_.options.store_everything) {

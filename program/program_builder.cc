@@ -1,5 +1,8 @@
 #include "program/program_builder.h"
 
+#include <algorithm>
+#include <tuple>
+
 namespace partita {
 
 void ProgramBuilder::StartSegment(Phase phase, int chunk, int variant) {
@@ -37,20 +40,27 @@ void ProgramBuilder::Kernel(std::shared_ptr<const Call> call, std::vector<Buffer
 
 void ProgramBuilder::FlatKernel(std::string op, Attributes attributes,
                                 const std::vector<Flat>& inputs, const std::vector<Flat>& outputs) {
-  OpTypes types{std::move(attributes)};
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
-  for (const Flat input : inputs) {
-    if (CountOf(input) == 0) return;
-    types.inputs.push_back({input.dtype, {CountOf(input)}});
-    reads.push_back(input.buffer);
+  Shape key;
+  key.reserve(2 * (inputs.size() + outputs.size()));
+  for (const auto& [operands, buffers] : {std::tie(inputs, reads), std::tie(outputs, writes)}) {
+    buffers.reserve(operands.size());
+    for (const Flat operand : operands) {
+      if (CountOf(operand) == 0) return;
+      buffers.push_back(operand.buffer);
+      key.insert(key.end(), {static_cast<int64_t>(operand.dtype), CountOf(operand)});
+    }
   }
-  for (const Flat output : outputs) {
-    types.outputs.push_back({output.dtype, {CountOf(output)}});
-    writes.push_back(output.buffer);
+  auto& calls = flat_calls_[{op, std::move(key)}];
+  auto call = std::ranges::find(calls, attributes, &Call::attributes);
+  if (call == calls.end()) {
+    OpTypes types{std::move(attributes)};
+    for (const Flat input : inputs) types.inputs.push_back({input.dtype, {CountOf(input)}});
+    for (const Flat output : outputs) types.outputs.push_back({output.dtype, {CountOf(output)}});
+    call = calls.insert(call, std::make_shared<Call>(WholeCall(std::move(op), std::move(types))));
   }
-  Kernel(std::make_shared<Call>(WholeCall(std::move(op), std::move(types))), std::move(reads),
-         std::move(writes));
+  Kernel(*call, std::move(reads), std::move(writes));
 }
 
 void ProgramBuilder::Copy(const StridedCopy& copy, DType dtype, BufferId from, BufferId to) {

@@ -29,6 +29,9 @@ class ProgramBuilder {
   BufferId NewBuffer(int64_t bytes, MemoryKind kind = MemoryKind::kTemporary);
   BufferId NewPersistent(int64_t bytes, MemoryKind kind);
   BufferId Constant(const Array& value, const Shard& shard);
+  // Says, on all ranks of a stage, that only some of them may go on to read a buffer.
+  void Expose(BufferId buffer) { exposed_.push_back(buffer); }
+  const std::vector<BufferId>& exposed() const { return exposed_; }
   int64_t BytesOf(BufferId buffer) const { return program_.buffers[buffer].bytes; }
 
   void Kernel(std::shared_ptr<const Call> call, std::vector<BufferId> reads,
@@ -57,6 +60,9 @@ class ProgramBuilder {
   int32_t op_ = kNone;
   std::map<Group, int> groups_;
   std::map<std::pair<const void*, Shape>, BufferId> constants_;
+  // By operator, and the operands' types and counts. Calls that are shared are priced once.
+  std::map<std::pair<std::string, Shape>, std::vector<std::shared_ptr<const Call>>> flat_calls_;
+  std::vector<BufferId> exposed_;
   std::vector<Step> waits_;  // For each request. A wait keeps its traffic's buffers alive.
 };
 

@@ -10,7 +10,11 @@ struct Describe {
   const StepGraph& graph;
 
   std::string operator()(const KernelStep& step) const {
-    return fmt::format("{} {}", step.call->op, ToString(step.call->outputs[0]));
+    const Call& call = *step.call;
+    const std::string text = fmt::format("{} {}", call.op, ToString(call.outputs[0]));
+    if (call.op == "Fused") return fmt::format("{} {{{}}}", text, call.attributes.String("code"));
+    return call.op == "FusedMatMul" ? fmt::format("{} {{{}}}", text, call.attributes.ToString())
+                                    : text;
   }
   std::string operator()(const CopyStep& step) const {
     return "copy " + ToString(TensorType{step.dtype, step.copy.extents});

@@ -62,6 +62,9 @@ ReshardLowering::Job ReshardLowering::MakeJob(const FactoredType& type, Held val
 }
 
 ReshardLowering::Pending ReshardLowering::Start(std::vector<Job> jobs) {
+  for (const Job& job : jobs) {
+    if (!job.path.empty()) builder_.Expose(job.value.buffer);
+  }
   Pending pending;
   pending.jobs_ = std::move(jobs);
   Advance(pending);

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops_info/op_info.h"
+#include "ops_info/fused/aliasing.h"
 #include "program/arena.h"
 #include "program/lifetimes.h"
 
@@ -10,19 +10,20 @@ namespace {
 
 bool IsWholeCopy(const Step& step, const Program& program) {
   const auto* copy = std::get_if<CopyStep>(&step.action);
-  return copy != nullptr && copy->copy.source_strides == Shape{1} &&
-         copy->copy.target_strides == Shape{1} &&
-         copy->copy.extents[0] * SizeOf(copy->dtype) == program.buffers[step.writes[0]].bytes;
+  if (copy == nullptr) return false;
+  const int64_t bytes = copy->copy.extents[0] * SizeOf(copy->dtype);
+  return copy->copy.source_strides == Shape{1} && copy->copy.target_strides == Shape{1} &&
+         bytes == program.buffers[step.reads[0]].bytes &&
+         bytes == program.buffers[step.writes[0]].bytes;
 }
 
 // Every use that the kernel makes of the buffer must allow it.
-bool KernelMayOverwrite(const Step& step, BufferId buffer) {
+bool KernelMayOverwrite(const Step& step, BufferId buffer, int output) {
   const auto* kernel = std::get_if<KernelStep>(&step.action);
   if (kernel == nullptr) return false;
   const Call& call = *kernel->call;
   for (int i = 0; i < std::ssize(step.reads); ++i) {
-    if (step.reads[i] != buffer) continue;
-    if (call.inputs[i] != call.outputs[0] || !InfoOf(call.op).MayOverwrite(i)) return false;
+    if (step.reads[i] == buffer && !MayShareBuffer(call, i, output)) return false;
   }
   return true;
 }
@@ -38,17 +39,21 @@ class Reuser {
     int time = 0;
     for (int s = 0; s < std::ssize(program_.segments); ++s) {
       std::vector<Step> kept;
+      kept.reserve(program_.segments[s].steps.size());
       for (Step& step : program_.segments[s].steps) {
         for (BufferId& buffer : step.reads) buffer = renamed_[buffer];
         for (BufferId& buffer : step.writes) buffer = renamed_[buffer];
         const bool is_copy = IsWholeCopy(step, program_);
-        const auto input = std::ranges::find_if(step.reads, [&](BufferId buffer) {
-          return !step.writes.empty() && CanMerge(buffer, step.writes[0], s, time) &&
-                 (is_copy || KernelMayOverwrite(step, buffer));
-        });
+        for (int output = 0; output < std::ssize(step.writes); ++output) {
+          const auto input = std::ranges::find_if(step.reads, [&](BufferId buffer) {
+            return CanMerge(buffer, step.writes[output], s, time) &&
+                   std::ranges::count(step.writes, buffer) == 0 &&
+                   (is_copy || KernelMayOverwrite(step, buffer, output));
+          });
+          if (input != step.reads.end()) Merge(*input, step.writes[output]);
+        }
         ++time;
-        if (input != step.reads.end()) Merge(*input, step.writes[0]);
-        if (input == step.reads.end() || !is_copy) kept.push_back(std::move(step));
+        if (!is_copy || step.reads != step.writes) kept.push_back(std::move(step));
       }
       program_.segments[s].steps = std::move(kept);
     }
@@ -58,7 +63,8 @@ class Reuser {
   bool CanMerge(BufferId input, BufferId output, int segment, int time) const {
     const Buffer& from = program_.buffers[input];
     const Buffer& to = program_.buffers[output];
-    if (from.persistent || to.persistent || from.bytes != to.bytes || input == output) return false;
+    // An input may be longer than what is read of it, where it ends in padding.
+    if (from.persistent || to.persistent || from.bytes < to.bytes) return false;
     // A send may still be reading, since its wait is scheduled by the receiver's progress.
     if (lives_[input].last != time || lives_[output].first != time || lives_[input].is_sent)
       return false;

@@ -24,6 +24,7 @@ std::vector<int> EmitSends(ProgramBuilder& builder, const Transfer& transfer, in
                            BufferId buffer) {
   const DType dtype = transfer.type.dtype;
   const Shard own = ShardAt(transfer, transfer.from, member);
+  builder.Expose(buffer);
   std::vector<int> requests;
   for (int receiver = 0; receiver < transfer.to.stage.mesh.size(); ++receiver) {
     if (!Serves(transfer, member, receiver)) continue;

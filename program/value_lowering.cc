@@ -90,6 +90,19 @@ std::shared_ptr<const Call> ValueLowering::CallOf(const OperatorKind& kind, Node
   return known = std::make_shared<Call>(std::move(call));
 }
 
+// The last member has the smallest shards.
+bool ValueLowering::SomeRankSkips(const OperatorKind& kind, NodeId n, Layout strategy,
+                                  const Call& call) {
+  const auto [entry, is_new] = skipped_somewhere_.try_emplace(&call);
+  if (is_new) {
+    const Site site = reshard_.site();
+    const OpTypes least =
+        LocalTypes(kind, n, strategy, {site.mesh, site.mesh.size() - 1, site.rows});
+    entry->second = AnyEmpty(least.inputs) || AnyEmpty(least.outputs);
+  }
+  return entry->second;
+}
+
 std::vector<Held> ValueLowering::EmitNode(const OperatorKind& kind, NodeId n, Layout strategy,
                                           std::vector<BufferId> inputs) {
   const std::shared_ptr<const Call> call = CallOf(kind, n, strategy);
@@ -97,6 +110,9 @@ std::vector<Held> ValueLowering::EmitNode(const OperatorKind& kind, NodeId n, La
   const OpInfo& info = InfoOf(call->op);
   if (info.IsView()) return {{inputs[0], factors.OutputLayout(strategy, 0)}};
 
+  if (SomeRankSkips(kind, n, strategy, *call)) {
+    for (const BufferId input : inputs) builder_.Expose(input);
+  }
   std::vector<Held> results;
   std::vector<BufferId> outputs;
   for (const TensorType& type : call->outputs) {

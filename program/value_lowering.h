@@ -52,6 +52,7 @@ class ValueLowering {
   void StartGather(Gathering gathering);
   void Prefetch();
   std::shared_ptr<const Call> CallOf(const OperatorKind& kind, NodeId n, Layout strategy);
+  bool SomeRankSkips(const OperatorKind& kind, NodeId n, Layout strategy, const Call& call);
 
   const StageContext& context_;
   ProgramBuilder& builder_;
@@ -59,6 +60,7 @@ class ValueLowering {
   ParameterLowering& parameters_;
   std::unordered_map<TensorId, Copies> values_;
   std::map<std::tuple<const OperatorKind*, NodeId, Layout>, std::shared_ptr<const Call>> calls_;
+  std::unordered_map<const Call*, bool> skipped_somewhere_;
 
   int block_ = kNone;
   std::vector<TensorId> gathered_;

@@ -30,9 +30,7 @@ std::unique_ptr<Kernel> PrepareBatchMoments(const Call& call, const Context& con
       float* mean = means.In(workspace) + band * channels;
       const auto fold = [&](simd::Fold kind, float* totals) {
         std::fill_n(totals, channels, 0.0F);
-        for (int64_t row = 0; row < rows_of(band); ++row) {
-          simd::FoldEach(kind, {.x = x + row * channels, .mean = mean}, totals, channels);
-        }
+        simd::FoldEach(kind, {.x = x, .mean = mean}, totals, channels, rows_of(band), channels);
       };
       fold(simd::Fold::kSum, mean);
       simd::Convert({mean}, {mean}, channels, 1.0F / rows_of(band));

@@ -133,7 +133,8 @@ std::vector<int> ProductsBeside(const Program& program, TrafficKind kind) {
       } else if (const auto* wait = std::get_if<WaitStep>(&step.action)) {
         under_way.erase(wait->request);
       } else if (const auto* kernel = std::get_if<KernelStep>(&step.action)) {
-        for (const auto [request, index] : under_way) counts[index] += kernel->call->op == "MatMul";
+        for (const auto [request, index] : under_way)
+          counts[index] += kernel->call->op.ends_with("MatMul");
       }
     }
   }

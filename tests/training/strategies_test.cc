@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "ops_info/fused/parts.h"
 #include "tests/support/arrays.h"
 #include "tests/support/samples.h"
 #include "tests/training/scenario.h"
@@ -12,13 +13,14 @@
 namespace partita {
 namespace {
 
-// The rest serve only gradients and the optimizer, and run here as parts of those.
+// The rest serve only gradients, the optimizer and fusion, and run here as parts of those.
 std::vector<std::string> OpsOfModels() {
   const std::set<std::string> internal = {"AdamWUpdate",   "AddInto",        "AddSquares",
                                           "BatchNormSums", "ConvGradWeight", "SgdUpdate"};
   std::vector<std::string> ops = RegisteredOps();
-  std::erase_if(
-      ops, [&](const std::string& op) { return op.ends_with("Grad") || internal.contains(op); });
+  std::erase_if(ops, [&](const std::string& op) {
+    return op.ends_with("Grad") || internal.contains(op) || op == "Fused" || HasParts(op);
+  });
   return ops;
 }
 

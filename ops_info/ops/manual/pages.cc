@@ -5,6 +5,7 @@
 #include <iterator>
 #include <string_view>
 
+#include "ops_info/fused/parts.h"
 #include "ops_info/op_info.h"
 
 namespace partita {
@@ -57,6 +58,7 @@ std::string OperatorTable() {
   std::string table =
       "\n| operator | what it does | factors of a sample | gradient |\n| --- | --- | --- | --- |\n";
   for (const std::string& op : RegisteredOps()) {
+    if (op == "Fused" || HasParts(op)) continue;  // No graph holds these.
     const OpInfo& info = InfoOf(op);
     const Sample sample = info.Samples().at(0);
     OpTypes types{.attributes = sample.attributes};

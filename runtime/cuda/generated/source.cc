@@ -65,7 +65,7 @@ int64_t WidthOf(const Formula& formula, const Call& call) {
 
 GeneratedArguments ArgumentsOf(const Formula& formula, int64_t width, bool has_sums) {
   constexpr int64_t kWarp = 32;
-  constexpr int64_t kMostRowsOfThread = 4;
+  constexpr int64_t kMostRowsOfThread = 8;
   GeneratedArguments a = {.rows = formula.rows(), .columns = formula.columns()};
   std::ranges::copy(formula.shape, a.extents);
   const int64_t packs = a.columns / width;
