@@ -65,9 +65,14 @@ void Session::LoadWeights(const WeightReader& weights) {
   ranks_.Together([&] {
     for (const ParameterBuffers& buffers : executor_->program().parameters) {
       const Tensor& tensor = job_.step.tensor(buffers.tensor);
+      std::optional<ShardValues> read;
       const auto write = [&](BufferId buffer, const Shard& shard, DType dtype) {
-        if (NumElements(shard.LocalShape()) > 0)
-          executor_->Write(buffer, weights(tensor.name, shard).CastTo(dtype));
+        if (NumElements(shard.LocalShape()) == 0) return;
+        if (!read || read->shard != shard) {
+          read.reset();
+          read = {shard, weights(tensor.name, shard)};
+        }
+        executor_->Write(buffer, read->values.CastTo(dtype));
       };
       write(buffers.storage, buffers.storage_shard, tensor.dtype);
       if (buffers.master != kNone && buffers.master != buffers.storage)

@@ -1,6 +1,8 @@
 #include <Eigen/Core>
 #include <algorithm>
 #include <numbers>
+#include <thread>
+#include <vector>
 
 #include "frontend/stable_hash.h"
 #include "frontend/weights.h"
@@ -51,19 +53,38 @@ class NormalSequence {
   Eigen::Array<float, kBlock, 1> values_;
 };
 
-void FillNormal(NormalSequence sequence, const Shard& shard, std::span<float> values) {
-  StridedCopy runs = CopyOut(shard);
+// Fills the shard's local positions from `begin` to `end`.
+void FillPart(NormalSequence sequence, StridedCopy runs, float* values, int64_t begin,
+              int64_t end) {
   int64_t length = 1;
   if (runs.source_strides.back() == 1) {
     length = runs.extents.back();
     runs.extents.pop_back();
   }
-  Shape run(runs.extents.size(), 0);
-  for (size_t done = 0; done < values.size(); done += length, NextIndex(run, runs.extents)) {
-    int64_t first = runs.source_offset;
-    for (size_t d = 0; d < run.size(); ++d) first += run[d] * runs.source_strides[d];
-    sequence.Read(first, length, &values[done]);
+  while (begin < end) {
+    int64_t first = runs.source_offset + begin % length;
+    int64_t run = begin / length;
+    for (size_t d = runs.extents.size(); d > 0; run /= runs.extents[--d])
+      first += run % runs.extents[d - 1] * runs.source_strides[d - 1];
+    const int64_t count = std::min(length - begin % length, end - begin);
+    sequence.Read(first, count, values + begin);
+    begin += count;
   }
+}
+
+// On several threads, or a GPU would wait longer for its weights than for all else.
+void FillNormal(const NormalSequence& sequence, const Shard& shard, std::span<float> values) {
+  constexpr int64_t kSmallestPart = 1 << 18;
+  constexpr int64_t kMostParts = 16;
+  const int64_t size = values.size();
+  const int64_t parts = std::clamp<int64_t>(size / kSmallestPart, 1, kMostParts);
+  const StridedCopy runs = CopyOut(shard);
+  std::vector<std::jthread> others;
+  for (int64_t part = 1; part < parts; ++part) {
+    others.emplace_back(FillPart, sequence, runs, values.data(), size * part / parts,
+                        size * (part + 1) / parts);
+  }
+  FillPart(sequence, runs, values.data(), 0, size / parts);
 }
 
 void ZeroRow(int64_t row, const Shard& shard, std::span<float> values) {

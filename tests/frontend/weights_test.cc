@@ -28,6 +28,15 @@ TEST(RandomWeights, AreTheSameUnderEverySharding) {
   EXPECT_THAT(weights("w", {{{{14, 5, 1}}, {{201, 0, 201}}}}).ToDoubles(), Each(0));
 }
 
+TEST(RandomWeights, AreTheSameOnSeveralThreads) {
+  const WeightReader weights = RandomWeights({.initializations = {{"w", {0, 1}}}}, 3);
+  const Array large = weights("w", {{{{1001, 0, 1001}}, {{811, 5, 800}}}});
+  for (const int64_t row : {0, 333, 667, 1000}) {
+    EXPECT_EQ(ExtractShard(large, {{{{1001, row, 1}}, {{800, 0, 800}}}}).ToDoubles(),
+              weights("w", {{{{1001, row, 1}}, {{811, 5, 800}}}}).ToDoubles());
+  }
+}
+
 TEST(RandomWeights, AreNormalAndDifferByNameAndSeed) {
   const Model model{.initializations = {{"a", {1, 2}}, {"b", {1, 2}}, {"scale", {1, 0}}}};
   const Shard shard = Shard::Whole({100'000});
