@@ -78,6 +78,7 @@ RunningDevice OpenDevice(const Ranks& ranks, const DeviceOptions& options, DType
   if (Least(ranks, probe.devices) > 0) return OpenCuda(ranks, probe);
   if (ranks.Largest(probe.devices) > 0)
     ranks.Warn("only some ranks have a GPU, so all run on CPUs");
+  if (probe.has_unusable) ranks.Warn("this runs on the CPU, as " + probe.why_none);
   return OpenCpu(ranks, options, precision);
 }
 

@@ -99,12 +99,13 @@ class Executor {
   std::map<const Call*, Kernel*> kernel_of_call_;
   std::vector<std::vector<Prepared>> segments_;
   std::vector<Load> loads_;
-  std::vector<std::unique_ptr<Communicator>> communicators_;  // For each group.
+  std::unique_ptr<Feed> feed_;
+  // For each group. They end before all memory, as freeing it waits for traffic that has failed.
+  std::vector<std::unique_ptr<Communicator>> communicators_;
   std::vector<std::deque<std::unique_ptr<Request>>> requests_;
   // The addresses of the step that is running.
   std::vector<const void*> reads_;
   std::vector<void*> writes_;
-  std::unique_ptr<Feed> feed_;
   std::unique_ptr<Stopwatch> stopwatch_;  // Only while steps are timed.
   std::vector<StepTiming> timings_;
   bool records_ = false;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "graph/error.h"
+#include "io/byte_size.h"
 #include "ops_info/fused/parts.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/entry.h"
@@ -18,6 +19,7 @@
 #include "runtime/cuda/nccl_communicator.h"
 #include "runtime/cuda/staged_communicator.h"
 #include "runtime/cuda/stopwatch.h"
+#include "runtime/cuda/tuned.h"
 #include "runtime/from_parts.h"
 
 namespace partita::cuda {
@@ -27,10 +29,10 @@ class CudaKernel final : public Kernel {
  public:
   CudaKernel(const Device& device, Prepared prepared, const OpTypes& types = {})
       : device_(device), prepared_(std::move(prepared)) {
-    PARTITA_CHECK(types.inputs.size() <= Operands::kMostInputs);
-    PARTITA_CHECK(types.outputs.size() <= Operands::kMostOutputs);
-    for (size_t i = 0; i < types.inputs.size(); ++i) typed_.in[i].dtype = types.inputs[i].dtype;
-    for (size_t i = 0; i < types.outputs.size(); ++i) typed_.out[i].dtype = types.outputs[i].dtype;
+    for (size_t i = 0; i < std::min(types.inputs.size(), std::size(typed_.in)); ++i)
+      typed_.in[i].dtype = types.inputs[i].dtype;
+    for (size_t i = 0; i < std::min(types.outputs.size(), std::size(typed_.out)); ++i)
+      typed_.out[i].dtype = types.outputs[i].dtype;
   }
 
   int64_t WorkspaceBytes() const override { return prepared_.workspace_bytes; }
@@ -40,8 +42,12 @@ class CudaKernel final : public Kernel {
     Operands operands = typed_;
     operands.stream = device_.Use();
     operands.workspace = workspace;
-    for (size_t i = 0; i < inputs.size(); ++i) operands.in[i].data = inputs[i];
-    for (size_t i = 0; i < outputs.size(); ++i) operands.out[i].data = outputs[i];
+    operands.all_in = inputs.data();
+    operands.all_out = outputs.data();
+    for (size_t i = 0; i < std::min(inputs.size(), std::size(operands.in)); ++i)
+      operands.in[i].data = inputs[i];
+    for (size_t i = 0; i < std::min(outputs.size(), std::size(operands.out)); ++i)
+      operands.out[i].data = outputs[i];
     prepared_.run(operands);
   }
 
@@ -81,8 +87,10 @@ class CudaBackend final : public Backend {
   }
 
   DeviceMemory Allocate(int64_t bytes) override {
-    const std::string doing = fmt::format("allocating {} bytes on GPU {}, which has {} free", bytes,
-                                          device_.ordinal(), MemoryOf(device_).free);
+    const std::string doing =
+        fmt::format("allocating {} on GPU {}, which has {} free{}", FormatByteSize(bytes),
+                    device_.ordinal(), FormatByteSize(MemoryOf(device_).free),
+                    too_few_gpus_ ? " for the ranks that share it" : "");
     void* data = nullptr;
     Check(cudaMalloc(&data, std::max<int64_t>(bytes, 1)), doing.c_str());
     allocated_ += bytes;
@@ -102,6 +110,8 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<Kernel> Prepare(const Call& call) override {
     if (call.op == "Fused") return generator_.Prepare(call);
+    if (std::optional<Prepared> tuned = PrepareTuned(device_, call))
+      return std::make_unique<CudaKernel>(device_, *std::move(tuned), call);
     if (HasParts(call.op) && !HasKernel(call.op)) return PrepareFromParts(*this, call);
     return std::make_unique<CudaKernel>(device_, PrepareCall(device_, call), call);
   }
@@ -165,10 +175,22 @@ class CudaBackend final : public Backend {
   int64_t peak_ = 0;
 };
 
+// Within one major version of CUDA, any driver serves. 0 stands for none.
+void CheckDriver() {
+  int version = 0;
+  Check(cudaDriverGetVersion(&version), "asking for the driver's version");
+  if (version == 0 || version / 1000 >= CUDART_VERSION / 1000) return;
+  throw InputError(
+      "the NVIDIA driver supports CUDA {}.{}, but this build needs {}; install a newer driver, put "
+      "NVIDIA's cuda-compat libraries on LD_LIBRARY_PATH, or pass --device cpu",
+      version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
+}
+
 }  // namespace
 }  // namespace partita::cuda
 
 partita::Backend* PartitaMakeCudaBackend(int local_rank, int local_size) {
+  partita::cuda::CheckDriver();
   int devices = 0;
   partita::cuda::Check(cudaGetDeviceCount(&devices), "looking for GPUs");
   PARTITA_CHECK(devices > 0);

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/comm/traffic_limits.h"
+#include "runtime/cuda/exit_deadline.h"
 #include "runtime/cuda/kernels/status.h"
 
 namespace partita::cuda {
@@ -49,6 +50,13 @@ void Check(cudnnStatus_t status, const char* doing) {
   if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) {
     Check(cudaErrorMemoryAllocation, doing);
   }
+  if (status == CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED ||
+      status == CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH ||
+      status == CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE) {
+    throw std::runtime_error(fmt::format(
+        "cuDNN failed while {}: {}; put the folder of one whole cuDNN {} first on LD_LIBRARY_PATH",
+        doing, cudnnGetErrorString(status), CUDNN_MAJOR));
+  }
   std::array<char, 512> detail{};
   cudnnGetLastErrorString(detail.data(), detail.size());
   throw std::runtime_error(fmt::format("cuDNN failed while {}: {} {}", doing,
@@ -58,6 +66,9 @@ void Check(cudnnStatus_t status, const char* doing) {
 Device::Device(int ordinal) : ordinal_(ordinal) {
   Use();
   stream_ = MakeStream(/*urgent=*/false);
+  cudaDeviceProp properties = {};
+  Check(cudaGetDeviceProperties(&properties, ordinal), "measuring the GPU");
+  multiprocessors_ = properties.multiProcessorCount;
 }
 
 cudaStream_t Device::Use() const {
@@ -98,11 +109,24 @@ void Device::Copy(const void* source, void* target, int64_t bytes) const {
 void Device::Drain(cudaStream_t stream) const {
   Use();
   if (watches_.empty()) return Check(cudaStreamSynchronize(stream), "running kernels");
+  try {
+    Poll(stream);
+  } catch (const std::runtime_error& error) {
+    GiveUp(error.what());
+    throw;
+  }
+}
+
+void Device::Poll(cudaStream_t stream) const {
   constexpr auto kTimeout = TrafficLimits().timeout;
   const auto start = std::chrono::steady_clock::now();
   while (true) {
     const cudaError_t status = cudaStreamQuery(stream);
-    if (status != cudaErrorNotReady) Check(status, "running kernels");
+    if (status == cudaErrorNotReady) {
+      cudaGetLastError();  // Or a library might later take that answer for an error of its own.
+    } else {
+      Check(status, "running kernels");
+    }
     for (const auto& [owner, watch] : watches_) watch();
     if (status == cudaSuccess) return;
     if (std::chrono::steady_clock::now() - start > kTimeout) {
@@ -112,6 +136,11 @@ void Device::Drain(cudaStream_t stream) const {
     }
     std::this_thread::yield();
   }
+}
+
+void Device::GiveUp(const std::string& why) const {
+  constexpr std::chrono::seconds kGrace(30);
+  if (!deadline_.joinable()) deadline_ = ExitAfter(kGrace, why);
 }
 
 void Device::AddWatch(const void* owner, std::function<void()> watch) {

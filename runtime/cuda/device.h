@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <string>
+#include <thread>
 
 #include "runtime/cuda/owned.h"
 
@@ -31,6 +33,7 @@ class Device {
   explicit Device(int ordinal);
 
   int ordinal() const { return ordinal_; }
+  int multiprocessors() const { return multiprocessors_; }
 
   // Makes this the calling thread's current GPU, and returns the kernels' stream.
   cudaStream_t Use() const;
@@ -48,8 +51,16 @@ class Device {
   void AddWatch(const void* owner, std::function<void()> watch);
   void RemoveWatch(const void* owner);
 
+  // Freeing memory and aborting a communicator both wait for kernels, which after failed traffic
+  // may never end. So from now on, the process ends with this message unless the device does soon.
+  void GiveUp(const std::string& why) const;
+
  private:
+  void Poll(cudaStream_t stream) const;
+
+  mutable std::jthread deadline_;  // First, so that it ends last.
   int ordinal_;
+  int multiprocessors_ = 1;
   Stream stream_;
   Owned<cublasLtHandle_t, cublasLtDestroy> blas_;
   Owned<cudnnHandle_t, cudnnDestroy> dnn_;

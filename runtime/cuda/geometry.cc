@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 #include <span>
+#include <utility>
 
 #include "graph/error.h"
 
@@ -38,6 +39,19 @@ int64_t Widen(StridedCopy& copy, int64_t most) {
   return unit;
 }
 
+// Takes the two dimensions of a transposition out of the copy, if it has two that are long enough.
+TransposedPlane TakePlane(StridedCopy& copy) {
+  constexpr int64_t kShortestSide = 16;
+  if (copy.target_strides.back() != 1 || copy.extents.back() < kShortestSide) return {};
+  if (std::abs(copy.source_strides.back()) <= 1) return {};
+  for (size_t d = 0; d + 1 < copy.extents.size(); ++d) {
+    if (copy.source_strides[d] != 1 || copy.extents[d] < kShortestSide) continue;
+    return {std::exchange(copy.extents[d], 1), std::exchange(copy.extents.back(), 1),
+            copy.source_strides.back(), copy.target_strides[d]};
+  }
+  return {};
+}
+
 }  // namespace
 
 Indexer MakeIndexer(const Shape& extents, const Shape& strides, int64_t offset) {
@@ -69,6 +83,12 @@ AxesReduction ReductionOver(const Shape& shape, const std::vector<int64_t>& axes
           MakeIndexer(kept, strides), terms};
 }
 
+GatherShape GatherShapeOf(const Call& call, const Shard& data) {
+  const int64_t axis = call.attributes.Int("axis");
+  return {ViewAlong(data.LocalShape(), axis), data.Begin(axis), data.GlobalShape()[axis],
+          NumElements(call.inputs.back().shape)};
+}
+
 DropoutMask MaskOf(const Shard& shard, double rate, int64_t stream) {
   const StridedCopy first = CopyOut(shard.AtRow(0));
   return {.rate = rate,
@@ -80,11 +100,13 @@ DropoutMask MaskOf(const Shard& shard, double rate, int64_t stream) {
 UnitCopy PlanCopy(const StridedCopy& copy, DType dtype) {
   constexpr int64_t kWidestUnitBytes = 16;
   StridedCopy plan = InTargetOrder(copy);
+  const TransposedPlane plane = TakePlane(plan);
   const int64_t elements = Widen(plan, kWidestUnitBytes / SizeOf(dtype));
   return {.count = NumElements(plan.extents),
           .unit_bytes = elements * SizeOf(dtype),
           .source = MakeIndexer(plan.extents, plan.source_strides, plan.source_offset),
-          .target = MakeIndexer(plan.extents, plan.target_strides, plan.target_offset)};
+          .target = MakeIndexer(plan.extents, plan.target_strides, plan.target_offset),
+          .plane = plane};
 }
 
 }  // namespace partita::cuda

@@ -8,6 +8,8 @@
 #include "graph/shape.h"
 #include "graph/shard.h"
 #include "graph/strided_copy.h"
+#include "ops_info/call.h"
+#include "runtime/cuda/kernels/indexing.h"
 #include "runtime/cuda/kernels/movement.h"
 #include "runtime/cuda/kernels/operands.h"
 #include "runtime/cuda/kernels/reduction.h"
@@ -20,6 +22,9 @@ Indexer MakeIndexer(const Shape& extents, const Shape& strides, int64_t offset =
 AxisView ViewAlong(const Shape& shape, int64_t axis);
 
 AxesReduction ReductionOver(const Shape& shape, const std::vector<int64_t>& axes);
+
+// For Gather or a gradient of it, where this rank holds `data` of the table.
+GatherShape GatherShapeOf(const Call& call, const Shard& data);
 
 // The mask for a tensor of which this rank holds `shard`.
 DropoutMask MaskOf(const Shard& shard, double rate, int64_t stream);

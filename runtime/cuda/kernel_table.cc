@@ -20,12 +20,6 @@
 namespace partita::cuda {
 namespace {
 
-// Fixes a launcher's arguments, all but the operands.
-template <typename Launcher, typename... Args>
-auto Bind(Launcher* launch, Args... args) {
-  return [=](const Operands& operands) { launch(operands, args...); };
-}
-
 int64_t CountOf(const Call& call) { return NumElements(call.outputs[0].shape); }
 
 AxisView AxisOf(const Call& call) {
@@ -82,12 +76,6 @@ Prepared CumSum(Device&, const Call& call) {
 Prepared TopIndices(Device&, const Call& call) {
   const int64_t k = call.outputs[0].shape[call.attributes.Int("axis")];
   return {Bind(LaunchTopIndices, AxisOf(call), k, call.attributes.Flag("largest"))};
-}
-
-GatherShape GatherShapeOf(const Call& call, const Shard& data) {
-  const int64_t axis = call.attributes.Int("axis");
-  return {ViewAlong(data.LocalShape(), axis), data.Begin(axis), data.GlobalShape()[axis],
-          NumElements(call.inputs[1].shape)};
 }
 
 Prepared Gather(Device&, const Call& call) {

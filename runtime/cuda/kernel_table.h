@@ -16,6 +16,12 @@ struct Prepared {
   int64_t workspace_bytes = 0;
 };
 
+// Fixes a launcher's arguments, all but the operands.
+template <typename Launcher, typename... Args>
+auto Bind(Launcher* launch, Args... args) {
+  return [=](const Operands& operands) { launch(operands, args...); };
+}
+
 bool HasKernel(std::string_view op);
 
 // Throws InputError if there is no kernel for the call. `device` must outlive the result.

@@ -6,6 +6,7 @@
 #include <array>
 #include <filesystem>
 #include <stdexcept>
+#include <string_view>
 #include <system_error>
 
 #include "graph/error.h"
@@ -16,11 +17,20 @@ namespace {
 
 // From the driver's interface, cuda.h, which a build without the toolkit does not have.
 constexpr int kSuccess = 0;
+constexpr int kErrorStubLibrary = 34;
 constexpr int kErrorNoDevice = 100;
+constexpr int kErrorSystemDriverMismatch = 803;
 constexpr int kComputeCapabilityMajor = 75;
 
 // The kernels are built for sm_80 and later.
 constexpr int kOldestComputeCapability = 8;
+
+// The machine has none, or hides all that it has.
+struct NoGpu : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+constexpr const char* kSeesNoGpu = "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES";
 
 template <typename Function>
 Function* Symbol(void* library, const char* name) {
@@ -33,8 +43,14 @@ template <typename... Args>
 void CallDriver(void* driver, const char* name, Args... args) {
   const int status = Symbol<int(Args...)>(driver, name)(args...);
   if (status == kSuccess) return;
-  if (status == kErrorNoDevice) {
-    throw std::runtime_error("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES");
+  if (status == kErrorNoDevice) throw NoGpu(kSeesNoGpu);
+  if (status == kErrorStubLibrary) {
+    throw std::runtime_error(
+        "libcuda.so.1 is the toolkit's stub; take the folder stubs off LD_LIBRARY_PATH");
+  }
+  if (status == kErrorSystemDriverMismatch) {
+    throw std::runtime_error(
+        "libcuda.so.1 does not match the kernel's NVIDIA module; reboot if the driver was updated");
   }
   throw std::runtime_error(fmt::format(
       "the NVIDIA driver answered {} with error {}; see whether nvidia-smi works", name, status));
@@ -58,14 +74,12 @@ CudaProbe AskDriver() {
   // Never closed: the driver does not support being unloaded.
   void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (driver == nullptr) {
-    throw std::runtime_error("no NVIDIA driver (libcuda.so.1) was found; install one to use a GPU");
+    throw NoGpu("no NVIDIA driver (libcuda.so.1) was found; install one to use a GPU");
   }
   CallDriver(driver, "cuInit", 0U);
   CudaProbe probe;
   CallDriver(driver, "cuDeviceGetCount", &probe.devices);
-  if (probe.devices == 0) {
-    throw std::runtime_error("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES");
-  }
+  if (probe.devices == 0) throw NoGpu(kSeesNoGpu);
   for (int ordinal = 0; ordinal < probe.devices; ++ordinal) {
     int device = 0;
     int major = 0;
@@ -87,6 +101,12 @@ CudaProbe AskDriver() {
   return probe;
 }
 
+// What holds the library that the dynamic loader's message names.
+std::string_view PackageFor(std::string_view message) {
+  if (message.find("cudnn") != std::string_view::npos) return "cuDNN";
+  return message.find("nccl") != std::string_view::npos ? "NCCL" : "the CUDA toolkit";
+}
+
 }  // namespace
 
 CudaProbe ProbeCuda() {
@@ -94,8 +114,10 @@ CudaProbe ProbeCuda() {
     CudaProbe probe = AskDriver();
     FindLibrary();
     return probe;
-  } catch (const std::exception& error) {
+  } catch (const NoGpu& error) {
     return {.why_none = error.what()};
+  } catch (const std::exception& error) {
+    return {.why_none = error.what(), .has_unusable = true};
   }
 }
 
@@ -106,10 +128,11 @@ std::unique_ptr<Backend> MakeCudaBackend(int local_rank, int local_size) {
   // Never closed: the back end's code lives in it.
   void* library = dlopen(FindLibrary().c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
+    const std::string why = dlerror();
     throw InputError(
-        "cannot load the CUDA back end: {}. Put the CUDA toolkit's libraries on LD_LIBRARY_PATH, "
+        "cannot load the CUDA back end: {}. Install {} and put its libraries on LD_LIBRARY_PATH, "
         "or pass --device cpu",
-        dlerror());
+        why, PackageFor(why));
   }
   auto* make = Symbol<decltype(PartitaMakeCudaBackend)>(library, "PartitaMakeCudaBackend");
   return std::unique_ptr<Backend>(make(local_rank, local_size));

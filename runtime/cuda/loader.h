@@ -9,10 +9,11 @@
 namespace partita {
 
 struct CudaProbe {
-  int devices = 0;           // The GPUs that this program can use.
-  std::string why_none;      // With the remedy, if there are none.
-  std::string device_name;   // Of the first.
-  int64_t memory_bytes = 0;  // Of the smallest.
+  int devices = 0;            // The GPUs that this program can use.
+  std::string why_none;       // With the remedy, if there are none.
+  bool has_unusable = false;  // There seems to be a GPU, but something keeps it from use.
+  std::string device_name;    // Of the first.
+  int64_t memory_bytes = 0;   // Of the smallest.
 };
 
 // Asks the driver alone, so it is quick. Never throws.

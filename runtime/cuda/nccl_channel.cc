@@ -59,6 +59,7 @@ NcclChannel::NcclChannel(Device& device, Communicator& group) : device_(device) 
 // After an error the peers may never come, so the traffic is cut off instead of finished.
 NcclChannel::~NcclChannel() {
   bool failed = std::uncaught_exceptions() > 0;
+  if (failed) device_.GiveUp("a rank failed, and NCCL could not be stopped afterwards");
   try {
     if (!failed) device_.Drain(stream_.get());
   } catch (const std::exception&) {

@@ -172,6 +172,8 @@ TEST_P(KernelConformance, MaskedLogitsCountForNothing) {
                            MakeTrial("CrossEntropySums", attributes, {logits, labels, rows}));
     ExpectMatchesReference(
         *backend_, MakeTrial("CrossEntropyGrad", attributes, {logits, labels, rows, rows, rows}));
+    ExpectMatchesReference(*backend_,
+                           MakeTrial("FusedCrossEntropy", attributes, {logits, labels, rows}));
   }
 }
 
@@ -218,6 +220,16 @@ TEST_P(KernelConformance, AGradientThatIsNotFiniteChangesNothing) {
       }
     }
   }
+}
+
+TEST_P(KernelConformance, ASkippedUpdateStillWritesTheCopies) {
+  std::mt19937 random(8);
+  Trial trial =
+      *DrawTrial("FusedUpdate", InfoOf("FusedUpdate").Samples()[1], DType::kFloat32, false, random);
+  trial.inputs[1].values<double>()[kSquares] = kInfinity;
+  const std::vector<Array> outputs = RunTrial(*backend_, trial);
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(SameBits(outputs[i], trial.inputs[2 + i]));
+  EXPECT_TRUE(SameBits(outputs[3], trial.inputs[2].CastTo(DType::kBFloat16)));
 }
 
 TEST_P(KernelConformance, RandomStridedCopies) {

@@ -223,12 +223,40 @@ void AddFused(Samples& s) {
       {{"rule", "AdamWUpdate"}, {"copy_to", static_cast<int>(DType::kBFloat16)}});
 }
 
+// Widths that are whole vectors, for which a back end may have kernels of their own.
+void AddWholeVectors(Samples& s) {
+  for (const auto& [shape, rms] :
+       {std::pair{Shape{1100, 8}, 0}, {{37, 768}, 0}, {{19, 2056}, 1}, {{3, 8192}, 0}}) {
+    const Sample::Input x = Floats(shape);
+    const Sample::Input vector = Floats({shape[1]});
+    const Attributes attributes = {{"epsilon", 1e-5}, {"rms", rms}};
+    Add(s, "LayerNorm", {Floats(shape, 1, 3), vector}, attributes);
+    Add(s, "LayerNormGrad", {x, Floats(shape, 1, 3), vector}, attributes);
+    Add(s, "AddLayerNorm", {x, x, vector, vector}, attributes);
+    Add(s, "AddLayerNormGrad", {x, x, vector, x}, attributes);
+  }
+  for (const auto& [shape, axes] : {std::pair{Shape{301, 264}, Shape{0}},
+                                    {{5003, 8}, {0}},
+                                    {{3, 4104}, {0}},
+                                    {{2, 21, 23, 24}, {1, 2}},
+                                    {{5, 3, 7, 8}, {0, 2}}}) {
+    Add(s, "ReduceSum", {Floats(shape, -0.5, 1)}, {{"axes", axes}, {"wide", 1}});
+  }
+  // Each row starts at another distance from a vector's boundary.
+  Add(s, "FusedCrossEntropy", {Floats({9, 16411}, -9, 9), Ints({9}, -1, 16410), Floats({9})},
+      {{"smoothing", 0.0}, {"classes", 16411}});
+  // Each row is picked many times.
+  Add(s, "GatherGrad", {Floats({533, 16}), Ints({533}, -6, 5)}, {{"axis", 0}, {"extent", 5}});
+  Add(s, "Rotary", {Floats({2, 9, 3, 32}), Floats({1, 9, 1, 32}), Floats({2, 9, 1, 32})},
+      {{"adjoint", 1}});
+}
+
 }  // namespace
 
 std::vector<NamedSample> LargeSamples() {
   Samples samples;
   for (const auto add : {AddElementwise, AddReductions, AddNormalizations, AddIndexing, AddProducts,
-                         AddWindows, AddAttention, AddFused}) {
+                         AddWindows, AddAttention, AddFused, AddWholeVectors}) {
     add(samples);
   }
   return samples;

@@ -1,5 +1,6 @@
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/elementwise.h"
+#include "runtime/cuda/kernels/full_packs.cuh"
 #include "runtime/cuda/kernels/grid.cuh"
 
 namespace partita::cuda {
@@ -64,7 +65,58 @@ void CastAs(const Operands& operands, int64_t count) {
   ThreadForEach(operands.stream, count, [=] __device__(int64_t i) { Store(y, i, Load<T>(x, i)); });
 }
 
+template <int kSize>
+__device__ void ConvertPack(In x, In addend, Out y, int64_t position) {
+  float values[kSize];
+  LoadFloats(x, position, values);
+  if (addend.data != nullptr) {
+    float added[kSize];
+    LoadFloats(addend, position, added);
+#pragma unroll
+    for (int e = 0; e < kSize; ++e) values[e] += added[e];
+  }
+  StoreFloats(y, position, values);
+}
+
+// One thread turns both packs of a pair, so y may be x.
+template <typename P>
+void RotaryAs(const Operands& operands, const Broadcast& broadcast, int64_t half, bool adjoint) {
+  const auto* x = static_cast<const P*>(operands.in[0].data);
+  const auto* cos = static_cast<const P*>(operands.in[1].data);
+  const auto* sin = static_cast<const P*>(operands.in[2].data);
+  auto* y = static_cast<P*>(operands.out[0].data);
+  const int64_t apart = half / P::kSize;
+  ThreadForEach(operands.stream, broadcast.count / 2 / P::kSize, [=] __device__(int64_t pair) {
+    const int64_t low = pair / apart * apart + pair;
+    const int64_t cos_at = broadcast.inputs[1](low * P::kSize) / P::kSize;
+    const int64_t sin_at = broadcast.inputs[2](low * P::kSize) / P::kSize;
+    const P xs[] = {x[low], x[low + apart]};
+    const P cosines[] = {cos[cos_at], cos[cos_at + apart]};
+    const P sines[] = {sin[sin_at], sin[sin_at + apart]};
+    P ys[2];
+#pragma unroll
+    for (int e = 0; e < P::kSize; ++e) {
+      ys[0].Set(e, xs[0][e] * cosines[0][e] + xs[1][e] * (adjoint ? sines[1][e] : -sines[0][e]));
+      ys[1].Set(e, xs[1][e] * cosines[1][e] + xs[0][e] * (adjoint ? -sines[0][e] : sines[1][e]));
+    }
+    y[low] = ys[0];
+    y[low + apart] = ys[1];
+  });
+}
+
 }  // namespace
+
+void LaunchConvertFloats(const Operands& operands, int64_t count) {
+  constexpr int kSize = 8;
+  const In x = operands.in[0];
+  const In addend = operands.in[1];
+  const Out y = operands.out[0];
+  const int64_t packs = count / kSize;
+  ThreadForEach(operands.stream, packs + count % kSize, [=] __device__(int64_t i) {
+    if (i < packs) return ConvertPack<kSize>(x, addend, y, i);
+    ConvertPack<1>(x, addend, y, packs * kSize + i - packs);
+  });
+}
 
 void LaunchScalarOp(const Operands& operands, const Broadcast& broadcast, ScalarOp op) {
   WithArithmeticOf(operands.in[0].dtype,
@@ -93,24 +145,9 @@ void LaunchDropout(const Operands& operands, int64_t count, const DropoutMask& m
 
 void LaunchRotary(const Operands& operands, const Broadcast& broadcast, int64_t width,
                   bool adjoint) {
-  const In x = operands.in[0];
-  const In cos = operands.in[1];
-  const In sin = operands.in[2];
-  const Out y = operands.out[0];
-  const int64_t half = width / 2;
-  // One thread turns both elements of a pair, so y may be x.
-  ThreadForEach(operands.stream, broadcast.count / 2, [=] __device__(int64_t pair) {
-    const int64_t low = pair / half * width + pair % half;
-    const int64_t high = low + half;
-    const float x_low = Load(x, low);
-    const float x_high = Load(x, high);
-    const float sin_low = Load(sin, broadcast.inputs[2](low));
-    const float sin_high = Load(sin, broadcast.inputs[2](high));
-    const float y_low = x_low * Load(cos, broadcast.inputs[1](low));
-    const float y_high = x_high * Load(cos, broadcast.inputs[1](high));
-    Store(y, low, y_low + x_high * (adjoint ? sin_high : -sin_low));
-    Store(y, high, y_high + x_low * (adjoint ? -sin_low : sin_high));
-  });
+  const DType dtype = operands.in[0].dtype;
+  WithPack(dtype, PackSize(dtype, width / 2),
+           [&](auto pack) { RotaryAs<decltype(pack)>(operands, broadcast, width / 2, adjoint); });
 }
 
 }  // namespace partita::cuda

@@ -16,26 +16,31 @@ namespace partita::cuda {
 inline constexpr int kWarpSize = 32;
 inline constexpr int kBlockSize = 256;
 
+template <int kTeamSize>
+inline constexpr int kBlockSizeFor = kTeamSize > kBlockSize ? kTeamSize : kBlockSize;
+
 // Each team of adjacent threads takes items in turn. All of a team's threads make the same calls.
-template <int kTeamSize, typename Body>
-__global__ void __launch_bounds__(kBlockSize)
+template <int kTeamSize, int kResident, typename Body>
+__global__ void __launch_bounds__(kBlockSizeFor<kTeamSize>, kResident)
     RunTeams(int64_t count, const __grid_constant__ Body body) {
-  constexpr int64_t kTeams = kBlockSize / kTeamSize;
-  for (int64_t item = blockIdx.x * kTeams + threadIdx.x / kTeamSize; item < count;
-       item += gridDim.x * kTeams) {
+  constexpr int64_t kTeams = kBlockSizeFor<kTeamSize> / kTeamSize;
+  for (int64_t item = blockIdx.x * kTeams + (kTeams == 1 ? 0 : threadIdx.x / kTeamSize);
+       item < count; item += gridDim.x * kTeams) {
     body(item);
   }
 }
 
-template <int kTeamSize, typename Body>
+// Unless it is 0, the compiler leaves registers for `kResident` blocks on a multiprocessor.
+template <int kTeamSize, int kResident = 0, typename Body>
 void LaunchTeams(cudaStream_t stream, int64_t count, const Body& body) {
-  constexpr int64_t kTeams = kBlockSize / kTeamSize;
+  constexpr int64_t kTeams = kBlockSizeFor<kTeamSize> / kTeamSize;
   constexpr int64_t kMostBlocks = 1 << 20;
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(std::clamp<int64_t>((count + kTeams - 1) / kTeams, 1, kMostBlocks));
-  config.blockDim = dim3(kBlockSize);
+  config.blockDim = dim3(kBlockSizeFor<kTeamSize>);
   config.stream = stream;
-  Check(cudaLaunchKernelEx(&config, RunTeams<kTeamSize, Body>, count, body), "starting a kernel");
+  Check(cudaLaunchKernelEx(&config, RunTeams<kTeamSize, kResident, Body>, count, body),
+        "starting a kernel");
 }
 
 template <typename Body>

@@ -3,11 +3,10 @@
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/grid.cuh"
 #include "runtime/cuda/kernels/indexing.h"
+#include "runtime/cuda/kernels/sorted_positions.cuh"
 
 namespace partita::cuda {
 namespace {
-
-constexpr int64_t kNowhere = -1;
 
 // The local row that the index at `position` names.
 __device__ int64_t RowOf(const GatherShape& shape, In indices, int64_t position) {
@@ -24,35 +23,6 @@ __device__ int64_t ElementOf(const ElementsShape& shape, In indices, int64_t pos
   if (index < 0 || index >= shape.data.extent) return kNowhere;
   return shape.base(position) + index * shape.data.inner;
 }
-
-// Positions, in order of their targets, and in their own order among equal targets.
-struct SortedPositions {
-  const int64_t* targets;
-  const int64_t* positions;
-  int64_t count;
-
-  // The first slot in [begin, end) that does not come before this target and position.
-  __device__ int64_t Find(int64_t begin, int64_t end, int64_t target, int64_t position) const {
-    while (begin < end) {
-      const int64_t middle = begin + (end - begin) / 2;
-      const int64_t other = positions[middle];
-      if (targets[other] < target || (targets[other] == target && other < position)) {
-        begin = middle + 1;
-      } else {
-        end = middle;
-      }
-    }
-    return begin;
-  }
-
-  template <typename Visitor>
-  __device__ void ForEachWith(int64_t target, const Visitor& visit) const {
-    for (int64_t slot = Find(0, count, target, 0);
-         slot < count && targets[positions[slot]] == target; ++slot) {
-      visit(positions[slot]);
-    }
-  }
-};
 
 // The workspace starts with each position's target. This is a merge sort in which every element
 // finds its own place, by counting those of the neighbouring run that come before it.
@@ -83,6 +53,16 @@ void GatherAs(const Operands& operands, const GatherShape& shape) {
   ThreadForEach(operands.stream, gathered.size(), [=] __device__(int64_t i) {
     const int64_t row = RowOf(shape, indices, gathered.AlongOf(i));
     Store(y, i, row == kNowhere ? T(0) : Load<T>(data, shape.data.Offset(gathered.LineOf(i), row)));
+  });
+}
+
+void GatherWholeRows(const Operands& operands, const GatherShape& shape, int64_t packs) {
+  const auto* data = static_cast<const uint4*>(operands.in[0].data);
+  const In indices = operands.in[1];
+  auto* y = static_cast<uint4*>(operands.out[0].data);
+  ThreadForEach(operands.stream, shape.indices * packs, [=] __device__(int64_t i) {
+    const int64_t row = RowOf(shape, indices, i / packs);
+    y[i] = row == kNowhere ? uint4{} : data[row * packs + i % packs];
   });
 }
 
@@ -139,18 +119,27 @@ void ApplyUpdatesAs(const Operands& operands, int64_t count, ScatterMode mode,
 
 }  // namespace
 
+SortedPositions SortByRow(cudaStream_t stream, const GatherShape& shape, In indices,
+                          void* workspace) {
+  auto* targets = static_cast<int64_t*>(workspace);
+  ThreadForEach(stream, shape.indices, [=] __device__(int64_t position) {
+    targets[position] = RowOf(shape, indices, position);
+  });
+  return SortByTarget(stream, targets, shape.indices);
+}
+
 void LaunchGather(const Operands& operands, const GatherShape& shape) {
+  const int64_t slice_bytes = shape.data.inner * SizeOf(operands.in[0].dtype);
+  if (shape.data.outer == 1 && slice_bytes % sizeof(uint4) == 0) {
+    return GatherWholeRows(operands, shape, slice_bytes / sizeof(uint4));
+  }
   WithArithmeticOf(operands.in[0].dtype,
                    [&](auto zero) { GatherAs<decltype(zero)>(operands, shape); });
 }
 
 void LaunchGatherGrad(const Operands& operands, const GatherShape& shape) {
-  const In indices = operands.in[1];
-  auto* targets = static_cast<int64_t*>(operands.workspace);
-  ThreadForEach(operands.stream, shape.indices, [=] __device__(int64_t position) {
-    targets[position] = RowOf(shape, indices, position);
-  });
-  const SortedPositions sorted = SortByTarget(operands.stream, targets, shape.indices);
+  const SortedPositions sorted =
+      SortByRow(operands.stream, shape, operands.in[1], operands.workspace);
   WithArithmeticOf(operands.in[0].dtype,
                    [&](auto zero) { SumRowsAs<decltype(zero)>(operands, shape, sorted); });
 }

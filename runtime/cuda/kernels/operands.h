@@ -32,7 +32,13 @@ struct Operands {
   In in[kMostInputs];
   Out out[kMostOutputs];
   void* workspace = nullptr;
+  // The addresses of all operands, for operators that have more than `in` and `out` hold.
+  const void* const* all_in = nullptr;
+  void* const* all_out = nullptr;
 };
+
+// The elements in 16 bytes, which is the most that a thread moves at once. Not for float64.
+constexpr int FullPackSize(DType dtype) { return IsHalf(dtype) ? 8 : 4; }
 
 // Maps the row-major positions of a box to offsets in an array.
 struct Indexer {

@@ -2,20 +2,19 @@
 #include "runtime/cuda/kernels/reduce.cuh"
 
 namespace partita::cuda {
-namespace {
 
-// The settings and the totals follow the gradient among the inputs.
 template <typename Step>
-const Step* LaunchStep(const Operands& operands, int gradient_input, bool decay) {
-  const auto* settings = static_cast<const double*>(operands.in[gradient_input + 1].data);
-  const auto* totals = static_cast<const double*>(operands.in[gradient_input + 2].data);
+const Step* LaunchStep(const Operands& operands, int settings_input, bool decay) {
+  const auto* settings = static_cast<const double*>(operands.in[settings_input].data);
+  const auto* totals = static_cast<const double*>(operands.in[settings_input + 1].data);
   auto* step = static_cast<Step*>(operands.workspace);
   ThreadForEach(operands.stream, 1,
                 [=] __device__(int64_t) { *step = Step(settings, totals, decay); });
   return step;
 }
 
-}  // namespace
+template const SgdStep<float>* LaunchStep(const Operands&, int, bool);
+template const AdamWStep<float>* LaunchStep(const Operands&, int, bool);
 
 void LaunchAddSquares(const Operands& operands, const ReductionGrid& grid) {
   const In total = operands.in[0];
@@ -32,7 +31,7 @@ void LaunchSgdUpdate(const Operands& operands, int64_t count, bool decay, bool h
   const auto* gradient = static_cast<const float*>(operands.in[gradient_input].data);
   auto* weight = static_cast<float*>(operands.out[0].data);
   auto* velocity = static_cast<float*>(operands.out[1].data);
-  const auto* step = LaunchStep<SgdStep<float>>(operands, gradient_input, decay);
+  const auto* step = LaunchStep<SgdStep<float>>(operands, gradient_input + 1, decay);
   ThreadForEach(operands.stream, count, [=] __device__(int64_t i) {
     if (!step->applies) return;
     if (has_velocity) {
@@ -49,7 +48,7 @@ void LaunchAdamWUpdate(const Operands& operands, int64_t count, bool decay) {
   auto* weight = static_cast<float*>(operands.out[0].data);
   auto* m = static_cast<float*>(operands.out[1].data);
   auto* v = static_cast<float*>(operands.out[2].data);
-  const auto* step = LaunchStep<AdamWStep<float>>(operands, kGradientInput, decay);
+  const auto* step = LaunchStep<AdamWStep<float>>(operands, kGradientInput + 1, decay);
   ThreadForEach(operands.stream, count, [=] __device__(int64_t i) {
     if (step->applies) step->Update(weight[i], m[i], v[i], gradient[i]);
   });

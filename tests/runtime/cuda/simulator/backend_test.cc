@@ -5,8 +5,10 @@
 #include <stdexcept>
 
 #include "graph/error.h"
+#include "ops_info/ops/optimizer_math.h"
 #include "runtime/comm/local_world.h"
 #include "runtime/cuda/entry.h"
+#include "runtime/cuda/exit_deadline.h"
 #include "tests/runtime/comm/traffic_checks.h"
 #include "tests/runtime/cuda/simulator/node.h"
 #include "tests/runtime/cuda/step_checks.h"
@@ -70,6 +72,29 @@ TEST(SimulatedKernels, AttentionWiderThanASlab) {
   }
 }
 
+// Run from their parts, these would need a copy of the largest operand.
+TEST(SimulatedKernels, UniversalPatternsNeedLittleWorkspace) {
+  const auto backend = MakeBackend();
+  const auto expect_little = [&](const std::string& op, const Attributes& attributes,
+                                 const std::vector<TensorType>& inputs) {
+    const Call call = WholeCall(op, {attributes, inputs, InfoOf(op).Infer(attributes, inputs)});
+    EXPECT_LT(backend->Prepare(call)->WorkspaceBytes(), 4 << 20) << op;
+  };
+  const TensorType x = {DType::kBFloat16, {16384, 768}};
+  const TensorType ids = {DType::kInt64, {16384}};
+  const TensorType flat = {DType::kFloat32, {1 << 24}};
+  const TensorType gradient = {x.dtype, flat.shape};
+  expect_little("AddLayerNormGrad", {{"epsilon", 1e-5}}, {x, x, {x.dtype, {768}}, x});
+  expect_little("FusedCrossEntropy", {{"smoothing", 0.0}, {"classes", 50257}},
+                {{x.dtype, {16384, 50304}}, ids, {DType::kFloat32, ids.shape}});
+  expect_little("GatherGradInto", {{"axis", 0}, {"extent", 50257}},
+                {{DType::kFloat32, {50257, 768}}, x, ids});
+  expect_little("FusedSquares", {}, {{DType::kFloat64, {1}}, gradient});
+  expect_little(
+      "FusedUpdate", {{"rule", "SgdUpdate"}},
+      {{DType::kFloat64, {kSettingCount}}, {DType::kFloat64, {kTotalCount}}, flat, gradient});
+}
+
 TEST(SimulatedKernels, Float64IsRefusedWhereItWouldBeRounded) {
   const Trial trial = Product("mk,kn->mn", {2, 3}, {3, 4}, DType::kFloat64);
   EXPECT_THAT([&] { MakeBackend()->Prepare(trial.call); },
@@ -79,7 +104,7 @@ TEST(SimulatedKernels, Float64IsRefusedWhereItWouldBeRounded) {
 TEST(SimulatedMemory, RunningOutNamesTheRemedy) {
   EXPECT_THAT([] { MakeBackend()->Allocate(2 * simulator::kGpuBytes); },
               ThrowsMessage<std::runtime_error>(
-                  AllOf(HasSubstr("allocating 2147483648 bytes"), HasSubstr("lower --batch"))));
+                  AllOf(HasSubstr("allocating 2.15 GB on GPU 0"), HasSubstr("lower --batch"))));
 }
 
 void CheckDeviceTraffic(World& world) {
@@ -150,6 +175,23 @@ TEST(SimulatedTraffic, AFailedPeerIsReported) {
   EXPECT_THAT([&] { RunLocalWorld(3, body); },
               ThrowsMessage<std::runtime_error>(
                   HasSubstr("NCCL failed while exchanging data: remote error")));
+}
+
+TEST(SimulatedSteps, FailedTrafficIsAbortedBeforeMemoryIsFreed) {
+  RunLocalWorld(3, [](World& world) {
+    simulator::UseWorld(world);
+    simulator::BreakLinks();
+    EXPECT_THAT([&] { CheckSteps(*MakeBackend(world.local_rank(), world.local_size()), world); },
+                ThrowsMessage<std::runtime_error>(HasSubstr("NCCL failed")));
+    EXPECT_FALSE(simulator::WouldHaveHung());
+  });
+}
+
+TEST(ExitDeadline, EndsOnlyAProcessThatIsStuck) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  cuda::ExitAfter(std::chrono::hours(1), "called off at once");
+  EXPECT_EXIT(cuda::ExitAfter(std::chrono::milliseconds(1), "a link broke").join(),
+              testing::ExitedWithCode(1), "partita: a link broke");
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 
 #include "tests/runtime/cuda/simulator/node.h"
 
@@ -22,7 +23,13 @@ const char* cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = kGpus;
+  const char* gpus = std::getenv("SIMULATED_GPUS");  // See driver.cc.
+  *count = gpus == nullptr ? kGpus : std::strlen(gpus);
+  return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = std::getenv("SIMULATED_OLD_DRIVER") == nullptr ? CUDART_VERSION : 11040;
   return cudaSuccess;
 }
 
@@ -32,6 +39,7 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {.name = "simulated"};
+  properties->multiProcessorCount = 2;
   return cudaSuccess;
 }
 
@@ -43,6 +51,7 @@ cudaError_t cudaMalloc(void** data, size_t bytes) {
 }
 
 cudaError_t cudaFree(void* data) {
+  partita::simulator::WaitForAllKernels();
   used_bytes -= malloc_usable_size(data);
   std::free(data);
   return cudaSuccess;
@@ -60,6 +69,7 @@ cudaError_t cudaMallocHost(void** data, size_t bytes) {
 }
 
 cudaError_t cudaFreeHost(void* data) {
+  partita::simulator::WaitForAllKernels();
   std::free(data);
   return cudaSuccess;
 }

@@ -29,6 +29,8 @@ namespace {
 
 thread_local partita::World* current_world = nullptr;
 thread_local bool links_broken = false;
+thread_local int communicators = 0;
+thread_local bool hung = false;
 
 // Where a communicator's members learn each other's ranks in the world. An id holds its address.
 struct Meeting {
@@ -53,7 +55,8 @@ Reduction ReductionOf(ncclRedOp_t op) {
   return op == ncclMax ? Reduction::kMax : Reduction::kMin;
 }
 
-ncclResult_t Queue(cudaStream_t stream, const std::function<std::unique_ptr<partita::Request>()>& start) {
+ncclResult_t Queue(cudaStream_t stream,
+                   const std::function<std::unique_ptr<partita::Request>()>& start) {
   partita::simulator::Enqueue(stream, [=] { stream->traffic.push_back(start()); });
   return ncclSuccess;
 }
@@ -63,6 +66,10 @@ ncclResult_t Queue(cudaStream_t stream, const std::function<std::unique_ptr<part
 void partita::simulator::UseWorld(World& world) { current_world = &world; }
 
 void partita::simulator::BreakLinks() { links_broken = true; }
+
+void partita::simulator::WaitForAllKernels() { hung |= links_broken && communicators > 0; }
+
+bool partita::simulator::WouldHaveHung() { return hung; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   thread_local std::vector<std::unique_ptr<Meeting>> meetings;
@@ -83,6 +90,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   meeting.ranks[rank] = current_world->rank();
   meeting.arrived->arrive_and_wait();
   *comm = new ncclComm{current_world->Group(meeting.ranks)};
+  ++communicators;
   // The meeting lasts only as long as the thread that made the id.
   int64_t nothing = 0;
   (*comm)->group->AllReduce(&nothing, 1, DType::kInt64, Reduction::kSum)->Wait();
@@ -90,6 +98,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  --communicators;
   delete comm;
   return ncclSuccess;
 }
@@ -115,37 +124,49 @@ ncclResult_t ncclAllReduce(const void* sent, void* received, size_t count, ncclD
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   // Out of place, or a sum of bytes, is more than is simulated.
   if (sent != received || (type == ncclUint8 && op == ncclSum)) return ncclInvalidArgument;
-  return Queue(stream, [=] { return comm->group->AllReduce(received, count, DTypeOf(type), ReductionOf(op)); });
+  return Queue(stream, [=] {
+    return comm->group->AllReduce(received, count, DTypeOf(type), ReductionOf(op));
+  });
 }
 
 ncclResult_t ncclAllGather(const void* sent, void* received, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream, [=] { return comm->group->AllGather(sent, received, comm->ForEach(count), DTypeOf(type)); });
+  return Queue(stream, [=] {
+    return comm->group->AllGather(sent, received, comm->ForEach(count), DTypeOf(type));
+  });
 }
 
 ncclResult_t ncclBroadcast(const void* sent, void* received, size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream, [=] { return comm->group->AllGather(sent, received, comm->ForRoot(count, root), DTypeOf(type)); });
+  return Queue(stream, [=] {
+    return comm->group->AllGather(sent, received, comm->ForRoot(count, root), DTypeOf(type));
+  });
 }
 
 ncclResult_t ncclReduceScatter(const void* sent, void* received, size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream, [=] { return comm->group->ReduceScatter(sent, received, comm->ForEach(count),
-                                                  DTypeOf(type), ReductionOf(op)); });
+  return Queue(stream, [=] {
+    return comm->group->ReduceScatter(sent, received, comm->ForEach(count), DTypeOf(type),
+                                      ReductionOf(op));
+  });
 }
 
 ncclResult_t ncclReduce(const void* sent, void* received, size_t count, ncclDataType_t type,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream, [=] { return comm->group->ReduceScatter(sent, received, comm->ForRoot(count, root),
-                                                  DTypeOf(type), ReductionOf(op)); });
+  return Queue(stream, [=] {
+    return comm->group->ReduceScatter(sent, received, comm->ForRoot(count, root), DTypeOf(type),
+                                      ReductionOf(op));
+  });
 }
 
 ncclResult_t ncclSend(const void* data, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  return Queue(stream, [=] { return comm->group->Send(data, count * SizeOf(DTypeOf(type)), peer); });
+  return Queue(stream,
+               [=] { return comm->group->Send(data, count * SizeOf(DTypeOf(type)), peer); });
 }
 
 ncclResult_t ncclRecv(void* data, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
-  return Queue(stream, [=] { return comm->group->Receive(data, count * SizeOf(DTypeOf(type)), peer); });
+  return Queue(stream,
+               [=] { return comm->group->Receive(data, count * SizeOf(DTypeOf(type)), peer); });
 }

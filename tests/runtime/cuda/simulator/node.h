@@ -33,5 +33,8 @@ int GraphLaunches();
 void UseWorld(World& world);
 // From now on it reports to the calling thread that a peer has failed.
 void BreakLinks();
+// With broken links, a GPU would then wait for ever unless all communicators have ended.
+void WaitForAllKernels();
+bool WouldHaveHung();
 
 }  // namespace partita::simulator

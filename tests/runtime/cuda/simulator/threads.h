@@ -42,7 +42,7 @@ cudaError_t Launch(const cudaLaunchConfig_t* config, Kernel* kernel, const Args&
 #undef __shared__
 #undef __launch_bounds__
 #define __shared__ static thread_local
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __syncthreads partita::simulator::SyncBlock
 #define __shfl_xor_sync partita::simulator::Shuffle
 #define cudaLaunchKernelEx partita::simulator::Launch
