@@ -1,0 +1,62 @@
+"""The jobs that both sides train on a GPU, and tiny ones of the same kinds for a CPU."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    target: float  # How many times as fast as PyTorch's our step should be.
+    batch: int
+    seq: int = 0
+    config: dict[str, Any] = field(default_factory=dict)  # Without one, it is a ResNet.
+    depths: tuple[int, ...] = ()
+    image_side: int = 0
+
+
+FULL = {
+    "gpt2": Workload(
+        "GPT-2 124M, 16 x 1,024",
+        target=1.1,
+        batch=16,
+        seq=1024,
+        config=json.loads((ROOT / "configs/models/gpt2-124m/config.json").read_text()),
+    ),
+    "llama": Workload(
+        "Llama 1.1B, 4 x 2,048",
+        target=1.05,
+        batch=4,
+        seq=2048,
+        config={
+            "model_type": "llama",
+            "vocab_size": 32000,
+            "hidden_size": 2048,
+            "intermediate_size": 5632,
+            "num_hidden_layers": 22,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+        },
+    ),
+    "resnet": Workload(
+        "ResNet-50, batch 256", target=1.0, batch=256, depths=(3, 4, 6, 3), image_side=224
+    ),
+}
+
+
+def shrunk(name: str, **settings: int) -> Workload:
+    config = FULL[name].config | settings
+    return replace(FULL[name], title=f"a tiny {name}", batch=2, seq=16, config=config)
+
+
+TINY = {
+    "gpt2": shrunk("gpt2", vocab_size=259, n_embd=48, n_layer=1),
+    "llama": shrunk(
+        "llama", vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=1
+    ),
+    "resnet": replace(FULL["resnet"], title="a tiny resnet", batch=2, depths=(2, 1), image_side=16),
+}
