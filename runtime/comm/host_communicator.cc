@@ -20,6 +20,11 @@ namespace {
 // each member.
 constexpr int64_t kPieceBytes = 512 << 10;
 constexpr int64_t kScratchBytes = 8 << 20;
+// A network idles between pieces, until both ends have looked.
+constexpr int64_t kNetworkPieceBytes = 4 << 20;
+// Over TCP, Open MPI sends up to 64 KiB at once, its header included. A longer message first waits
+// for the receiver's reply, which queues behind that rank's own data, so only one direction flows.
+constexpr int64_t kNetworkChunkBytes = 63 << 10;
 // Up to this much from all members together, latency outweighs volume.
 constexpr int64_t kSmallAllReduceBytes = 32 << 10;
 constexpr int64_t kWidestElement = 8;
@@ -61,6 +66,17 @@ struct Group {
 
   int CollectiveTag(int member) const { return 2 * members[member].channel; }
   int MessageTag(int member) const { return 2 * members[member].channel + 1; }
+
+  // Starts Transport::Send or Receive for every chunk of `rest`, which keeps them in order.
+  template <typename Start, typename Byte>
+  void Post(Start start, std::span<Byte> rest, int member, int tag, Transfers& transfers) const {
+    while (!rest.empty()) {
+      const std::span<Byte> chunk = PieceOf(rest, 0, chunk_bytes);
+      transfers.push_back(
+          (progress->transport().*start)(chunk.data(), chunk.size(), members[member].rank, tag));
+      rest = rest.subspan(chunk.size());
+    }
+  }
 };
 
 // Each member sends something to every member, itself included.
@@ -118,7 +134,6 @@ class Rounds {
 
   void StartPiece(Transfers& transfers) {
     Group& group = *group_;
-    Transport& transport = group.progress->transport();
     const int size = std::ssize(group.members);
     if (phases_[phase_].reduced) {
       group.scratch.resize(std::max(group.scratch.size(), size * Leaving(group.me).size()));
@@ -126,15 +141,9 @@ class Rounds {
     // Each member starts with a different peer.
     for (int distance = 1; distance < size; ++distance) {
       const int from = (group.me + size - distance) % size;
-      if (const Target piece = Arriving(from); !piece.empty()) {
-        transfers.push_back(transport.Receive(piece.data(), piece.size(), group.members[from].rank,
-                                              group.CollectiveTag(from)));
-      }
+      group.Post(&Transport::Receive, Arriving(from), from, group.CollectiveTag(from), transfers);
       const int to = (group.me + distance) % size;
-      if (const Source piece = Leaving(to); !piece.empty()) {
-        transfers.push_back(transport.Send(piece.data(), piece.size(), group.members[to].rank,
-                                           group.CollectiveTag(to)));
-      }
+      group.Post(&Transport::Send, Leaving(to), to, group.CollectiveTag(to), transfers);
     }
   }
 
@@ -237,12 +246,7 @@ class HostCommunicator final : public Communicator {
     PARTITA_CHECK(peer >= 0 && peer < size());
     const int world_rank = group_->members[peer].rank;
     const auto round = [=, group = group_](Transfers& transfers) mutable {
-      while (!rest.empty()) {
-        const std::span<Byte> chunk = PieceOf(rest, 0, group->chunk_bytes);
-        transfers.push_back((group->progress->transport().*post)(
-            chunk.data(), chunk.size(), world_rank, group->MessageTag(peer)));
-        rest = rest.subspan(chunk.size());
-      }
+      group->Post(post, std::exchange(rest, {}), peer, group->MessageTag(peer), transfers);
       return !transfers.empty();
     };
     return group_->progress->Start(
@@ -256,17 +260,18 @@ class HostCommunicator final : public Communicator {
 
 std::unique_ptr<Communicator> MakeHostCommunicator(std::shared_ptr<Progress> progress,
                                                    std::vector<GroupMember> members,
-                                                   int64_t chunk_bytes) {
+                                                   int64_t chunk_bytes, bool networked) {
   PARTITA_CHECK(chunk_bytes >= kWidestElement && std::in_range<int>(chunk_bytes));
   const auto me =
       std::ranges::find(members, progress->transport().place().rank, &GroupMember::rank);
   PARTITA_CHECK(me != members.end());
-  const int64_t piece = std::min({chunk_bytes, kPieceBytes, kScratchBytes / std::ssize(members)});
+  const int64_t piece = std::min({chunk_bytes, networked ? kNetworkPieceBytes : kPieceBytes,
+                                  kScratchBytes / std::ssize(members)});
   return std::make_unique<HostCommunicator>(
       Group{.progress = std::move(progress),
             .members = members,
             .me = static_cast<int>(me - members.begin()),
-            .chunk_bytes = chunk_bytes,
+            .chunk_bytes = networked ? std::min(chunk_bytes, kNetworkChunkBytes) : chunk_bytes,
             .piece_bytes = piece / kWidestElement * kWidestElement});
 }
 

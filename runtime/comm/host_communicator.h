@@ -19,6 +19,6 @@ struct GroupMember {
 // element is reduced in the order of the members, so the result does not depend on timing.
 std::unique_ptr<Communicator> MakeHostCommunicator(std::shared_ptr<Progress> progress,
                                                    std::vector<GroupMember> members,
-                                                   int64_t chunk_bytes);
+                                                   int64_t chunk_bytes, bool networked);
 
 }  // namespace partita

@@ -2,9 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <exception>
 #include <stdexcept>
 #include <utility>
+
+#include "runtime/comm/prompt_thread.h"
 
 namespace partita {
 
@@ -12,34 +15,79 @@ class Progress::Handle final : public Request {
  public:
   Handle(std::shared_ptr<Progress> progress, Operation operation)
       : progress_(std::move(progress)), running_{std::move(operation)} {
+    const std::scoped_lock lock(progress_->mutex_);
+    progress_->ThrowIfGivenUp();
     progress_->unfinished_.push_back(&running_);
   }
 
   ~Handle() override {
+    const std::scoped_lock lock(progress_->mutex_);
     if (running_.done) return;
     if (std::uncaught_exceptions() > 0) {
       progress_->GiveUp();
       return;
     }
     try {
-      Wait();
+      progress_->Wait(running_);
     } catch (const std::exception&) {
       progress_->GiveUp();
     }
   }
 
-  void Wait() override { progress_->Wait(running_); }
+  void Wait() override {
+    const std::scoped_lock lock(progress_->mutex_);
+    progress_->Wait(running_);
+  }
 
  private:
   std::shared_ptr<Progress> progress_;
   Running running_;
 };
 
+Progress::Progress(std::unique_ptr<Transport> transport, std::chrono::duration<double> timeout,
+                   bool in_background)
+    : transport_(std::move(transport)), timeout_(timeout) {
+  if (in_background)
+    mover_ = std::jthread([this](const std::stop_token& stop) { MoveInBackground(stop); });
+}
+
 std::unique_ptr<Request> Progress::Start(Operation operation) {
-  ThrowIfGivenUp();
   auto handle = std::make_unique<Handle>(shared_from_this(), std::move(operation));
-  Advance();
+  Poll();
+  started_.notify_one();
   return handle;
+}
+
+void Progress::Poll() {
+  const std::scoped_lock lock(mutex_);
+  Advance();
+}
+
+void Progress::EndOthers(int status) {
+  const std::scoped_lock lock(mutex_);
+  transport_->EndOthers(status);
+}
+
+void Progress::MoveInBackground(const std::stop_token& stop) {
+  // A socket buffer of 4 MB outlasts the first at 100 Gbit/s. Each look interrupts a kernel, so
+  // they grow rarer while nothing moves, as when a receive is posted long before its message.
+  constexpr std::chrono::microseconds kLeastInterval(250);
+  constexpr std::chrono::microseconds kMostInterval(2000);
+  std::chrono::microseconds interval = kLeastInterval;
+  AskForPromptWakeUps();
+  std::unique_lock lock(mutex_);
+  while (started_.wait(lock, stop, [&] { return !unfinished_.empty(); }) &&
+         !stop.stop_requested()) {
+    try {
+      interval = Advance() ? kLeastInterval : std::min(2 * interval, kMostInterval);
+    } catch (const std::exception&) {
+      background_error_ = std::current_exception();
+      GiveUp();
+    }
+    lock.unlock();
+    std::this_thread::sleep_for(interval);
+    lock.lock();
+  }
 }
 
 bool Progress::IsQueued(const Running& running) const {
@@ -100,6 +148,7 @@ void Progress::GiveUp() {
 }
 
 void Progress::ThrowIfGivenUp() const {
+  if (background_error_) std::rethrow_exception(background_error_);
   if (given_up_) throw std::runtime_error("this rank gave up its traffic after an earlier error");
 }
 

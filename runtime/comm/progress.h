@@ -1,11 +1,15 @@
 #pragma once
 
 #include <chrono>
+#include <condition_variable>
 #include <deque>
+#include <exception>
 #include <functional>
 #include <list>
 #include <memory>
+#include <mutex>
 #include <string>
+#include <thread>
 
 #include "runtime/comm/communicator.h"
 #include "runtime/comm/transport.h"
@@ -27,16 +31,19 @@ struct Operation {
 // wait in different orders.
 class Progress : public std::enable_shared_from_this<Progress> {
  public:
-  Progress(std::unique_ptr<Transport> transport, std::chrono::duration<double> timeout)
-      : transport_(std::move(transport)), timeout_(timeout) {}
+  // With `in_background`, a thread also moves traffic on while the caller computes. The two take
+  // turns at the transport, and the thread's error is thrown by the caller's next wait.
+  Progress(std::unique_ptr<Transport> transport, std::chrono::duration<double> timeout,
+           bool in_background);
 
   Transport& transport() const { return *transport_; }
 
   // A request that is dropped unfinished waits first. If an exception drops it, its peers may never
   // come, so all traffic is given up instead, and later calls throw.
   std::unique_ptr<Request> Start(Operation operation);
-  // Never blocks. Returns whether anything happened.
-  bool Advance();
+  // Waits for no other rank.
+  void Poll();
+  void EndOthers(int status);
 
  private:
   class Handle;
@@ -48,6 +55,10 @@ class Progress : public std::enable_shared_from_this<Progress> {
     bool done = false;
   };
 
+  void MoveInBackground(const std::stop_token& stop);
+
+  // These need the mutex. The first returns whether anything happened.
+  bool Advance();
   bool IsQueued(const Running& running) const;
   void Wait(const Running& running);
   void GiveUp();
@@ -57,6 +68,10 @@ class Progress : public std::enable_shared_from_this<Progress> {
   std::chrono::duration<double> timeout_;
   std::list<Running*> unfinished_;  // Oldest first.
   bool given_up_ = false;
+  std::exception_ptr background_error_;
+  std::mutex mutex_;
+  std::condition_variable_any started_;
+  std::jthread mover_;  // Last, so that it ends first.
 };
 
 }  // namespace partita

@@ -18,7 +18,8 @@ class TransportWorld final : public World {
   TransportWorld(std::unique_ptr<Transport> transport, const TrafficLimits& limits)
       : place_(transport->place()),
         chunk_bytes_(limits.chunk_bytes),
-        progress_(std::make_shared<Progress>(std::move(transport), limits.timeout)),
+        networked_(limits.networked.value_or(place_.local_size < place_.size)),
+        progress_(std::make_shared<Progress>(std::move(transport), limits.timeout, networked_)),
         groups_shared_with_(place_.size) {
     std::vector<int> ranks(place_.size);
     std::iota(ranks.begin(), ranks.end(), 0);
@@ -39,7 +40,7 @@ class TransportWorld final : public World {
       PARTITA_CHECK(rank >= 0 && rank < place_.size);
       members.push_back({rank, groups_shared_with_[rank]++});
     }
-    return MakeHostCommunicator(progress_, std::move(members), chunk_bytes_);
+    return MakeHostCommunicator(progress_, std::move(members), chunk_bytes_, networked_);
   }
 
   std::vector<std::string> Exchange(const std::string& mine) override {
@@ -58,17 +59,18 @@ class TransportWorld final : public World {
     return texts;
   }
 
-  void Poll() override { progress_->Advance(); }
+  void Poll() override { progress_->Poll(); }
 
   [[noreturn]] void Abort(int status) override {
     std::fflush(nullptr);
-    progress_->transport().EndOthers(status);
+    progress_->EndOthers(status);
     std::_Exit(status);
   }
 
  private:
   Transport::Place place_;
   int64_t chunk_bytes_;
+  bool networked_;
   std::shared_ptr<Progress> progress_;
   std::vector<int> groups_shared_with_;
   std::unique_ptr<Communicator> everyone_;

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <latch>
 #include <stdexcept>
 
 #include "graph/error.h"
@@ -28,6 +29,24 @@ TEST(LocalWorld, CarriesPartsOfManyPieces) {
 
 TEST(LocalWorld, CollectivesOverTheChunkLimitAreRightAtEverySeam) {
   RunLocalWorld(4, [](World& world) { CheckTraffic(world, 1201); }, {.chunk_bytes = 1001});
+}
+
+// The first rank calls nothing until the second has its result, which takes the first's part in
+// many rounds.
+TEST(LocalWorld, TrafficInTheBackgroundNeedsNoCallFromItsRank) {
+  std::latch ended(1);
+  const auto body = [&](World& world) {
+    const auto group = world.Group({0, 1});
+    std::vector<float> data(1000, 1);
+    const auto request =
+        group->AllReduce(data.data(), data.size(), DType::kFloat32, Reduction::kSum);
+    if (world.rank() == 0) ended.wait();
+    request->Wait();
+    if (world.rank() == 1) ended.count_down();
+    EXPECT_EQ(data, std::vector<float>(1000, 2));
+  };
+  RunLocalWorld(2, body,
+                {.chunk_bytes = 256, .timeout = std::chrono::minutes(1), .networked = true});
 }
 
 TEST(LocalWorld, AnErrorReleasesTheOtherRanks) {

@@ -52,6 +52,10 @@ TEST(MpiWorld, CollectivesOverTheChunkLimitAreRightAtEverySeam) {
   EXPECT_EQ(Launch(3, "Chunks"), 0);
 }
 
+TEST(MpiRank, Networked) { CheckTraffic(*JoinMpiWorld({.networked = true}), 70001); }
+
+TEST(MpiWorld, CarriesTrafficAsOverANetwork) { EXPECT_EQ(Launch(3, "Networked"), 0); }
+
 TEST(MpiRank, Memory) {
   const auto world = JoinMpiWorld();
   std::vector<float> data(32 << 20, 1);
