@@ -4,6 +4,8 @@
 #include <numeric>
 
 #include "api/data_fields.h"
+#include "api/trace.h"
+#include "io/file.h"
 #include "planner/summary.h"
 
 namespace partita {
@@ -12,6 +14,10 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
                 const std::function<void(const TrainProgress&)>& on_step) {
   const double start = SteadySeconds();
   run.weights = "random";
+  const bool traces = !options.trace_file.empty();
+  ranks.Together([&] {
+    if (ranks.is_first() && traces) RequireWritable(options.trace_file);
+  });
   Session session(ranks, run, {});
   ranks.Say(session.summary());
   ranks.Say(session.executor().recording_notice());
@@ -24,7 +30,7 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
                    .product_flops = ProductFlops(job.step) * (job.batch / job.step.batch)};
 
   const int64_t steps = options.steps;
-  const int64_t total = 1 + steps * (options.profile ? 2 : 1);
+  const int64_t total = 1 + steps * (options.profile ? 2 : 1) + (traces ? 1 : 0);
   // Drawing a batch of images would take the host longer than a GPU takes to train on it.
   const Dataset data = Dataset::Synthetic(DataFieldsOf(job), job.batch, run.seed);
   std::vector<int64_t> rows(job.batch);
@@ -52,6 +58,11 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
       of_step = session.executor().timings();
     }
     result.profile = MakeProfile(timings, session.cluster().DeviceOf(ranks.world().rank()));
+  }
+  if (traces) {
+    session.executor().SetTimed(true);
+    take_step();
+    WriteMeasuredTrace(session, options.trace_file);
   }
   return result;
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 
 #include "api/profile.h"
 #include "api/train.h"
@@ -12,6 +13,7 @@ namespace partita {
 struct BenchOptions {
   int64_t steps = 5;
   bool profile = false;  // As many steps again are timed piece by piece.
+  std::string trace_file;
 };
 
 struct Benchmark {
@@ -28,8 +30,8 @@ struct Benchmark {
   std::optional<Profile> profile;
 };
 
-// Times steps on random weights and one random batch, after one to warm up. The result is whole on the
-// first rank.
+// Times steps on random weights and one random batch, after one to warm up. The result is whole on
+// the first rank.
 Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
                 const std::function<void(const TrainProgress&)>& on_step = {});
 

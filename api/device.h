@@ -22,7 +22,7 @@ struct DeviceOptions {
 
 // This rank's device, and the cluster of all ranks' devices, which is the same on each.
 struct RunningDevice {
-  std::unique_ptr<Backend> backend;
+  std::shared_ptr<Backend> backend;
   Cluster cluster;
 };
 

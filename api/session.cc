@@ -10,7 +10,8 @@
 
 namespace partita {
 
-Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose)
+Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose,
+                 const std::optional<RunningDevice>& device)
     : ranks_(ranks), seed_(options.seed) {
   ranks.Together([&] {
     job_ = LoadJob(options.job, purpose, FixedMicrobatches(options.planning));
@@ -19,7 +20,7 @@ Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& p
   for (const std::string& warning : job_.warnings) ranks.Warn(warning);
   for (const TensorId t : job_.step.graph.TensorsOfKind(TensorKind::kParameter))
     parameters_[job_.step.tensor(t).name] = t;
-  device_ = OpenDevice(ranks, options.device, options.job.precision);
+  device_ = device ? *device : OpenDevice(ranks, options.device, options.job.precision);
   MakePlan(options);
   ranks.Together([&] {
     Program program =

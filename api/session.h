@@ -33,8 +33,9 @@ struct RunOptions {
 // the same calls. Errors that any rank can meet on its own come as SharedError on all.
 class Session {
  public:
-  // The ranks must outlive it.
-  Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose);
+  // The ranks must outlive it. `device` is one that is open already, in place of the options'.
+  Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose,
+          const std::optional<RunningDevice>& device = std::nullopt);
 
   const Ranks& ranks() const { return ranks_; }
   const Job& job() const { return job_; }

@@ -8,6 +8,8 @@
 
 #include "api/data_fields.h"
 #include "api/save.h"
+#include "api/trace.h"
+#include "io/file.h"
 #include "runtime/data/batch_order.h"
 
 namespace partita {
@@ -64,10 +66,14 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
   const Dataset data = OpenData(options.data, session);
   std::optional<BatchOrder> order;
   MetricsFile metrics;
+  const bool traces = !options.trace_file.empty();
   ranks.Together([&] {
     order.emplace(data.rows(), job.batch, run.seed, options.shuffle);
     if (ranks.is_first() && !options.save_file.empty())
       RequireSavable(job, options.save_file, options.save_dtype);
+    if (traces && TotalSteps(options, *order) == 0)
+      throw InputError("--trace shows the last step, so take at least one");
+    if (ranks.is_first() && traces) RequireWritable(options.trace_file);
     if (ranks.is_first() && !options.metrics_file.empty()) metrics.Open(options.metrics_file);
   });
   ranks.Say(session.summary());
@@ -84,9 +90,10 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
                      .predicted_step_seconds = session.planned().prediction.step_seconds};
   Trainer trainer(session, options.hyperparameters, result.steps);
   for (int64_t step = 0; step < result.steps; ++step) {
-    const StepReport report =
-        trainer.Step(data, order->RowsOfStep(step),
-                     step + 1 < result.steps ? order->RowsOfStep(step + 1) : std::vector<int64_t>());
+    if (traces && step + 1 == result.steps) session.executor().SetTimed(true);
+    const StepReport report = trainer.Step(
+        data, order->RowsOfStep(step),
+        step + 1 < result.steps ? order->RowsOfStep(step + 1) : std::vector<int64_t>());
     result.loss = report.loss;
     result.seconds += report.seconds;
     result.step_seconds += (report.seconds - result.step_seconds) / std::max<int64_t>(step, 1);
@@ -95,6 +102,7 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
       on_step({report, result.steps, job.batch, job.batch * job.step.TokensInRow()});
   }
   if (!options.save_file.empty()) SaveWeights(session, options.save_file, options.save_dtype);
+  if (traces) WriteMeasuredTrace(session, options.trace_file);
   return result;
 }
 

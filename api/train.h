@@ -28,6 +28,7 @@ struct TrainOptions {
   bool shuffle = true;
   Hyperparameters hyperparameters;
   std::string metrics_file;
+  std::string trace_file;  // Of the last step.
   std::string save_file;
   DType save_dtype = DType::kFloat32;
 };

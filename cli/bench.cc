@@ -1,5 +1,6 @@
 #include "api/bench.h"
 
+#include "api/calibration/calibrate.h"
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
@@ -33,10 +34,13 @@ std::string ToText(const Benchmark& result) {
 Action SetUpBench(CLI::App& command) {
   auto flags = std::make_shared<BenchFlags>();
   AddRunFlags(command, flags->run);
-  command.add_option("--steps", flags->bench.steps, "Steps to time, after one to warm up; 5 by default")
+  command
+      .add_option("--steps", flags->bench.steps,
+                  "Steps to time, after one to warm up; 5 by default")
       ->check(Between(1, 1e6));
   command.add_flag("--profile", flags->bench.profile,
- "Also show each kernel's share of the step and of its roofline");
+                   "Also show each kernel's share of the step and of its roofline");
+  AddTraceFlag(command, flags->bench.trace_file, "one more step");
   AddJsonFlag(command, flags->json);
   command.footer("Example: mpirun -np 2 partita bench config.json --seq 128 --batch 8 --dropout 0");
   return [flags](const Ranks& ranks) {
@@ -52,6 +56,7 @@ Action SetUpBench(CLI::App& command) {
     if (result.profile) json["profile"] = ProfileJson(*result.profile);
     PrintResult(ranks, flags->json, json,
                 ToText(result) + (result.profile ? ProfileText(*result.profile) : ""));
+    ranks.Say(CalibrationAdvice(result.step_seconds, result.predicted_step_seconds));
     return 0;
   };
 }

@@ -20,5 +20,6 @@ Action SetUpTrain(CLI::App& command);
 Action SetUpEval(CLI::App& command);
 Action SetUpBench(CLI::App& command);
 Action SetUpCheck(CLI::App& command);
+Action SetUpCalibrate(CLI::App& command);
 
 }  // namespace partita

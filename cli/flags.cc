@@ -146,18 +146,22 @@ void AddPlanningFlags(CLI::App& command, PlanningOptions& planning, JobOptions& 
   command.option_defaults()->group("OPTIONS");
 }
 
-void AddRunFlags(CLI::App& command, RunOptions& run) {
-  AddJobFlags(command, run.job);
-  AddPlanningFlags(command, run.planning, run.job);
+void AddDeviceFlags(CLI::App& command, DeviceOptions& device) {
   using Kind = DeviceOptions::Kind;
-  AddChoice(command, "--device", run.device.kind,
+  AddChoice(command, "--device", device.kind,
             std::map<std::string, Kind>{
                 {"auto", Kind::kAuto}, {"cpu", Kind::kCpu}, {"cuda", Kind::kCuda}},
             "By default, GPUs if every rank has one");
   command
-      .add_option("--threads", run.device.threads,
+      .add_option("--threads", device.threads,
                   "For each rank; by default a node's ranks share its cores")
       ->check(Between(1, 4096));
+}
+
+void AddRunFlags(CLI::App& command, RunOptions& run) {
+  AddJobFlags(command, run.job);
+  AddPlanningFlags(command, run.planning, run.job);
+  AddDeviceFlags(command, run.device);
   command.add_option("--seed", run.seed, "Of shuffling, dropout and random weights")
       ->check(Between(0, 0x1p63));
   command.add_option("--dump", run.dump_folder,
@@ -172,6 +176,11 @@ void AddDataFlags(CLI::App& command, DataFiles& data, RunOptions& run) {
             "Of .bin files; uint16 by default");
   command.add_option("--weights", run.weights,
                      "A safetensors file in place of the model's weights, or `random`");
+}
+
+void AddTraceFlag(CLI::App& command, std::string& path, const std::string& step) {
+  command.add_option("--trace", path,
+                     "Write a timeline of " + step + " to this file, for Perfetto");
 }
 
 void AddJsonFlag(CLI::App& command, bool& json) {

@@ -13,9 +13,12 @@ namespace partita {
 void AddJobFlags(CLI::App& command, JobOptions& job);
 // `job` is for --without, which also reaches the frontend.
 void AddPlanningFlags(CLI::App& command, PlanningOptions& planning, JobOptions& job);
-// The two above, and those for running.
+void AddDeviceFlags(CLI::App& command, DeviceOptions& device);
+// The three above, and those for running.
 void AddRunFlags(CLI::App& command, RunOptions& run);
 void AddDataFlags(CLI::App& command, DataFiles& data, RunOptions& run);
+// `step` says which one the trace shows.
+void AddTraceFlag(CLI::App& command, std::string& path, const std::string& step);
 void AddJsonFlag(CLI::App& command, bool& json);
 
 // Accepts finite numbers from `least` to `most`.

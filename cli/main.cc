@@ -25,6 +25,8 @@ int Dispatch(const Ranks& ranks, int argc, char** argv) {
   add("eval", "Measure the loss and accuracy, without training", SetUpEval);
   add("bench", "Time training on random weights and data", SetUpBench);
   add("check", "Compare outputs and gradients across plans with those of float64", SetUpCheck);
+  add("calibrate", "Measure these ranks' kernels and links, and write a cluster file",
+      SetUpCalibrate);
 
   bool answered = false;
   ranks.Together([&] {

@@ -1,4 +1,5 @@
 #include "api/planning.h"
+#include "api/trace.h"
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
@@ -13,6 +14,7 @@ struct PlanFlags {
   PlanningOptions planning;
   std::string output;
   std::string dump_folder;
+  std::string trace_file;
   std::string explain;
   bool json = false;
 };
@@ -68,12 +70,14 @@ Json ToJson(const PlanResult& result) {
 
 void Run(const Ranks& ranks, const PlanFlags& flags) {
   if (!flags.output.empty()) RequireWritable(flags.output);
+  if (!flags.trace_file.empty()) RequireWritable(flags.trace_file);
   const Cluster cluster = ChooseCluster(flags.planning);
   const Job job = LoadJob(flags.job, {}, FixedMicrobatches(flags.planning));
   for (const std::string& warning : job.warnings) ranks.Warn(warning);
   const PlanResult result = PlanJob(job, flags.planning, cluster);
   if (!flags.output.empty()) WriteFileAtomically(flags.output, PlanText(job, result.plan));
   if (!flags.dump_folder.empty()) Dump(job, result.plan, cluster, flags.dump_folder);
+  if (!flags.trace_file.empty()) WriteSimulatedTrace(job, result.plan, cluster, flags.trace_file);
   const PlanRequest request = MakeRequest(job, flags.planning, cluster);
   const std::string explanation =
       flags.explain.empty() ? "" : Explain(request, result.plan, flags.explain);
@@ -93,6 +97,7 @@ Action SetUpPlan(CLI::App& command) {
                      "A folder for the graph, the plan and the programs as text");
   command.add_option("--explain", flags->explain,
                      "List the strategies of the operators that match this glob, with their costs");
+  AddTraceFlag(command, flags->trace_file, "the predicted step");
   AddJsonFlag(command, flags->json);
   command.footer(
       "Example: partita plan config.json --seq 4096 --batch 128 --precision bf16 --cluster h100 "

@@ -1,5 +1,6 @@
 #include "api/train.h"
 
+#include "api/calibration/calibrate.h"
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
@@ -65,6 +66,7 @@ Action SetUpTrain(CLI::App& command) {
             std::map<std::string, DType>{
                 {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}},
             "fp32 by default");
+  AddTraceFlag(command, train.trace_file, "the last step");
   AddJsonFlag(command, flags->json);
   command.footer(
       "Example: mpirun -np 4 partita train model.onnx --data train.safetensors --batch 64 --epochs "
@@ -88,6 +90,9 @@ Action SetUpTrain(CLI::App& command) {
                   result.steps, FormatSeconds(result.seconds), result.loss,
                   FormatSeconds(result.step_seconds),
                   FormatSeconds(result.predicted_step_seconds)));
+    // The first step also warms up.
+    if (result.steps > 1)
+      ranks.Say(CalibrationAdvice(result.step_seconds, result.predicted_step_seconds));
     return 0;
   };
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "benchmarks/fit/least_squares.h"
 #include "benchmarks/fit/scores.h"
+#include "cost_model/fit/least_squares.h"
 
 #define FIELD(name) #name, [](Cluster& cluster) -> double& { return cluster.name; }
 

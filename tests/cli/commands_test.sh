@@ -86,6 +86,32 @@ one_object step_seconds predicted_step_seconds peak_bytes predicted_peak_bytes
 run 0 2 bench "${job[@]}" --steps 2 --strategy data --profile
 grep -Eq '%.* MatMul$' out && grep -q 'start all' out || fail "the profile lacks a row"
 
+run 0 2 calibrate --device cpu --seconds 0 -o cluster.textproto --json
+one_object devices step_error
+lines 1 '^devices: 2$' cluster.textproto
+run 0 1 calibrate --device cpu --seconds 0 --precision bf16 -o alone.textproto
+lines 2 'not measured' out
+run 2 2 calibrate -o absent/cluster.textproto
+one_message absent/cluster.textproto
+lines 0 Timing err
+
+# All three traces show the same plan, step for step.
+traced=(model.onnxtxt --batch 4 --cluster cluster.textproto --strategy data --microbatches 1)
+run 0 1 plan "${traced[@]}" --trace plan.json
+run 0 2 bench "${traced[@]}" --device cpu --steps 1 --trace bench.json
+run 0 2 train "${traced[@]}" --device cpu "${data[@]}" --steps 2 --trace train.json
+products=$(grep -c '"name":"[A-Za-z]*MatMul"' plan.json)
+holds "$products == 2 * 5"
+for trace in plan bench train; do
+  for track in 'rank 0' 'rank 1'; do lines 1 "\"name\":\"$track\"" $trace.json; done
+  for track in schedule compute traffic; do lines 2 "\"name\":\"$track\"" $trace.json; done
+  lines "$products" '"name":"[A-Za-z]*MatMul"' $trace.json
+done
+run 2 2 bench "${job[@]}" --trace absent/trace.json
+one_message absent/trace.json
+run 2 1 train "${job[@]}" "${data[@]}" --steps 0 --trace none.json
+one_message 'at least one'
+
 # Only the second rank reads the last row.
 run 2 2 train model.onnxtxt --batch 5 --device cpu --data bad.safetensors --strategy data \
   --no-shuffle --json

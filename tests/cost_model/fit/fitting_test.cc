@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "benchmarks/fit/least_squares.h"
 #include "benchmarks/fit/table.h"
+#include "cost_model/fit/least_squares.h"
 #include "tests/support/refusal.h"
 
 namespace partita {

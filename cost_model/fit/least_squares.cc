@@ -1,4 +1,4 @@
-#include "benchmarks/fit/least_squares.h"
+#include "cost_model/fit/least_squares.h"
 
 #include <Eigen/Cholesky>
 #include <Eigen/Core>

@@ -1,0 +1,202 @@
+#include "api/calibration/calibrate.h"
+
+#include <absl/strings/str_replace.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "api/calibration/kernel_timing.h"
+#include "api/calibration/link_timing.h"
+#include "api/calibration/median.h"
+#include "cost_model/kernel_cost.h"
+#include "io/byte_size.h"
+#include "planner/summary.h"
+
+namespace partita {
+namespace {
+
+using Measurements = std::vector<Calibration::Measurement>;
+
+// No probe grows beyond a step or a collective of this share of the whole time.
+constexpr double kLongShare = 1.0 / 600;
+// Ranks that differ by less than this factor may only have been unlucky.
+constexpr double kUnlikeRanks = 1.25;
+// Starting traffic early takes memory, which is wasted on a device that must do the copying.
+constexpr double kMostBusyShareToOverlap = 0.6;
+
+void RequireRanksInOrder(const Ranks& ranks, int per_node) {
+  const World& world = ranks.world();
+  ranks.Together([&] {
+    if (world.local_rank() == world.rank() % per_node) return;
+    throw InputError(
+        "a cluster's ranks fill equal nodes in order, but rank {} is number {} on its node, and "
+        "the largest has {}: give each host as many slots, and run mpirun --map-by slot",
+        world.rank(), world.local_rank(), per_node);
+  });
+}
+
+std::vector<KernelSample> SamplesOf(const std::vector<ProbeTiming>& timings) {
+  const double longest = std::ranges::max_element(timings, {}, &ProbeTiming::seconds)->seconds;
+  std::vector<KernelSample> samples;
+  for (const ProbeTiming& timing : timings) {
+    for (KernelSample sample : timing.samples) {
+      // A short step's weights all stay in the cache, unlike those of a job worth planning.
+      sample.weight *= std::min(timing.seconds, longest / 4);
+      samples.push_back(std::move(sample));
+    }
+  }
+  return samples;
+}
+
+Calibration::Measurement Compared(const ProbeTiming& timing, const Device& device) {
+  double ratio = 0;
+  for (const auto& [op, dtype, work, seconds, share] : timing.samples)
+    ratio += share * WorkSeconds(device, op, dtype, work) / seconds;
+  return {fmt::format("{}, size {}", timing.name, timing.size), timing.seconds,
+          ratio * timing.seconds};
+}
+
+std::vector<double> SlownessOfRanks(const Ranks& ranks, const std::vector<ProbeTiming>& timings) {
+  std::vector<double> of_probes;
+  for (const ProbeTiming& timing : timings) of_probes.push_back(timing.own_slowness);
+  const double own = Median(of_probes);
+  std::vector<double> all(ranks.world().size());
+  ranks.everyone()
+      .AllGather(&own, all.data(), std::vector<int64_t>(all.size(), 1), DType::kFloat64)
+      ->Wait();
+  return all;
+}
+
+Device Slowed(Device device, double factor) {
+  for (const auto rate : {&Device::matrix_flops_16, &Device::matrix_flops_32, &Device::vector_flops,
+                          &Device::memory_bandwidth, &Device::cache_bandwidth}) {
+    device.*rate /= factor;
+  }
+  return device;
+}
+
+Measurements FitKernels(const Ranks& ranks, const RunningDevice& running,
+                        const CalibrationOptions& options, Cluster& cluster) {
+  const auto time = [&](const std::vector<Probe>& probes, double share) {
+    return TimeProbes(ranks, running, probes, kLongShare * options.seconds,
+                      SteadySeconds() + share * options.seconds);
+  };
+  const DType other = IsHalf(options.precision) ? DType::kFloat32 : DType::kBFloat16;
+  std::vector<ProbeTiming> timings = time(Probes(options.precision), 2);
+  const std::vector<ProbeTiming> products = time({ProductsProbe(other)}, 0.25);
+  const Device mean = FitMatrixRate(
+      FitDevice(cluster.device, options.precision, SamplesOf(timings)), other, SamplesOf(products));
+  SetDevices(mean, SlownessOfRanks(ranks, timings), cluster);
+  Measurements steps;
+  for (const ProbeTiming& timing : timings) steps.push_back(Compared(timing, mean));
+  return steps;
+}
+
+Measurements FitTraffic(const LinkTiming& timing, Link Cluster::* link, Cluster& cluster) {
+  Measurements measurements;
+  if (timing.samples.empty()) return measurements;
+  cluster.*link = FitLink(cluster, timing.samples);
+  (cluster.*link).busy_share = timing.busy_share;
+  cluster.overlap_slowdown = 0;
+  cluster.overlaps = timing.busy_share < kMostBusyShareToOverlap;
+  for (const auto& [kind, spread, bytes, seconds] : timing.samples) {
+    measurements.push_back({fmt::format("{}, {}", NameOf(kind), FormatByteSize(bytes)), seconds,
+                            TrafficSeconds(cluster, kind, spread, bytes)});
+  }
+  return measurements;
+}
+
+std::string LinkLine(std::string_view name, const Link& link, const Measurements& measurements) {
+  if (measurements.empty()) return fmt::format("{:<15}not measured\n", name);
+  return fmt::format("{:<15}{}/s after {}, keeping the device {:.0f}% busy; fits to {:.1f}%\n",
+                     name, FormatByteSize(link.bandwidth * link.efficiency),
+                     FormatSeconds(link.latency_seconds + link.hop_seconds), 100 * link.busy_share,
+                     100 * ErrorOf(measurements));
+}
+
+}  // namespace
+
+void SetDevices(const Device& mean, const std::vector<double>& slowness, Cluster& cluster) {
+  std::vector<double> sorted = slowness;
+  std::ranges::sort(sorted);
+  const double usual = sorted[(sorted.size() - 1) / 2];
+  const auto is_unlike = [&](double own) {
+    return std::max(own / usual, usual / own) > kUnlikeRanks;
+  };
+  cluster.device = std::ranges::any_of(slowness, is_unlike) ? Slowed(mean, usual) : mean;
+  for (int rank = 0; rank < std::ssize(slowness); ++rank) {
+    if (is_unlike(slowness[rank]))
+      cluster.other_devices.push_back({rank, 1, Slowed(mean, slowness[rank])});
+  }
+}
+
+Calibration Calibrate(const Ranks& ranks, const CalibrationOptions& options) {
+  const RunningDevice running = OpenDevice(ranks, options.device, options.precision);
+  Calibration result{running.cluster};
+  Cluster& cluster = result.cluster;
+  RequireRanksInOrder(ranks, cluster.devices_per_node);
+  cluster.name = "calibrated";
+  cluster.device.name = running.backend->Description();
+
+  ranks.Say(fmt::format("Timing kernels; each rank: {}", cluster.device.name));
+  result.steps = FitKernels(ranks, running, options, cluster);
+  const auto fit_link = [&](int count, Link Cluster::* link) {
+    ranks.Say(fmt::format("Timing traffic among {} ranks", count));
+    return FitTraffic(
+        TimeLink(ranks, *running.backend, cluster, count, kLongShare * options.seconds), link,
+        cluster);
+  };
+  if (cluster.devices_per_node > 1)
+    result.inside_node = fit_link(cluster.devices_per_node, &Cluster::inside_node);
+  if (cluster.devices > cluster.devices_per_node)
+    result.between_nodes = fit_link(cluster.devices, &Cluster::between_nodes);
+  return result;
+}
+
+double ErrorOf(const Measurements& measurements) {
+  std::vector<double> errors;
+  for (const auto& [name, seconds, fitted] : measurements)
+    errors.push_back(std::abs(fitted / seconds - 1));
+  return Median(errors);
+}
+
+std::string Summarize(const Calibration& calibration) {
+  const Cluster& cluster = calibration.cluster;
+  const Device& device = cluster.device;
+  std::string text = fmt::format(
+      "{:<15}{} x {}, {} in a node\n"
+      "{:<15}{:.0f} GFLOP/s in float32, {:.0f} in 16 bits\n"
+      "{:<15}{}/s from memory, {}/s from a cache of {}\n"
+      "{:<15}{} operators in {} training steps; the steps fit to {:.1f}%\n",
+      "devices", cluster.devices, device.name, cluster.devices_per_node, "products",
+      device.matrix_flops_32 / 1e9, device.matrix_flops_16 / 1e9, "bandwidth",
+      FormatByteSize(device.memory_bandwidth), FormatByteSize(device.cache_bandwidth),
+      FormatByteSize(device.cache_bytes), "kernels", device.operators.size(),
+      calibration.steps.size(), 100 * ErrorOf(calibration.steps));
+  for (const Cluster::OtherDevices& other : cluster.other_devices) {
+    text += fmt::format("{:<15}{:.2f} times as fast\n", fmt::format("rank {}", other.first_rank),
+                        other.device.matrix_flops_32 / device.matrix_flops_32);
+  }
+  return text + LinkLine("inside a node", cluster.inside_node, calibration.inside_node) +
+         LinkLine("between nodes", cluster.between_nodes, calibration.between_nodes);
+}
+
+std::string FileText(const Calibration& calibration) {
+  return "# Written by `partita calibrate`. What it did not measure is a preset's.\n#\n# " +
+         absl::StrReplaceAll(Summarize(calibration), {{"\n", "\n# "}}) + "\n" +
+         ClusterText(calibration.cluster);
+}
+
+std::string CalibrationAdvice(double seconds, double predicted_seconds) {
+  constexpr double kFarApart = 1.3;
+  // The host's own work on a step is not modelled, and no calibration would mend that.
+  constexpr double kLeastDifference = 1e-3;
+  const auto [shorter, longer] = std::minmax(seconds, predicted_seconds);
+  if (longer < kFarApart * shorter || longer - shorter < kLeastDifference) return "";
+  return fmt::format(
+      "A step took {:.2f} times as long as predicted, so another plan may be faster. Run `partita "
+      "calibrate -o cluster.textproto` on these ranks, and pass `--cluster cluster.textproto`.",
+      seconds / predicted_seconds);
+}
+
+}  // namespace partita
