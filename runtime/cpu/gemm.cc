@@ -18,9 +18,11 @@ namespace {
 
 using simd::kPanelColumns;
 
-constexpr int64_t kMostDepth = 512;
-constexpr int64_t kMostRows = 1536;
-constexpr int64_t kShare = 2;
+constexpr int64_t kMostDepth = 1024;
+constexpr int64_t kMostRows = 1056;
+// With few results, operands take as long to fetch as to multiply. Thin blocks overlap the two.
+constexpr int64_t kThinDepth = 64;
+constexpr int64_t kLeastPartDepth = 512;
 // The rows of a that are packed, or activated, at once: whole panels and whole vectors.
 constexpr int64_t kStripRows = 48;
 // A transposed a with rows up to this long is read where it lies.
@@ -33,9 +35,10 @@ int64_t EvenPiece(int64_t size, int64_t most, int64_t grain) {
   return RoundUp(CeilDiv(size, CeilDiv(size, most)), grain);
 }
 
+// Half of the second-level cache.
 int64_t BlockFloats() {
   const int64_t cache_bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 1 << 19, 1 << 21);
-  return cache_bytes / kShare / sizeof(float);
+  return cache_bytes / 2 / sizeof(float);
 }
 
 // Extents or positions along m, n and k.
@@ -48,7 +51,8 @@ struct Box {
 // A long sum with few results is cut into parts, by its shape alone.
 int64_t DepthPartsOf(const Gemm& gemm, const Epilogue& epilogue) {
   if (epilogue.activation != nullptr || gemm.batch * gemm.m * gemm.n > kMostSplitOutputs) return 1;
-  return std::bit_floor<uint64_t>(std::clamp<int64_t>(gemm.k / kMostDepth, 1, kMostDepthParts));
+  return std::bit_floor<uint64_t>(
+      std::clamp<int64_t>(gemm.k / kLeastPartDepth, 1, kMostDepthParts));
 }
 
 // The task that keeps the slowest thread busy least, counting what it reads and packs.
@@ -76,8 +80,9 @@ Box TaskOf(const Gemm& gemm, int64_t depth_parts, int threads) {
   return best;
 }
 
-Box BlockOf(const Box& task) {
-  const int64_t depth = EvenPiece(task.depth, kMostDepth, simd::kMaxLanes);
+Box BlockOf(const Gemm& gemm, const Box& task) {
+  const bool thin = gemm.transpose_a && gemm.m * gemm.n <= kMostSplitOutputs;
+  const int64_t depth = EvenPiece(task.depth, thin ? kThinDepth : kMostDepth, simd::kMaxLanes);
   const int64_t panels = std::max<int64_t>(BlockFloats() / depth / kPanelColumns, 1);
   return {EvenPiece(task.rows, kMostRows, kStripRows),
           EvenPiece(task.columns, panels * kPanelColumns, kPanelColumns), depth};
@@ -91,7 +96,7 @@ class BlockedGemm final : public Kernel {
         task_(TaskOf(gemm, DepthPartsOf(gemm, epilogue), threads)),
         tasks_{CeilDiv(gemm.m, task_.rows), CeilDiv(gemm.n, task_.columns),
                CeilDiv(gemm.k, task_.depth)},
-        block_(BlockOf(task_)),
+        block_(BlockOf(gemm, task_)),
         packs_a_(gemm.transpose_a && gemm.m > kMostUnpackedStride),
         results_(gemm.batch * gemm.m * gemm.n),
         products_(threads, gemm.batch * tasks_.rows * tasks_.columns * tasks_.depth,
@@ -159,6 +164,8 @@ class BlockedGemm final : public Kernel {
   struct Stage {
     Box at;
     Box size;
+    bool starts_sum;
+    bool starts_a;  // No earlier block had these rows and this depth.
   };
 
   void RunTask(const Operands& operands, const Box& first, void* mine) const {
@@ -168,60 +175,85 @@ class BlockedGemm final : public Kernel {
     const auto stage_at = [&](Box at) {
       if (at.columns >= end.columns) at = {at.rows, first.columns, at.depth + block_.depth};
       if (at.depth >= end.depth) at = {at.rows + block_.rows, at.columns, first.depth};
-      return Stage{at,
-                   {std::min(block_.rows, end.rows - at.rows),
-                    std::min(block_.columns, end.columns - at.columns),
-                    std::min(block_.depth, end.depth - at.depth)}};
+      return Stage{.at = at,
+                   .size = {std::clamp<int64_t>(end.rows - at.rows, 0, block_.rows),
+                            std::min(block_.columns, end.columns - at.columns),
+                            std::min(block_.depth, end.depth - at.depth)},
+                   .starts_sum = at.depth == first.depth,
+                   .starts_a = at.columns == first.columns};
     };
     for (Stage stage = stage_at(first); stage.size.rows > 0;) {
-      const auto [at, size] = stage;
-      const Stage next = stage_at({at.rows, at.columns + block_.columns, at.depth});
-      simd::Lookahead next_b = next.size.rows > 0 ? SourceOfB(operands, next) : simd::Lookahead();
-      PackB(SourceOfB(operands, stage).rest, size, packed_b_.In(mine));
-      for (int64_t done = 0; done < size.rows; done += kStripRows) {
-        const int64_t row = at.rows + done;
-        simd::Product product{.a = gemm_.transpose_a ? operands.a.From(at.depth, row)
-                                                     : operands.a.From(row, at.depth),
-                              .b = {packed_b_.In(mine), kPanelColumns},
-                              .c = operands.sum.From(row, at.columns),
-                              .m = std::min(kStripRows, size.rows - done),
-                              .n = size.columns,
-                              .k = size.depth,
-                              .transpose_a = gemm_.transpose_a && !packs_a_,
-                              .panel_stride = size.depth * kPanelColumns,
-                              .lookahead = &next_b};
-        simd::Lookahead next_a;
-        if (packs_a_) {
-          const simd::Tile strip =
-              simd::Tile{packed_a_.In(mine), simd::SpreadStride(block_.depth)}.From(done);
-          if (at.columns == first.columns) {
-            simd::TransposeBits(product.a.data, strip.data,
-                                {size.depth, product.m, gemm_.m, strip.stride}, sizeof(float));
-            next_a = {product.a.From(0, kStripRows), size.depth, kStripRows};
-            product.lookahead = &next_a;
-          }
-          product.a = strip;
-        }
-        if (at.depth > first.depth) {
-          product.addend = product.c;
-        } else {
-          if (operands.addend.data != nullptr)
-            product.addend = operands.addend.From(row, at.columns);
-          if (operands.bias != nullptr) product.bias = operands.bias + at.columns;
-        }
-        simd::Multiply(product);
-        if (epilogue_.activation != nullptr && at.depth + size.depth == gemm_.k) {
-          Activate(operands, {row, at.columns}, {product.m, size.columns});
-        }
-      }
+      const Stage next =
+          stage_at({stage.at.rows, stage.at.columns + block_.columns, stage.at.depth});
+      RunStage(operands, stage, next, mine);
       stage = next;
     }
   }
 
-  simd::Lookahead SourceOfB(const Operands& operands, const Stage& stage) const {
-    const auto [at, size] = stage;
-    if (gemm_.transpose_b) return {operands.b.From(at.columns, at.depth), size.columns, size.depth};
-    return {operands.b.From(at.depth, at.columns), size.depth, size.columns};
+  void RunStage(const Operands& operands, const Stage& stage, const Stage& next, void* mine) const {
+    const Box& at = stage.at;
+    const Box& size = stage.size;
+    const int64_t row_work = size.columns * size.depth;
+    const bool turns_a = gemm_.transpose_a && !packs_a_;
+    simd::Lookahead ahead[2];  // Of b and of a.
+    if (next.size.rows > 0) {
+      ahead[0] = SourceOfB(operands, next, size.rows * row_work);
+      if (turns_a) {
+        ahead[1] = {SourceOfA(operands, next.at), next.size.depth, next.size.rows,
+                    size.rows * row_work};
+      }
+    }
+    PackB(SourceOfB(operands, stage, 1).rest, size, packed_b_.In(mine));
+    for (int64_t done = 0; done < size.rows; done += kStripRows) {
+      const int64_t row = at.rows + done;
+      simd::Product product{.a = SourceOfA(operands, {row, at.columns, at.depth}),
+                            .b = {packed_b_.In(mine), kPanelColumns},
+                            .c = operands.sum.From(row, at.columns),
+                            .m = std::min(kStripRows, size.rows - done),
+                            .n = size.columns,
+                            .k = size.depth,
+                            .transpose_a = turns_a,
+                            .panel_stride = size.depth * kPanelColumns,
+                            .lookaheads = ahead};
+      if (packs_a_) {
+        const simd::Tile strip =
+            simd::Tile{packed_a_.In(mine), simd::SpreadStride(block_.depth)}.From(done);
+        if (stage.starts_a) {
+          simd::TransposeBits(product.a.data, strip.data,
+                              {size.depth, product.m, gemm_.m, strip.stride}, sizeof(float));
+          ahead[1] = {product.a.From(0, kStripRows), size.depth, kStripRows, kStripRows * row_work};
+        }
+        product.a = strip;
+      }
+      if (!stage.starts_sum) {
+        product.addend = product.c;
+      } else {
+        if (operands.addend.data != nullptr) product.addend = operands.addend.From(row, at.columns);
+        if (operands.bias != nullptr) product.bias = operands.bias + at.columns;
+      }
+      const bool activates = epilogue_.activation != nullptr && at.depth + size.depth == gemm_.k;
+      if (activates && !gemm_.transpose_a) {
+        const simd::ConstTile other =
+            operands.saved.data != nullptr ? operands.saved : operands.result;
+        ahead[1] = {other.From(row, at.columns), product.m, size.columns, product.m * row_work};
+      }
+      simd::Multiply(product);
+      if (activates) Activate(operands, {row, at.columns}, {product.m, size.columns});
+    }
+  }
+
+  simd::ConstTile SourceOfA(const Operands& operands, const Box& at) const {
+    return gemm_.transpose_a ? operands.a.From(at.depth, at.rows)
+                             : operands.a.From(at.rows, at.depth);
+  }
+
+  simd::Lookahead SourceOfB(const Operands& operands, const Stage& stage, int64_t work) const {
+    const Box& at = stage.at;
+    const Box& size = stage.size;
+    if (gemm_.transpose_b) {
+      return {operands.b.From(at.columns, at.depth), size.columns, size.depth, work};
+    }
+    return {operands.b.From(at.depth, at.columns), size.depth, size.columns, work};
   }
 
   void PackB(simd::ConstTile from, const Box& size, float* to) const {

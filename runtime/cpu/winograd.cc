@@ -20,7 +20,7 @@ using simd::kPanelColumns;
 using simd::kPoints;
 using simd::kTaps;
 
-constexpr int64_t kBandPatches = 24;
+constexpr int64_t kBandPatches = 36;
 constexpr int64_t kGradientBandPatches = 48;
 // The last transform magnifies rounding errors, which are smaller in a sum of short sums.
 constexpr int64_t kMostDepth = 64;
@@ -278,6 +278,7 @@ class WeightKernel final : public Kernel {
 bool SuitsWinograd(const Convolution& convolution) {
   constexpr int64_t kLeastChannels = 32;
   constexpr int64_t kMostChannels = 1024;
+  constexpr int64_t kLeastPatches = 24;
   const auto& [pass, dtype, x, w, y, window] = convolution;
   const Shape ones = {1, 1};
   if (dtype != DType::kFloat32 || w != Shape{y.back(), x.back(), 3, 3} ||
@@ -290,7 +291,7 @@ bool SuitsWinograd(const Convolution& convolution) {
   };
   // Enough patches to repay the filters' transform, and more than half of each inside the image.
   const int64_t patches = Patches(y, y).count();
-  return fits(w[0]) && fits(w[1]) && std::min(x[1], x[2]) >= 3 && patches >= kBandPatches &&
+  return fits(w[0]) && fits(w[1]) && std::min(x[1], x[2]) >= 3 && patches >= kLeastPatches &&
          2 * y[0] * y[1] * y[2] > patches * kOutputSide * kOutputSide;
 }
 

@@ -14,19 +14,27 @@ namespace {
 
 // As many sums as leave registers for a row of b and an element of a.
 constexpr int kMostVectors = HWY_TARGET <= HWY_AVX3 ? 4 : 2;
-constexpr int64_t kLine = 16;  // The floats in a cache line.
-// The steps along k between one round of prefetches and the next.
-constexpr int64_t kRoundSteps = 2 * kLine;
-constexpr int kLinesInRound = 4;
+constexpr int64_t kLine = Lookahead::kLine;
+constexpr int64_t kRoundSteps = Lookahead::kRoundSteps;
 
 HWY_INLINE void PrefetchFar(const float* line) { __builtin_prefetch(line, 0, /*to L2*/ 2); }
 
 HWY_INLINE void Advance(Lookahead& ahead) {
-  if (ahead.rows == 0) return;
-  for (int i = 0; i < kLinesInRound; ++i) PrefetchFar(ahead.rest.data + ahead.column + i * kLine);
-  ahead.column += kLinesInRound * kLine;
-  if (ahead.column < ahead.columns) return;
-  ahead = {ahead.rest.From(1), ahead.rows - 1, ahead.columns};
+  for (int64_t left = ahead.lines_in_round; left > 0 && ahead.rows > 0; --left) {
+    PrefetchFar(ahead.rest.data + ahead.column);
+    ahead.column += kLine;
+    if (ahead.column < ahead.columns) continue;
+    ahead.column = 0;
+    ahead.rest.data += ahead.rest.stride;
+    --ahead.rows;
+  }
+}
+
+HWY_INLINE void PrefetchRows(ConstTile tile, int rows, int64_t columns) {
+  for (int r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < columns; i += kLine) PrefetchFar(tile.Row(r) + i);
+  }
 }
 
 // Finishes the last columns, which fill no vector.
@@ -53,22 +61,18 @@ HWY_NOINLINE void MultiplyPanel(const Product& product, int64_t row, int64_t col
   const bool adds = product.addend.data != nullptr;
   const ConstTile addend = adds ? product.addend.From(row, column) : c;
 
+  const bool prefetches = !product.lookaheads.empty();
+  const bool prefetches_a = prefetches && column == 0 && !product.transpose_a;
+  if (prefetches) PrefetchRows(c.From(kRows), kRows, kVectors * kLanes);
+  if (prefetches && addend.data != c.data)
+    PrefetchRows(addend.From(kRows), kRows, kVectors * kLanes);
+
   Vec sums[kSums];
 #pragma GCC unroll 24
   for (int i = 0; i < kSums; ++i) sums[i] = Splat(0);
   for (int64_t done = 0; done < product.k; done += kRoundSteps) {
-    if (product.lookahead != nullptr) {
-      Advance(*product.lookahead);
-      if (const int64_t r = done / kRoundSteps; r < kRows) {
-        for (int64_t i = 0; i < kVectors * kLanes; i += kLine) {
-          PrefetchFar(c.Row(r) + i);
-          PrefetchFar(addend.Row(r) + i);
-        }
-      }
-      for (int r = kRows; r < 2 * kRows && column == 0; ++r) {
-        for (int64_t i = 0; i < kRoundSteps; i += kLine) PrefetchFar(a + r * row_step + i);
-      }
-    }
+    for (Lookahead& ahead : product.lookaheads) Advance(ahead);
+    if (prefetches_a) PrefetchRows({a + kRows * row_step, row_step}, kRows, kRoundSteps);
     for (int64_t left = std::min(kRoundSteps, product.k - done); left > 0; --left) {
 #pragma GCC unroll 24
       for (int i = 0; i < kSums; ++i) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <span>
 
 #include "runtime/cpu/simd/floats.h"
 
@@ -38,10 +40,24 @@ constexpr int64_t SpreadStride(int64_t columns) {
 
 // A block that is needed soon. Products prefetch it a little at a time, and note their progress.
 struct Lookahead {
+  // The multiply-adds from one round of prefetches to the next, in the widest panels.
+  static constexpr int64_t kRoundSteps = 32;
+  static constexpr int64_t kRoundWork = kRoundSteps * kPanelRows * kPanelColumns;
+  static constexpr int64_t kLine = 16;  // The floats in a cache line.
+
+  Lookahead() = default;
+  // Paced to end within `work` multiply-adds.
+  Lookahead(ConstTile block, int64_t rows, int64_t columns, int64_t work)
+      : rest(block),
+        rows(rows),
+        columns(columns),
+        lines_in_round(std::min<int64_t>(rows * columns / kLine * kRoundWork / work + 1, 32)) {}
+
   ConstTile rest;
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t column = 0;
+  int64_t lines_in_round = 0;
 };
 
 // c[m,n] = a[m,k] * b[k,n] + addend[m,n] + bias[n]. Each element's sum has one order, whatever m
@@ -57,7 +73,8 @@ struct Product {
   int64_t panel_stride = kPanelColumns;  // From a column of `b` to the one kPanelColumns further.
   ConstTile addend;                      // Null for none. It may be `c`.
   const float* bias = nullptr;
-  Lookahead* lookahead = nullptr;
+  // With any, the rows of `a`, `addend` and `c` are prefetched too.
+  std::span<Lookahead> lookaheads;
 };
 
 void Multiply(const Product& product);
