@@ -1,5 +1,9 @@
 workspace(name = "partita")
 
+load("//third_party:cudnn_frontend.bzl", "cudnn_frontend")
+
+cudnn_frontend(name = "cudnn_frontend")
+
 # Bazel's built-in files load these three repositories. Stand-ins keep the build from downloading.
 
 local_repository(

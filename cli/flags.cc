@@ -81,6 +81,9 @@ void AddJobFlags(CLI::App& command, JobOptions& job) {
                                          {"fp16", DType::kFloat16},
                                          {"fp64", DType::kFloat64}},
             "fp32 by default; bf16 and fp16 are mixed precision");
+  command.add_flag("--tf32", job.tf32, "GPUs may round the factors of fp32 products to TF32");
+  command.add_flag("--deterministic", job.deterministic,
+                   "GPUs give the same bits in every run, at some cost in speed");
   AddRepeated(command, "--freeze", job.model.freeze, "Parameters that do not train; repeatable");
   AddRepeated(command, "--unfreeze", job.model.unfreeze, "Tensors that do; repeatable");
   AddRepeated(command, "--no-decay", job.no_decay, "Parameters without weight decay; repeatable");

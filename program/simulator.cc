@@ -10,6 +10,7 @@
 #include <optional>
 #include <utility>
 
+#include "program/gpu/prediction.h"
 #include "program/segment_price.h"
 #include "program/workspace.h"
 
@@ -108,7 +109,9 @@ class Walker {
     result_.bubble_seconds =
         std::max(step_seconds - result_.compute_seconds - result_.traffic_seconds, 0.0);
     result_.memory = program_.memory;
-    const int64_t workspace = EstimateWorkspaceBytes(program_);
+    const bool has_multiprocessors = cluster_.DeviceOf(program_.rank).tiles_per_wave > 0;
+    const int64_t workspace =
+        has_multiprocessors ? PredictGpuWorkspaceBytes(program_) : EstimateWorkspaceBytes(program_);
     result_.memory[static_cast<int>(MemoryKind::kTemporary)] += workspace;
     result_.peak_bytes =
         program_.arena_bytes + workspace + cluster_.DeviceOf(program_.rank).reserved_bytes;

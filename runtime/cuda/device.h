@@ -10,6 +10,7 @@
 #include <string>
 #include <thread>
 
+#include "runtime/cuda/library_cache.h"
 #include "runtime/cuda/owned.h"
 
 namespace partita::cuda {
@@ -41,6 +42,7 @@ class Device {
   // Made on first use, as each takes time and memory.
   cublasLtHandle_t Blas();
   cudnnHandle_t Dnn();
+  LibraryCache& cache() { return cache_; }
 
   // Between any two of host and device memory. Returns when the copy is done.
   void Copy(const void* source, void* target, int64_t bytes) const;
@@ -64,6 +66,7 @@ class Device {
   Stream stream_;
   Owned<cublasLtHandle_t, cublasLtDestroy> blas_;
   Owned<cudnnHandle_t, cudnnDestroy> dnn_;
+  LibraryCache cache_;  // It goes before the handles do.
   std::map<const void*, std::function<void()>> watches_;
 };
 

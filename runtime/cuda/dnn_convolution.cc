@@ -1,5 +1,7 @@
 #include "runtime/cuda/dnn_convolution.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <optional>
@@ -13,8 +15,6 @@ namespace {
 constexpr std::array<int64_t, 3> kIds = {1, 2, 3};
 // The most that any engine asks for.
 constexpr int64_t kAlignment = 16;
-// Engines that transform whole tensors can ask for gigabytes.
-constexpr int64_t kModestWorkspaceBytes = 256 << 20;
 
 struct OperationNames {
   cudnnBackendDescriptorType_t type;
@@ -46,11 +46,18 @@ cudnnDataType_t TypeOf(DType dtype) {
   return dtype == DType::kBFloat16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT;
 }
 
+Shape ChannelsLastStrides(Shape shape) {
+  std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
+  Shape strides = RowMajorStrides(shape);
+  std::rotate(strides.begin() + 1, strides.end() - 1, strides.end());
+  return strides;
+}
+
 DnnDescriptor DescribeTensor(int64_t id, DType dtype, const Shape& shape) {
   return DnnDescriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
       .Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, TypeOf(dtype))
       .Set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
-      .Set(CUDNN_ATTR_TENSOR_STRIDES, RowMajorStrides(shape))
+      .Set(CUDNN_ATTR_TENSOR_STRIDES, ChannelsLastStrides(shape))
       .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, id)
       .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, kAlignment)
       .Finalize();
@@ -79,11 +86,28 @@ DnnDescriptor DescribeOperation(const ConvolutionShape& shape) {
       .Finalize();
 }
 
+DnnDescriptor DescribeGraph(const DnnTarget& target, const ConvolutionShape& shape) {
+  DnnDescriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+  graph.Set(CUDNN_ATTR_OPERATIONGRAPH_OPS, DescribeOperation(shape));
+  if (target.handle != nullptr) {
+    graph.Set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, target.handle);
+  }
+  return graph.Finalize();
+}
+
 // Best first.
-std::vector<DnnDescriptor> Suggestions(const DnnDescriptor& graph, cudnnBackendHeurMode_t mode) {
+std::vector<DnnDescriptor> Suggestions(const DnnTarget& target, const DnnDescriptor& graph,
+                                       cudnnBackendHeurMode_t mode) {
   DnnDescriptor heuristic(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
   heuristic.Set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph)
       .Set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode);
+  if (target.handle == nullptr) {
+    heuristic.Set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP,
+                  DnnDescriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
+                      .Set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR,
+                           target.description.c_str(), std::ssize(target.description) + 1)
+                      .Finalize());
+  }
   if (!heuristic.TryFinalize()) return {};
   const int64_t count =
       heuristic.Get(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, nullptr, 0);
@@ -91,59 +115,79 @@ std::vector<DnnDescriptor> Suggestions(const DnnDescriptor& graph, cudnnBackendH
                                   count);
 }
 
-bool IsFaithful(const DnnDescriptor& configuration, DType dtype) {
-  const DnnDescriptor engine =
-      configuration.GetDescriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
-          .at(0);
-  std::vector<cudnnBackendNumericalNote_t> notes(CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
-  notes.resize(engine.Get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE, notes.data(),
-                          std::ssize(notes)));
-  return std::ranges::none_of(notes, [&](cudnnBackendNumericalNote_t note) {
-    // Tensor cores take float32 as TF32.
-    return note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC ||
-           note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
-           (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && dtype == DType::kFloat32);
-  });
-}
-
-int64_t WorkspaceOf(const DnnDescriptor& plan) {
-  int64_t bytes = 0;
-  plan.Get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &bytes, 1);
-  return bytes;
-}
-
-// The best plan with a modest workspace, or else the one with the smallest.
-DnnDescriptor ChoosePlan(cudnnHandle_t handle, const ConvolutionShape& shape) {
-  const DnnDescriptor operation = DescribeOperation(shape);
-  const DnnDescriptor graph = DnnDescriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
-                                  .Set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operation)
-                                  .Set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, handle)
-                                  .Finalize();
-  std::optional<DnnDescriptor> smallest;
-  for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
-    for (const DnnDescriptor& configuration : Suggestions(graph, mode)) {
-      if (!IsFaithful(configuration, shape.dtype)) continue;
-      DnnDescriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
-      plan.Set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, configuration)
-          .Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle);
-      if (!plan.TryFinalize()) continue;
-      if (WorkspaceOf(plan) <= kModestWorkspaceBytes) return plan;
-      if (!smallest || WorkspaceOf(plan) < WorkspaceOf(*smallest)) smallest = plan;
-    }
+// What cuDNN says of an engine.
+struct Notes {
+  explicit Notes(const DnnDescriptor& configuration)
+      : numerical(CUDNN_NUMERICAL_NOTE_TYPE_COUNT), behavior(CUDNN_BEHAVIOR_NOTE_TYPE_COUNT) {
+    const DnnDescriptor engine =
+        configuration
+            .GetDescriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
+            .at(0);
+    numerical.resize(engine.Get(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
+                                numerical.data(), std::ssize(numerical)));
+    behavior.resize(engine.Get(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE,
+                               behavior.data(), std::ssize(behavior)));
   }
-  if (smallest) return *smallest;
-  throw InputError(
-      "cuDNN has no deterministic engine for a {} convolution of {} with {}; use more "
-      "--microbatches or another --precision",
-      NameOf(shape.dtype), ToString(shape.x), ToString(shape.w));
-}
+
+  bool Has(cudnnBackendNumericalNote_t note) const {
+    return std::ranges::count(numerical, note) > 0;
+  }
+  bool Has(cudnnBackendBehaviorNote_t note) const { return std::ranges::count(behavior, note) > 0; }
+
+  bool IsFaithful(const ConvolutionShape& shape) const {
+    const bool rounds = shape.dtype == DType::kFloat32 && Has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+    return (!rounds || shape.tf32) &&
+           (shape.may_vary || !Has(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC)) &&
+           !Has(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
+           !Has(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) &&
+           !Has(CUDNN_NUMERICAL_NOTE_FFT) && !Has(CUDNN_NUMERICAL_NOTE_WINOGRAD);
+  }
+
+  std::vector<cudnnBackendNumericalNote_t> numerical;
+  std::vector<cudnnBackendBehaviorNote_t> behavior;
+};
 
 }  // namespace
 
-DnnConvolution::DnnConvolution(cudnnHandle_t handle, const ConvolutionShape& shape)
-    : handle_(handle), plan_(ChoosePlan(handle, shape)) {}
+std::string ConvolutionShape::ToString() const {
+  return fmt::format(
+      "result {} of {} x{} w{} y{} strides {} dilations {} pads {} tf32={:d} may_vary={:d} in {}",
+      static_cast<int>(result), NameOf(dtype), x, w, y, strides, dilations, pads, tf32, may_vary,
+      workspace_budget);
+}
 
-int64_t DnnConvolution::WorkspaceBytes() const { return WorkspaceOf(plan_); }
+std::vector<DnnConvolution> DnnConvolution::Candidates(const DnnTarget& target,
+                                                       const ConvolutionShape& shape, size_t most) {
+  const DnnDescriptor graph = DescribeGraph(target, shape);
+  std::vector<DnnConvolution> fitting;
+  std::optional<DnnConvolution> smallest;
+  for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+    for (const DnnDescriptor& configuration : Suggestions(target, graph, mode)) {
+      const Notes notes(configuration);
+      // Compiling takes a second, which only a first choice is worth.
+      const bool slow_to_make = notes.Has(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);
+      if (!notes.IsFaithful(shape) || (slow_to_make && !fitting.empty())) continue;
+      DnnDescriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+      if (!plan.Set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, configuration).TryFinalize()) continue;
+      const DnnConvolution engine(target.handle, plan, notes.Has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
+      if (engine.WorkspaceBytes() <= shape.workspace_budget) fitting.push_back(engine);
+      if (fitting.size() == most) break;
+      if (!smallest || engine.WorkspaceBytes() < smallest->WorkspaceBytes()) smallest = engine;
+    }
+    if (!fitting.empty()) return fitting;
+  }
+  if (smallest) return {*smallest};
+  throw InputError(
+      "cuDNN has no suitable engine for a {} convolution of {} with {}; use more "
+      "--microbatches or another --precision",
+      NameOf(shape.dtype), partita::ToString(shape.x), partita::ToString(shape.w));
+}
+
+int64_t DnnConvolution::WorkspaceBytes() const {
+  int64_t bytes = 0;
+  plan_.Get(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, &bytes, 1);
+  return bytes;
+}
 
 void DnnConvolution::Run(const void* x, const void* w, const void* y, void* workspace) const {
   const std::array pointers = {x, w, y};

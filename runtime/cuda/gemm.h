@@ -2,43 +2,80 @@
 
 #include <cublasLt.h>
 
+#include <array>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "graph/dtype.h"
+#include "runtime/cuda/device.h"
 #include "runtime/cuda/kernels/product.h"
 #include "runtime/cuda/owned.h"
 
 namespace partita::cuda {
 
-// Matrix products by cuBLASLt, with the algorithm chosen once. Sums are kept in float32, and
-// float32 inputs are never rounded to TF32.
+// z = a b + bias + addend, and y = activation(z). Sums are kept in float32.
+struct GemmProblem {
+  ProductShape shape;
+  DType factors = DType::kFloat32;
+  DType result = DType::kFloat32;  // Also that of the bias, the addend and `saved`.
+  bool has_bias = false;
+  bool has_addend = false;
+  Activation activation = Activation::kNone;
+  bool keeps_sum = false;
+  bool tf32 = false;
+  bool timed = false;  // Otherwise every GPU of one model takes the same algorithm.
+  int64_t workspace_budget = 0;
+
+  std::string ToString() const;
+};
+
+// Aligned to 256 bytes. What the problem lacks is null, and y may be the addend.
+struct GemmOperands {
+  const void *a, *b, *bias, *addend, *saved;
+  void *y, *z;
+  void* workspace;
+};
+
+// Matrix products by cuBLASLt, with the algorithm chosen once.
 class Gemm {
  public:
-  Gemm(cublasLtHandle_t handle, const ProductShape& shape, DType dtype);
+  // Throws InputError if cuBLASLt has no algorithm.
+  Gemm(Device& device, const GemmProblem& problem);
 
   int64_t WorkspaceBytes() const { return workspace_bytes_; }
-
-  // All four must be aligned to 256 bytes.
-  void Run(cudaStream_t stream, const void* a, const void* b, void* c, void* workspace) const;
+  void Run(cudaStream_t stream, const GemmOperands& operands) const;
 
  private:
   using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+  using Description = Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
+
+  // How much cuBLASLt does beyond the product and the addend. A kernel of ours does the rest.
+  enum Reach : uint8_t { kNoEpilogue, kBias, kActivation };
+
+  struct Algorithm {
+    cublasLtMatmulAlgo_t algorithm = {};
+    int64_t workspace_bytes = 0;
+    Reach reach = kNoEpilogue;
+  };
 
   // One call, for the items of the batch from `first` on.
   struct Part {
     int64_t first = 0;
+    int32_t items = 1;
     Layout a, b, c;
-    cublasLtMatmulAlgo_t algorithm = {};
+    Algorithm chosen;
   };
 
-  Layout MakeLayout(int64_t rows, int64_t columns, bool transposed, int32_t items) const;
-  void AddPart(int64_t first, int32_t items);
+  void Describe(Reach reach, cublasLtEpilogue_t epilogue);
+  void AddSuggestions(const Part& part, Reach reach, std::vector<Algorithm>& algorithms) const;
+  Algorithm Choose(Device& device, const Part& part) const;
+  void RunPart(cudaStream_t stream, const Part& part, const Algorithm& algorithm,
+               const GemmOperands& operands) const;
 
   cublasLtHandle_t handle_;
-  ProductShape shape_;
-  DType dtype_;
-  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> product_;
+  GemmProblem problem_;
+  std::array<Description, 3> descriptions_;  // For each reach that the problem allows.
   std::vector<Part> parts_;
   int64_t workspace_bytes_ = 0;
 };

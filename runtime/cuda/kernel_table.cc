@@ -1,13 +1,13 @@
 #include "runtime/cuda/kernel_table.h"
 
-#include <algorithm>
 #include <map>
 
 #include "graph/error.h"
 #include "ops_info/ops/scalar_functions.h"
+#include "runtime/cuda/attention.h"
 #include "runtime/cuda/convolution.h"
 #include "runtime/cuda/geometry.h"
-#include "runtime/cuda/kernels/attention.h"
+#include "runtime/cuda/kernels/batch_norm.h"
 #include "runtime/cuda/kernels/elementwise.h"
 #include "runtime/cuda/kernels/indexing.h"
 #include "runtime/cuda/kernels/normalization.h"
@@ -24,10 +24,6 @@ int64_t CountOf(const Call& call) { return NumElements(call.outputs[0].shape); }
 
 AxisView AxisOf(const Call& call) {
   return ViewAlong(call.inputs[0].shape, call.attributes.Int("axis"));
-}
-
-AxisView ChannelsOf(const Call& call) {
-  return ViewAlong(call.inputs[0].shape, std::ssize(call.inputs[0].shape) - 1);
 }
 
 Broadcast BroadcastOf(const Call& call) {
@@ -141,9 +137,15 @@ Prepared LayerNormGrad(Device&, const Call& call) {
   return {Bind(LaunchLayerNormGrad, shape), shape.GradWorkspaceBytes()};
 }
 
+ChannelsShape ChannelsOf(const Call& call) {
+  const Shape& x = call.inputs[0].shape;
+  return {NumElements(x) / x.back(), x.back()};
+}
+
 template <auto kLaunch>
 Prepared ChannelSum(Device&, const Call& call) {
-  return {Bind(kLaunch, ChannelsOf(call)), ChannelSums(ChannelsOf(call)).WorkspaceBytes()};
+  const ChannelsShape shape = ChannelsOf(call);
+  return {Bind(kLaunch, shape), ChannelSumsWorkspaceBytes(shape, call.inputs[0].dtype)};
 }
 
 Prepared BatchNorm(Device&, const Call& call) {
@@ -155,15 +157,16 @@ Prepared BatchNormGrad(Device&, const Call& call) {
 }
 
 PoolShape PoolShapeOf(const Attributes& attributes, const Shape& x, const Shape& y) {
-  PoolShape shape = {.planes = x[0] * x.back(), .channels = x.back()};
+  PoolShape shape = {.batch = x[0], .channels = x.back()};
   const size_t spatial = x.size() - 2;
   for (size_t d = 0; d < spatial; ++d) {
-    shape.dims[3 - spatial + d] = {.input = x[1 + d],
-                                   .output = y[1 + d],
-                                   .kernel = attributes.Ints("kernel")[d],
-                                   .stride = attributes.Ints("strides")[d],
-                                   .dilation = attributes.Ints("dilations")[d],
-                                   .pad = attributes.Ints("pads_before")[d]};
+    const auto along = [&](const char* name) -> int { return attributes.Ints(name)[d]; };
+    shape.dims[3 - spatial + d] = {.input = static_cast<int>(x[1 + d]),
+                                   .output = static_cast<int>(y[1 + d]),
+                                   .kernel = along("kernel"),
+                                   .stride = along("strides"),
+                                   .dilation = along("dilations"),
+                                   .pad = along("pads_before")};
   }
   return shape;
 }
@@ -173,59 +176,12 @@ Prepared Pool(Device&, const Call& call) {
   return {Bind(kLaunch, PoolShapeOf(call.attributes, call.inputs[0].shape, call.outputs[0].shape))};
 }
 
-template <auto kLaunch, int64_t kWorkspacePerWindow>
+template <auto kLaunch>
 Prepared PoolGrad(Device&, const Call& call) {
   const PoolShape shape = PoolShapeOf(call.attributes, call.outputs[0].shape, call.inputs[0].shape);
-  return {Bind(kLaunch, shape), shape.outputs() * kWorkspacePerWindow};
-}
-
-Shape ScoresOf(const Call& call) {
-  const Shape& q = call.inputs[0].shape;
-  return {q[0], q[2], q[1], call.inputs[1].shape[1]};
-}
-
-AttentionShape AttentionShapeOf(const Call& call, int bias_input) {
-  const Shape& q = call.inputs[0].shape;
-  const Shape& v = call.inputs[2].shape;
-  const Shard& shard = call.input_shards[0];
-  AttentionShape shape = {.batch = q[0],
-                          .queries = q[1],
-                          .keys = v[1],
-                          .query_heads = q[2],
-                          .key_heads = v[2],
-                          .width = q[3],
-                          .value_width = v[3],
-                          .scale = static_cast<float>(call.attributes.Float("scale")),
-                          .causal = call.attributes.Flag("causal"),
-                          .first_query = shard.Begin(1),
-                          .has_bias = call.attributes.Flag("has_bias")};
-  if (shape.has_bias) {
-    std::ranges::copy(BroadcastStrides(call.inputs[bias_input].shape, ScoresOf(call)),
-                      shape.bias_strides);
-  }
-  if (const double rate = call.attributes.Float("dropout"); rate > 0) {
-    const Shard rows = {{shard.dims[0], shard.dims[2], shard.dims[1]}};
-    shape.dropout = MaskOf(rows, rate, call.attributes.Int("stream"));
-  }
-  return shape;
-}
-
-Prepared Attention(Device&, const Call& call) {
-  return {Bind(LaunchAttention, AttentionShapeOf(call, 3))};
-}
-
-Prepared AttentionGrad(Device&, const Call& call) {
-  const AttentionShape shape = AttentionShapeOf(call, 6);
-  AxesReduction bias_sums;
-  if (call.attributes.Flag("bias_gradient")) {
-    std::vector<int64_t> axes;
-    for (int64_t d = 0; d < 4; ++d) {
-      if (call.outputs[3].shape[d] == 1) axes.push_back(d);
-    }
-    bias_sums = ReductionOver(ScoresOf(call), axes);
-  }
-  return {Bind(LaunchAttentionGrad, shape, bias_sums),
-          shape.GradWorkspaceBytes() + bias_sums.grid.WorkspaceBytes()};
+  const bool finds_maxima = call.op == "MaxPoolGrad";
+  return {Bind(kLaunch, shape),
+          finds_maxima ? MaxPoolGradWorkspaceBytes(shape, call.inputs[0].dtype) : 0};
 }
 
 Prepared AddSquares(Device&, const Call& call) {
@@ -255,19 +211,23 @@ const Entry* Find(std::string_view op) {
       {"AdamWUpdate", {AdamWUpdate}},
       {"AddInto", {AddInto, true}},
       {"AddSquares", {AddSquares, true}},
-      {"Attention", {Attention}},
-      {"AttentionGrad", {AttentionGrad}},
+      {"Attention", {PrepareAttention}},
+      {"AttentionGrad", {PrepareAttention}},
+      {"AttentionPacked", {PrepareAttention}},
+      {"AttentionPackedGrad", {PrepareAttention}},
+      {"BatchMoments", {ChannelSum<LaunchBatchMoments>}},
       {"BatchNorm", {BatchNorm}},
       {"BatchNormGrad", {BatchNormGrad}},
       {"BatchNormSums", {ChannelSum<LaunchBatchNormSums>}},
       {"Cast", {Cast, true}},
-      {"Conv", {PrepareConv}},
-      {"ConvGradInput", {PrepareConvGradInput}},
-      {"ConvGradWeight", {PrepareConvGradWeight}},
+      {"Conv", {PrepareConvolution}},
+      {"ConvGradInput", {PrepareConvolution}},
+      {"ConvGradWeight", {PrepareConvolution}},
       {"CrossEntropyGrad", {CrossEntropy<LaunchCrossEntropyGrad>}},
       {"CrossEntropySums", {CrossEntropy<LaunchCrossEntropySums>}},
       {"CumSum", {CumSum, true}},
       {"Dropout", {Dropout}},
+      {"FusedMatMul", {PrepareMatMul}},
       {"Gather", {Gather, true}},
       {"GatherElements", {GatherElements, true}},
       {"GatherGrad", {GatherGrad, true}},
@@ -275,7 +235,7 @@ const Entry* Find(std::string_view op) {
       {"LayerNormGrad", {LayerNormGrad}},
       {"MatMul", {PrepareMatMul}},
       {"MaxPool", {Pool<LaunchMaxPool>}},
-      {"MaxPoolGrad", {PoolGrad<LaunchMaxPoolGrad, sizeof(int64_t)>}},
+      {"MaxPoolGrad", {PoolGrad<LaunchMaxPoolGrad>}},
       {"ReduceMax", {Reduce<Reduction::kMax>, true}},
       {"ReduceMin", {Reduce<Reduction::kMin>, true}},
       {"ReduceSum", {Reduce<Reduction::kSum>, true}},
@@ -286,7 +246,7 @@ const Entry* Find(std::string_view op) {
       {"SoftmaxGrad", {Softmax<LaunchSoftmaxGrad>}},
       {"SquaredDeviation", {ChannelSum<LaunchSquaredDeviation>}},
       {"SumPool", {Pool<LaunchSumPool>}},
-      {"SumPoolGrad", {PoolGrad<LaunchSumPoolGrad, 0>}},
+      {"SumPoolGrad", {PoolGrad<LaunchSumPoolGrad>}},
       {"TopIndices", {TopIndices, true}},
       {"Where", {Where, true}},
   };

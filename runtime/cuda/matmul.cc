@@ -1,13 +1,14 @@
 #include "runtime/cuda/matmul.h"
 
-#include <algorithm>
 #include <cstddef>
 #include <map>
 #include <memory>
 #include <optional>
-#include <string>
-#include <utility>
+#include <string_view>
 
+#include "graph/error.h"
+#include "program/gpu/product_layout.h"
+#include "program/gpu/workspace.h"
 #include "runtime/cuda/gemm.h"
 #include "runtime/cuda/geometry.h"
 #include "runtime/cuda/kernels/product.h"
@@ -15,132 +16,139 @@
 namespace partita::cuda {
 namespace {
 
-using Letters = std::string;
-
-// An equation without its letters of extent 1, which do not affect the layout.
-struct Einsum {
-  explicit Einsum(const Call& call) {
-    std::string equation = call.attributes.String("equation");
-    std::erase(equation, ' ');
-    const size_t comma = equation.find(',');
-    const size_t arrow = equation.find("->");
-    a = Read(equation.substr(0, comma), call.inputs[0].shape);
-    b = Read(equation.substr(comma + 1, arrow - comma - 1), call.inputs[1].shape);
-    c = Read(equation.substr(arrow + 2), call.outputs[0].shape);
-  }
-
-  Letters Read(const Letters& letters, const Shape& shape) {
-    Letters kept;
-    for (size_t d = 0; d < letters.size(); ++d) {
-      extents[letters[d]] = shape[d];
-      if (shape[d] > 1) kept += letters[d];
-    }
-    return kept;
-  }
-
-  Shape ShapeOf(const Letters& letters) const {
-    Shape shape;
-    for (const char letter : letters) shape.push_back(extents.at(letter));
-    return shape;
-  }
-
-  int64_t SizeOf(const Letters& letters) const { return NumElements(ShapeOf(letters)); }
-
-  StridedCopy Permutation(const Letters& from, const Letters& to) const {
-    StridedCopy copy = {.extents = ShapeOf(to), .target_strides = RowMajorStrides(ShapeOf(to))};
-    const Shape strides = RowMajorStrides(ShapeOf(from));
-    for (const char letter : to) copy.source_strides.push_back(strides[from.find(letter)]);
-    return copy;
-  }
-
-  std::map<char, int64_t> extents;
-  Letters a, b, c;
-};
-
-// Those of `letters` that are in `other`, and those that are not.
-Letters Among(Letters letters, const Letters& other) {
-  std::erase_if(letters, [&](char letter) { return other.find(letter) == Letters::npos; });
-  return letters;
+Activation ActivationOf(const Attributes& attributes) {
+  static const std::map<std::string_view, Activation> kByName = {
+      {"", Activation::kNone},
+      {"Relu", Activation::kRelu},
+      {"Gelu", Activation::kGelu},
+      {"GeluTanh", Activation::kGeluTanh},
+      {"GeluTanhGrad", Activation::kGeluTanhGrad}};
+  if (!attributes.Has("activation")) return Activation::kNone;
+  return kByName.at(attributes.String("activation"));
 }
 
-Letters Outside(Letters letters, const Letters& other) {
-  std::erase_if(letters, [&](char letter) { return other.find(letter) != Letters::npos; });
-  return letters;
-}
-
-// An operand's copy in the workspace.
-struct Permuted {
-  UnitCopy copy;
-  int64_t offset = 0;
-};
-
-class MatMul {
+// An operand's way through the workspace, if it takes one.
+class Detour {
  public:
-  MatMul(Device& device, const Call& call) : dtype_(call.outputs[0].dtype) {
-    Einsum sum(call);
-    const Letters batch = Among(Among(sum.c, sum.a), sum.b);
-    Letters m = Outside(sum.c, sum.b);
-    Letters n = Outside(sum.c, sum.a);
-    if (sum.c != batch + m + n && sum.c == batch + n + m) {
-      swapped_ = true;
-      std::swap(sum.a, sum.b);
-      std::swap(m, n);
+  Detour(const std::optional<ProductLayout::Staged>& staged, DType dtype)
+      : taken_(staged.has_value()), dtype_(dtype) {
+    if (!staged) return;
+    const StridedCopy& copy = staged->copy;
+    offset_ = staged->offset;
+    in_ = PlanCopy(copy, dtype);
+    out_ = PlanCopy({copy.extents, 0, copy.target_strides, 0, copy.source_strides}, dtype);
+    if (const auto& padding = staged->padding) {
+      zeros_ = NumElements(padding->extents);
+      padding_ = MakeIndexer(padding->extents, padding->target_strides, padding->target_offset);
     }
-    // If the two disagree on the order of these letters, the smaller gives way.
-    const Letters k = Outside(sum.SizeOf(sum.a) >= sum.SizeOf(sum.b) ? sum.a : sum.b, sum.c);
-    shape_ = {.batch = sum.SizeOf(batch),
-              .m = sum.SizeOf(m),
-              .n = sum.SizeOf(n),
-              .k = sum.SizeOf(k),
-              .a_transposed = sum.a != batch + m + k && sum.a == batch + k + m,
-              .b_transposed = sum.b != batch + k + n && sum.b == batch + n + k};
-    if (!shape_.a_transposed) a_ = Permute(sum, sum.a, batch + m + k);
-    if (!shape_.b_transposed) b_ = Permute(sum, sum.b, batch + k + n);
-    c_ = Permute(sum, batch + m + n, sum.c);
-    if (IsFloat(dtype_)) gemm_ = std::make_shared<Gemm>(device.Blas(), shape_, dtype_);
   }
 
-  int64_t WorkspaceBytes() const { return copies_bytes_ + (gemm_ ? gemm_->WorkspaceBytes() : 0); }
+  explicit operator bool() const { return taken_; }
+  void* Place(const Operands& operands) const {
+    return static_cast<std::byte*>(operands.workspace) + offset_;
+  }
 
-  void operator()(const Operands& operands) const {
-    auto* workspace = static_cast<std::byte*>(operands.workspace);
-    const auto arranged = [&](const std::optional<Permuted>& permuted, In input) -> const void* {
-      if (!permuted) return input.data;
-      LaunchCopy(operands.stream, permuted->copy, input.data, workspace + permuted->offset);
-      return workspace + permuted->offset;
-    };
-    const void* a = arranged(a_, operands.in[swapped_ ? 1 : 0]);
-    const void* b = arranged(b_, operands.in[swapped_ ? 0 : 1]);
-    void* c = c_ ? workspace + c_->offset : operands.out[0].data;
-    if (gemm_) {
-      gemm_->Run(operands.stream, a, b, c, workspace + copies_bytes_);
-    } else {
-      LaunchIntegerProduct(operands.stream, shape_, static_cast<const int64_t*>(a),
-                           static_cast<const int64_t*>(b), static_cast<int64_t*>(c));
-    }
-    if (c_) LaunchCopy(operands.stream, c_->copy, c, operands.out[0].data);
+  // Where the product finds the operand, which may be absent.
+  const void* Enter(const Operands& operands, const void* operand) const {
+    if (!taken_ || operand == nullptr) return operand;
+    if (zeros_ > 0) LaunchZeroBox(operands.stream, zeros_, padding_, {Place(operands), dtype_});
+    LaunchCopy(operands.stream, in_, operand, Place(operands));
+    return Place(operands);
+  }
+
+  void Leave(const Operands& operands, void* operand) const {
+    LaunchCopy(operands.stream, out_, Place(operands), operand);
   }
 
  private:
-  std::optional<Permuted> Permute(const Einsum& sum, const Letters& from, const Letters& to) {
-    if (from == to) return std::nullopt;
-    const Permuted permuted = {PlanCopy(sum.Permutation(from, to), dtype_), copies_bytes_};
-    copies_bytes_ += Aligned(sum.SizeOf(to) * SizeOf(dtype_));
-    return permuted;
+  bool taken_;
+  DType dtype_;
+  int64_t offset_ = 0;
+  UnitCopy in_, out_;
+  int64_t zeros_ = 0;
+  Indexer padding_;
+};
+
+GemmProblem ProblemOf(const Call& call, const ProductLayout& layout) {
+  const Attributes& attributes = call.attributes;
+  return {.shape = {layout.batch, layout.m, layout.n, layout.k, layout.a_transposed,
+                    layout.b_transposed},
+          .factors = call.inputs[0].dtype,
+          .result = call.outputs[0].dtype,
+          .has_bias = attributes.Flag("has_bias"),
+          .has_addend = attributes.Flag("has_addend"),
+          .activation = ActivationOf(attributes),
+          .keeps_sum = attributes.Flag("keeps_sum"),
+          .tf32 = attributes.Flag("tf32"),
+          .timed = attributes.Flag("may_vary"),
+          .workspace_budget = AlgorithmWorkspaceBytes(call)};
+}
+
+class MatMul {
+ public:
+  MatMul(Device& device, const Call& call, const ProductLayout& layout)
+      : problem_(ProblemOf(call, layout)),
+        swapped_(layout.swapped),
+        last_input_(call.inputs.size() - 1),
+        count_(NumElements(call.outputs[0].shape)),
+        staged_bytes_(layout.staged_bytes),
+        a_(layout.a, problem_.factors),
+        b_(layout.b, problem_.factors),
+        c_(layout.c, problem_.result),
+        bias_(layout.bias, problem_.factors) {
+    if (!IsFloat(problem_.factors)) return;
+    PARTITA_CHECK(!problem_.has_bias || call.inputs[2].dtype == problem_.result);
+    GemmProblem part = problem_;
+    if (c_) {
+      // The activation follows the copy, as `saved` and z do not lie as the product does.
+      part.activation = Activation::kNone;
+      part.keeps_sum = false;
+    }
+    gemm_ = device.cache().Share<Gemm>("product " + part.ToString(),
+                                       [&] { return std::make_shared<Gemm>(device, part); });
   }
 
-  DType dtype_;
-  bool swapped_ = false;
-  ProductShape shape_;
-  std::optional<Permuted> a_, b_, c_;
-  int64_t copies_bytes_ = 0;
+  int64_t WorkspaceBytes() const { return staged_bytes_ + (gemm_ ? gemm_->WorkspaceBytes() : 0); }
+
+  void operator()(const Operands& operands) const {
+    const void* last = operands.in[last_input_].data;
+    const void* saved = problem_.activation == Activation::kGeluTanhGrad ? last : nullptr;
+    void* y = operands.out[0].data;
+    void* z = problem_.keeps_sum ? operands.out[1].data : y;
+    const GemmOperands staged = {
+        .a = a_.Enter(operands, operands.in[swapped_ ? 1 : 0].data),
+        .b = b_.Enter(operands, operands.in[swapped_ ? 0 : 1].data),
+        .bias = bias_.Enter(operands, problem_.has_bias ? operands.in[2].data : nullptr),
+        .addend = c_.Enter(operands, problem_.has_addend ? last : nullptr),
+        .saved = saved,
+        .y = c_ ? c_.Place(operands) : y,
+        .z = z,
+        .workspace = static_cast<std::byte*>(operands.workspace) + staged_bytes_};
+    if (gemm_) {
+      gemm_->Run(operands.stream, staged);
+    } else {
+      LaunchIntegerProduct(operands.stream, problem_.shape, static_cast<const int64_t*>(staged.a),
+                           static_cast<const int64_t*>(staged.b), static_cast<int64_t*>(staged.y));
+    }
+    if (!c_) return;
+    c_.Leave(operands, z);
+    LaunchFinishing(operands.stream, {problem_.result, count_, z, y, problem_.activation, saved});
+  }
+
+ private:
+  GemmProblem problem_;
+  bool swapped_;
+  size_t last_input_;
+  int64_t count_;
+  int64_t staged_bytes_;
+  Detour a_, b_, c_, bias_;
   std::shared_ptr<const Gemm> gemm_;
 };
 
 }  // namespace
 
 Prepared PrepareMatMul(Device& device, const Call& call) {
-  const MatMul matmul(device, call);
+  const MatMul matmul(device, call, ProductLayout(call));
   return {matmul, matmul.WorkspaceBytes()};
 }
 

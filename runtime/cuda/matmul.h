@@ -4,8 +4,7 @@
 
 namespace partita::cuda {
 
-// An operand whose letters are not in the order of a batch of matrices, plain or transposed, goes
-// through the workspace.
+// MatMul and FusedMatMul, laid out as ProductLayout says.
 Prepared PrepareMatMul(Device& device, const Call& call);
 
 }  // namespace partita::cuda

@@ -115,19 +115,14 @@ TEST(Simulator, ReportsRanksThatBothSendFirst) {
   const Group there{1, {0, 1}}, back{2, {1, 0}};
   EXPECT_NO_THROW(SimulatePair({{send, there}, {receive, back}}, {{receive, there}, {send, back}}));
   EXPECT_THAT(
-      [&] {
-        SimulatePair({{send, there}, {receive, back}}, {{send, back}, {receive, there}});
-      },
+      [&] { SimulatePair({{send, there}, {receive, back}}, {{send, back}, {receive, there}}); },
       ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 0 waits in the forward")));
 }
 
 TEST(Simulator, ReportsACollectiveThatOneMemberLeavesOut) {
   const std::pair sum{TrafficStep{.sent = {4}}, Group{0, {0, 1}}};
-  EXPECT_THAT(
-      [&] {
-        SimulatePair({sum}, {sum, sum});
-      },
-      ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 1")));
+  EXPECT_THAT([&] { SimulatePair({sum}, {sum, sum}); },
+              ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 1")));
 }
 
 TEST(Simulator, ReportsMembersThatDisagree) {
@@ -136,11 +131,8 @@ TEST(Simulator, ReportsMembersThatDisagree) {
        {TrafficStep{.sent = {5}}, TrafficStep{.dtype = DType::kFloat16, .sent = {4}},
         TrafficStep{.reduction = Reduction::kMax, .sent = {4}},
         TrafficStep{.kind = TrafficKind::kReduceScatter, .sent = {2, 2}, .received = {2}}}) {
-    EXPECT_THAT(
-        [&] {
-          SimulatePair({{{.sent = {4}}, both}}, {{other, both}});
-        },
-        ThrowsMessage<std::logic_error>(HasSubstr("ranks [0, 1] disagree")));
+    EXPECT_THAT([&] { SimulatePair({{{.sent = {4}}, both}}, {{other, both}}); },
+                ThrowsMessage<std::logic_error>(HasSubstr("ranks [0, 1] disagree")));
   }
 }
 
@@ -154,6 +146,18 @@ TEST(Simulator, LeavesRoomForAConvolutionsWorkspace) {
   const std::vector<Program> programs = Lower(step, Place(step, {}), cluster, {}, {0});
   EXPECT_EQ(Simulate(programs, cluster).PeakBytes(),
             programs[0].arena_bytes + 1000 + sizeof(float) * (2 * 3 * 8 + 5 * 3 + 2 * 5 * 8));
+}
+
+TEST(Simulator, LeavesAGpuRoomForPaddedOperandsAndAnAlgorithm) {
+  GraphBuilder b;
+  b.Output(MatMul(b.Input("x", DType::kFloat32, {4096, 512}), b.Parameter("w", {512, 1001})));
+  const StepGraph step =
+      MakeStepGraph(b.graph(), {.loss = {LossKind::kMse}, .precision = DType::kBFloat16});
+  Cluster cluster = *FindPreset("h100");
+  cluster.device.reserved_bytes = 0;
+  const std::vector<Program> programs = Lower(step, Place(step, {}), cluster, {.fuse = false}, {0});
+  EXPECT_EQ(Simulate(programs, cluster).PeakBytes(),
+            programs[0].arena_bytes + 2 * (4096 + 512) * 1008 + (32 << 20));
 }
 
 }  // namespace

@@ -5,10 +5,10 @@ namespace partita::cuda {
 
 // A block takes a tile of queries through the keys, rescaling its sums whenever a row's largest
 // score so far grows (Milakov and Gimelshein's online softmax).
-void LaunchAttention(const Operands& operands, const AttentionShape& shape) {
-  const AttentionInputs in = InputsOf(operands, shape, 3);
-  const Out out = operands.out[0];
-  const Out lse = operands.out[1];
+void LaunchAttention(const AttentionOperands& operands, const AttentionShape& shape) {
+  const AttentionInputs in = InputsOf(operands, shape);
+  const Out out = operands.out;
+  const Out lse = operands.lse;
   const SlabGrid grid(shape.batch, shape.query_heads, shape.queries, shape.value_width);
   BlockForEach(operands.stream, grid.blocks, [=] __device__(int64_t block) {
     const SlabGrid::Place place = grid[block];

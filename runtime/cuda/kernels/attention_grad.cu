@@ -123,15 +123,16 @@ void LaunchBiasGrad(cudaStream_t stream, const GradInputs& in, const AxesReducti
 
 }  // namespace
 
-void LaunchAttentionGrad(const Operands& operands, const AttentionShape& shape,
+void LaunchAttentionGrad(const AttentionOperands& operands, const AttentionShape& shape,
                          const AxesReduction& bias_sums) {
   auto* out_dots = static_cast<float*>(operands.workspace);
-  const GradInputs in = {InputsOf(operands, shape, 6), operands.in[4], operands.in[5], out_dots};
-  LaunchOutDots(operands.stream, shape, operands.in[3], in.dout, out_dots);
-  LaunchQueryGrad(operands.stream, in, operands.out[0]);
-  LaunchKeyValueGrad(operands.stream, in, operands.out[1], operands.out[2]);
-  if (operands.out[3].data == nullptr) return;
-  LaunchBiasGrad(operands.stream, in, bias_sums, operands.out[3],
+  const GradInputs in = {
+      InputsOf(operands, shape), {operands.lse.data, operands.lse.dtype}, operands.dout, out_dots};
+  LaunchOutDots(operands.stream, shape, {operands.out.data, operands.out.dtype}, in.dout, out_dots);
+  LaunchQueryGrad(operands.stream, in, operands.dq);
+  LaunchKeyValueGrad(operands.stream, in, operands.dk, operands.dv);
+  if (operands.dbias.data == nullptr) return;
+  LaunchBiasGrad(operands.stream, in, bias_sums, operands.dbias,
                  static_cast<char*>(operands.workspace) + shape.GradWorkspaceBytes());
 }
 

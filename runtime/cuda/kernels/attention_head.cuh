@@ -15,16 +15,8 @@ struct AttentionInputs {
   In q, k, v, bias, key;
 };
 
-// The bias and the key, where present, start at `first_optional` among the inputs.
-inline AttentionInputs InputsOf(const Operands& operands, const AttentionShape& shape,
-                                int first_optional) {
-  const In* optional = operands.in + first_optional;
-  return {shape,
-          operands.in[0],
-          operands.in[1],
-          operands.in[2],
-          shape.has_bias ? optional[0] : In(),
-          optional[shape.has_bias ? 1 : 0]};
+inline AttentionInputs InputsOf(const AttentionOperands& operands, const AttentionShape& shape) {
+  return {shape, operands.q, operands.k, operands.v, operands.bias, operands.key};
 }
 
 // One block for each slab of each head's part of an array [batch, rows, heads, columns].
@@ -54,10 +46,12 @@ class Head {
   __device__ Head(const AttentionInputs& in, int64_t item, int64_t head)
       : in_(in), shape_(in.shape), item_(item), head_(head) {}
 
-  __device__ Matrix Queries() const { return OfQueries(shape_.width); }
+  __device__ Matrix Queries() const {
+    return Slice(shape_.queries, shape_.query_pitch, head_, shape_.width);
+  }
   __device__ Matrix Outputs() const { return OfQueries(shape_.value_width); }
-  __device__ Matrix Keys() const { return OfKeys(shape_.width); }
-  __device__ Matrix Values() const { return OfKeys(shape_.value_width); }
+  __device__ Matrix Keys() const { return OfKeys(shape_.key_pitch, shape_.width); }
+  __device__ Matrix Values() const { return OfKeys(shape_.value_pitch, shape_.value_width); }
   // A query's offset in an array [batch, queries, query_heads].
   __device__ int64_t RowOffset(int64_t i) const { return OfQueries(1).At(i, 0); }
 
@@ -91,15 +85,15 @@ class Head {
   }
 
  private:
-  __device__ Matrix Slice(int64_t rows, int64_t heads, int64_t head, int64_t columns) const {
-    return {(item_ * rows * heads + head) * columns, heads * columns, rows, columns};
+  __device__ Matrix Slice(int64_t rows, int64_t pitch, int64_t head, int64_t columns) const {
+    return {item_ * rows * pitch + head * columns, pitch, rows, columns};
   }
   __device__ Matrix OfQueries(int64_t columns) const {
-    return Slice(shape_.queries, shape_.query_heads, head_, columns);
+    return Slice(shape_.queries, shape_.query_heads * columns, head_, columns);
   }
-  __device__ Matrix OfKeys(int64_t columns) const {
+  __device__ Matrix OfKeys(int64_t pitch, int64_t columns) const {
     const int64_t key_head = head_ / (shape_.query_heads / shape_.key_heads);
-    return Slice(shape_.keys, shape_.key_heads, key_head, columns);
+    return Slice(shape_.keys, pitch, key_head, columns);
   }
 
   const AttentionInputs& in_;

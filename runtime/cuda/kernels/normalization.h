@@ -27,14 +27,4 @@ struct LayerNormShape {
 void LaunchLayerNorm(const Operands& operands, const LayerNormShape& shape);
 void LaunchLayerNormGrad(const Operands& operands, const LayerNormShape& shape);
 
-// `channels` views x along its channels. The two that sum need this grid's workspace.
-inline ReductionGrid ChannelSums(AxisView channels) {
-  return ReductionGrid::For(channels.extent, channels.lines(), /*adjacent=*/channels.inner > 1);
-}
-
-void LaunchSquaredDeviation(const Operands& operands, AxisView channels);
-void LaunchBatchNormSums(const Operands& operands, AxisView channels);
-void LaunchBatchNorm(const Operands& operands, AxisView channels, float epsilon);
-void LaunchBatchNormGrad(const Operands& operands, AxisView channels);
-
 }  // namespace partita::cuda

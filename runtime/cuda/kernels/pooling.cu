@@ -1,5 +1,9 @@
-#include "runtime/cuda/kernels/elements.cuh"
+// A thread takes one pack of channels at one position. Offsets here count packs.
+#include <cmath>
+#include <type_traits>
+
 #include "runtime/cuda/kernels/grid.cuh"
+#include "runtime/cuda/kernels/packs.cuh"
 #include "runtime/cuda/kernels/pooling.h"
 
 namespace partita::cuda {
@@ -7,108 +11,153 @@ namespace {
 
 // The two directions in which a window's taps link elements. `Linked` is negative for no element.
 struct OutputToInputs {
-  __device__ static int64_t From(const PoolShape::Dim& dim) { return dim.output; }
-  __device__ static int64_t To(const PoolShape::Dim& dim) { return dim.input; }
-  __device__ static int64_t Linked(const PoolShape::Dim& dim, int64_t output, int64_t tap) {
-    const int64_t input = output * dim.stride + tap * dim.dilation - dim.pad;
+  __device__ static int From(const PoolShape::Dim& dim) { return dim.output; }
+  __device__ static int To(const PoolShape::Dim& dim) { return dim.input; }
+  __device__ static int Linked(const PoolShape::Dim& dim, int output, int tap) {
+    const int input = output * dim.stride + tap * dim.dilation - dim.pad;
     return input < dim.input ? input : -1;
   }
 };
 
 struct InputToOutputs {
-  __device__ static int64_t From(const PoolShape::Dim& dim) { return dim.input; }
-  __device__ static int64_t To(const PoolShape::Dim& dim) { return dim.output; }
-  __device__ static int64_t Linked(const PoolShape::Dim& dim, int64_t input, int64_t tap) {
-    const int64_t start = input + dim.pad - tap * dim.dilation;
-    return start % dim.stride == 0 && start / dim.stride < dim.output ? start / dim.stride : -1;
+  __device__ static int From(const PoolShape::Dim& dim) { return dim.input; }
+  __device__ static int To(const PoolShape::Dim& dim) { return dim.output; }
+  __device__ static int Linked(const PoolShape::Dim& dim, int input, int tap) {
+    const int start = input + dim.pad - tap * dim.dilation;
+    const int output = start / dim.stride;
+    return output * dim.stride == start && output < dim.output ? output : -1;
   }
 };
 
-// Visits the offsets of the elements linked to the one at `offset`, in the taps' row-major order.
-template <typename Link, typename Visitor>
+// Calls visit(offset, tap) for the packs linked to the one at `offset`, in the taps' order.
+template <typename Link, typename P, typename Visitor>
 __device__ void ForEachLinked(const PoolShape& shape, int64_t offset, const Visitor& visit) {
   const PoolShape::Dim* dims = shape.dims;
-  const int64_t channel = offset % shape.channels;
-  offset /= shape.channels;
-  int64_t at[3];
+  const int64_t columns = shape.channels / P::kSize;
+  const int64_t column = offset % columns;
+  offset /= columns;
+  int at[3];
   for (int d = 2; d >= 0; --d) {
     at[d] = offset % Link::From(dims[d]);
     offset /= Link::From(dims[d]);
   }
-  const int64_t image = offset;
-  for (int64_t i = 0; i < dims[0].kernel; ++i) {
-    const int64_t depth = Link::Linked(dims[0], at[0], i);
+  const int64_t item = offset;
+  for (int i = 0; i < dims[0].kernel; ++i) {
+    const int depth = Link::Linked(dims[0], at[0], i);
     if (depth < 0) continue;
-    for (int64_t j = 0; j < dims[1].kernel; ++j) {
-      const int64_t row = Link::Linked(dims[1], at[1], j);
+    for (int j = 0; j < dims[1].kernel; ++j) {
+      const int row = Link::Linked(dims[1], at[1], j);
       if (row < 0) continue;
-      const int64_t line = (image * Link::To(dims[0]) + depth) * Link::To(dims[1]) + row;
-      for (int64_t k = 0; k < dims[2].kernel; ++k) {
-        const int64_t column = Link::Linked(dims[2], at[2], k);
-        if (column >= 0) visit((line * Link::To(dims[2]) + column) * shape.channels + channel);
+      const int64_t line = (item * Link::To(dims[0]) + depth) * Link::To(dims[1]) + row;
+      for (int k = 0; k < dims[2].kernel; ++k) {
+        const int along = Link::Linked(dims[2], at[2], k);
+        if (along < 0) continue;
+        visit((line * Link::To(dims[2]) + along) * columns + column,
+              (i * dims[1].kernel + j) * dims[2].kernel + k);
       }
     }
   }
 }
 
-// The offset of a window's first maximum or last NaN, or -1 if it holds only padding.
-__device__ int64_t WinnerOf(const PoolShape& shape, In x, int64_t output) {
-  int64_t winner = -1;
-  float best = 0;
-  ForEachLinked<OutputToInputs>(shape, output, [&](int64_t input) {
-    const float value = Load(x, input);
-    if (winner < 0 || value > best || std::isnan(value)) {
-      winner = input;
-      best = value;
-    }
-  });
-  return winner;
+// For each channel of a window, the tap of its first maximum or last NaN; -1 if all is padding.
+template <typename P>
+using Winners = Pack<std::conditional_t<P::kSize == 1, int32_t, int8_t>, P::kSize>;
+
+// Windows with more taps than a byte can tell apart go unpacked.
+int WinnersPackSize(const PoolShape& shape, DType dtype) {
+  const int64_t taps = int64_t{shape.dims[0].kernel} * shape.dims[1].kernel * shape.dims[2].kernel;
+  return taps > INT8_MAX ? 1 : PackSize(dtype, shape.channels);
 }
 
-template <typename Link>
-void SumLinked(const Operands& operands, const PoolShape& shape, int64_t count) {
-  const In terms = operands.in[0];
-  const Out sums = operands.out[0];
-  ThreadForEach(operands.stream, count, [=] __device__(int64_t i) {
-    float sum = 0;
-    ForEachLinked<Link>(shape, i, [&](int64_t linked) { sum += Load(terms, linked); });
-    Store(sums, i, sum);
+// Either result may be absent.
+template <typename P>
+void FindMaxima(cudaStream_t stream, const PoolShape& shape, const void* x, void* y,
+                void* winners) {
+  ThreadForEach(stream, shape.outputs() / P::kSize, [=] __device__(int64_t output) {
+    float best[P::kSize];
+    int winner[P::kSize];
+    for (int c = 0; c < P::kSize; ++c) {
+      best[c] = -INFINITY;
+      winner[c] = -1;
+    }
+    ForEachLinked<OutputToInputs, P>(shape, output, [&](int64_t input, int tap) {
+      const P values = static_cast<const P*>(x)[input];
+      for (int c = 0; c < P::kSize; ++c) {
+        if (winner[c] < 0 || values[c] > best[c] || std::isnan(values[c])) {
+          best[c] = values[c];
+          winner[c] = tap;
+        }
+      }
+    });
+    P maxima;
+    Winners<P> taps;
+    for (int c = 0; c < P::kSize; ++c) {
+      maxima.Set(c, best[c]);
+      taps.elements[c] = winner[c];
+    }
+    if (y != nullptr) static_cast<P*>(y)[output] = maxima;
+    if (winners != nullptr) static_cast<Winners<P>*>(winners)[output] = taps;
   });
+}
+
+// With winners, only they count.
+template <typename Link, typename P>
+void SumLinked(const Operands& operands, const PoolShape& shape, int64_t count,
+               const void* winners) {
+  const void* terms = operands.in[0].data;
+  void* results = operands.out[0].data;
+  ThreadForEach(operands.stream, count / P::kSize, [=] __device__(int64_t offset) {
+    float sums[P::kSize] = {};
+    ForEachLinked<Link, P>(shape, offset, [&](int64_t linked, int tap) {
+      const P values = static_cast<const P*>(terms)[linked];
+      Winners<P> taps = {};
+      if (winners != nullptr) taps = static_cast<const Winners<P>*>(winners)[linked];
+      for (int c = 0; c < P::kSize; ++c) {
+        if (winners == nullptr || taps.elements[c] == tap) sums[c] += values[c];
+      }
+    });
+    P result;
+    for (int c = 0; c < P::kSize; ++c) result.Set(c, sums[c]);
+    static_cast<P*>(results)[offset] = result;
+  });
+}
+
+template <typename Visitor>
+void WithChannelPack(const Operands& operands, const PoolShape& shape, const Visitor& visit) {
+  WithPack(operands.in[0].dtype, PackSize(operands.in[0].dtype, shape.channels), visit);
 }
 
 }  // namespace
 
 void LaunchMaxPool(const Operands& operands, const PoolShape& shape) {
-  const In x = operands.in[0];
-  const Out y = operands.out[0];
-  ThreadForEach(operands.stream, shape.outputs(), [=] __device__(int64_t output) {
-    const int64_t winner = WinnerOf(shape, x, output);
-    Store(y, output, winner < 0 ? -INFINITY : Load(x, winner));
+  WithChannelPack(operands, shape, [&](auto pack) {
+    FindMaxima<decltype(pack)>(operands.stream, shape, operands.in[0].data, operands.out[0].data,
+                               nullptr);
   });
 }
 
+int64_t MaxPoolGradWorkspaceBytes(const PoolShape& shape, DType dtype) {
+  return shape.outputs() * (WinnersPackSize(shape, dtype) == 1 ? sizeof(int32_t) : sizeof(int8_t));
+}
+
 void LaunchMaxPoolGrad(const Operands& operands, const PoolShape& shape) {
-  const In dy = operands.in[0];
   const In x = operands.in[1];
-  const Out dx = operands.out[0];
-  auto* winners = static_cast<int64_t*>(operands.workspace);
-  ThreadForEach(operands.stream, shape.outputs(),
-                [=] __device__(int64_t output) { winners[output] = WinnerOf(shape, x, output); });
-  ThreadForEach(operands.stream, shape.inputs(), [=] __device__(int64_t input) {
-    float sum = 0;
-    ForEachLinked<InputToOutputs>(shape, input, [&](int64_t output) {
-      if (winners[output] == input) sum += Load(dy, output);
-    });
-    Store(dx, input, sum);
+  WithPack(x.dtype, WinnersPackSize(shape, x.dtype), [&](auto pack) {
+    FindMaxima<decltype(pack)>(operands.stream, shape, x.data, nullptr, operands.workspace);
+    SumLinked<InputToOutputs, decltype(pack)>(operands, shape, shape.inputs(), operands.workspace);
   });
 }
 
 void LaunchSumPool(const Operands& operands, const PoolShape& shape) {
-  SumLinked<OutputToInputs>(operands, shape, shape.outputs());
+  WithChannelPack(operands, shape, [&](auto pack) {
+    SumLinked<OutputToInputs, decltype(pack)>(operands, shape, shape.outputs(), nullptr);
+  });
 }
 
 void LaunchSumPoolGrad(const Operands& operands, const PoolShape& shape) {
-  SumLinked<InputToOutputs>(operands, shape, shape.inputs());
+  WithChannelPack(operands, shape, [&](auto pack) {
+    SumLinked<InputToOutputs, decltype(pack)>(operands, shape, shape.inputs(), nullptr);
+  });
 }
 
 }  // namespace partita::cuda

@@ -6,27 +6,32 @@
 
 namespace partita::cuda {
 
-// Always three spatial dimensions, of which the first may be trivial.
+// Operands are [batch, spatial..., channels], always with three spatial dimensions, of which the
+// first may be trivial.
 struct PoolShape {
   struct Dim {
-    int64_t input = 1;
-    int64_t output = 1;
-    int64_t kernel = 1;
-    int64_t stride = 1;
-    int64_t dilation = 1;
-    int64_t pad = 0;
+    int input = 1;
+    int output = 1;
+    int kernel = 1;
+    int stride = 1;
+    int dilation = 1;
+    int pad = 0;
   };
 
-  int64_t planes = 0;  // Batch times channels.
-  int64_t channels = 1;
+  int64_t batch = 0;
+  int64_t channels = 0;
   Dim dims[3];
 
-  int64_t inputs() const { return planes * dims[0].input * dims[1].input * dims[2].input; }
-  int64_t outputs() const { return planes * dims[0].output * dims[1].output * dims[2].output; }
+  int64_t inputs() const {
+    return batch * channels * dims[0].input * dims[1].input * dims[2].input;
+  }
+  int64_t outputs() const {
+    return batch * channels * dims[0].output * dims[1].output * dims[2].output;
+  }
 };
 
 void LaunchMaxPool(const Operands& operands, const PoolShape& shape);
-// Its workspace holds an int64 for each of the pool's outputs.
+int64_t MaxPoolGradWorkspaceBytes(const PoolShape& shape, DType dtype);
 void LaunchMaxPoolGrad(const Operands& operands, const PoolShape& shape);
 void LaunchSumPool(const Operands& operands, const PoolShape& shape);
 void LaunchSumPoolGrad(const Operands& operands, const PoolShape& shape);

@@ -21,4 +21,24 @@ struct ProductShape {
 void LaunchIntegerProduct(cudaStream_t stream, const ProductShape& shape, const int64_t* a,
                           const int64_t* b, int64_t* c);
 
+enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kGeluTanhGrad };
+
+// What is left to do to a product z: z += bias, and then y = activation(z), or the gradient for
+// dy = z at `saved`. y may be z.
+struct Finishing {
+  DType dtype = DType::kFloat32;
+  int64_t count = 0;
+  void* z = nullptr;
+  void* y = nullptr;
+  Activation activation = Activation::kNone;
+  const void* saved = nullptr;
+  const void* bias = nullptr;
+  int64_t columns = count;  // The bias's length.
+};
+
+void LaunchFinishing(cudaStream_t stream, const Finishing& finishing);
+
+// Zeroes the `count` elements of a box.
+void LaunchZeroBox(cudaStream_t stream, int64_t count, const Indexer& box, Out target);
+
 }  // namespace partita::cuda

@@ -7,7 +7,6 @@ simulator=$built/tests/runtime/cuda/simulator
 cd "$TEST_TMPDIR"
 cp "$built/bin/partita" "$simulator"/lib{cuda.so.1,partita_cuda.so} .
 export LD_LIBRARY_PATH=$PWD XDG_CACHE_HOME=$PWD SIMULATED_GPUS=9
-export PARTITA_CUDA_GRAPHS=0 # The simulated cuBLASLt cannot be captured.
 
 fail() {
   echo "FAILED at line ${BASH_LINENO[-2]}: $*"

@@ -1,20 +1,28 @@
-// Strided batches of column-major products. Like the real library, it refuses shapes that do not
-// agree, settings of the wrong size and pointers that are not aligned.
+// Strided batches of column-major products, with epilogues. Like the real library, it refuses
+// shapes that do not agree, settings of the wrong size and pointers that are not aligned.
 #include <cublasLt.h>
 
 #include <Eigen/Core>
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstring>
 
 #include "graph/array.h"
+#include "graph/error.h"
+#include "ops_info/ops/scalar_functions.h"
+#include "tests/runtime/cuda/simulator/libraries.h"
+#include "tests/runtime/cuda/simulator/node.h"
 
 struct cublasLtContext {};
 
 namespace {
 
 using partita::DType;
+namespace simulator = partita::simulator;
 
 constexpr size_t kWorkspaceBytes = 512;
+constexpr int kAlgorithms = 2;
 
 struct Layout : cublasLtMatrixLayoutOpaque_t {
   DType dtype;
@@ -30,6 +38,14 @@ struct Layout : cublasLtMatrixLayoutOpaque_t {
 struct Product : cublasLtMatmulDescOpaque_t {
   int32_t a_operation = CUBLAS_OP_N;
   int32_t b_operation = CUBLAS_OP_N;
+  bool tf32 = false;
+  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  const void* bias = nullptr;
+  void* auxiliary = nullptr;
+  int64_t auxiliary_leading = 0;
+
+  bool Has(uint32_t bits) const { return (epilogue & bits) == bits; }
+  bool Activates() const { return Has(CUBLASLT_EPILOGUE_GELU) || Has(CUBLASLT_EPILOGUE_DGELU); }
 };
 
 struct Preference : cublasLtMatmulPreferenceOpaque_t {
@@ -40,11 +56,12 @@ struct Preference : cublasLtMatmulPreferenceOpaque_t {
 template <typename T>
 cublasStatus_t Assign(T& setting, const void* value, size_t bytes) {
   if (bytes != sizeof(T)) return CUBLAS_STATUS_INVALID_VALUE;
-  std::memcpy(&setting, value, bytes);
+  std::memcpy(static_cast<void*>(&setting), value, bytes);
   return CUBLAS_STATUS_SUCCESS;
 }
 
-Eigen::MatrixXd Read(const void* data, const Layout& layout, int64_t item, int32_t operation) {
+Eigen::MatrixXd Read(const void* data, const Layout& layout, int64_t item,
+                     int32_t operation = CUBLAS_OP_N) {
   Eigen::MatrixXd matrix(layout.rows, layout.columns);
   for (int64_t column = 0; column < layout.columns; ++column) {
     ConvertElements(static_cast<const std::byte*>(data) + layout.ByteOffset(item, column),
@@ -54,9 +71,58 @@ Eigen::MatrixXd Read(const void* data, const Layout& layout, int64_t item, int32
   return matrix;
 }
 
+void Write(const Eigen::MatrixXd& matrix, void* data, const Layout& layout, int64_t item) {
+  for (int64_t column = 0; column < layout.columns; ++column) {
+    ConvertElements(matrix.col(column).data(), DType::kFloat64,
+                    static_cast<std::byte*>(data) + layout.ByteOffset(item, column), layout.dtype,
+                    layout.rows);
+  }
+}
+
+// TF32 keeps 10 of a float's 23 fraction bits.
+double ToTf32(double value) {
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(static_cast<float>(value)) >> 13 << 13);
+}
+
+// d = epilogue(alpha a b + beta c).
+struct Multiplication {
+  Product product;
+  float alpha, beta;
+  const void *a, *b, *c;
+  void* d;
+  Layout a_layout, b_layout, c_layout, d_layout;
+
+  void RunItem(int64_t item) const {
+    Eigen::MatrixXd left = Read(a, a_layout, item, product.a_operation);
+    Eigen::MatrixXd right = Read(b, b_layout, item, product.b_operation);
+    PARTITA_CHECK(left.cols() == right.rows() && left.rows() == d_layout.rows &&
+                  right.cols() == d_layout.columns);
+    for (Eigen::MatrixXd* factor : {&left, &right}) {
+      if (product.tf32) *factor = factor->unaryExpr(&ToTf32);
+    }
+    Eigen::MatrixXd result = double{alpha} * left.lazyProduct(right);
+    if (beta != 0) result += double{beta} * Read(c, c_layout, item);
+    if (product.Has(CUBLASLT_EPILOGUE_BIAS)) {
+      result.colwise() += Read(product.bias, {{}, d_layout.dtype, d_layout.rows, 1}, 0).col(0);
+    }
+    const Layout auxiliary = {
+        {}, d_layout.dtype, d_layout.rows, d_layout.columns, product.auxiliary_leading};
+    if (product.Has(CUBLASLT_EPILOGUE_GELU_AUX)) Write(result, product.auxiliary, auxiliary, item);
+    if (product.Has(CUBLASLT_EPILOGUE_GELU)) {
+      result = result.unaryExpr(&partita::scalar::GeluTanh<double>);
+    } else if (product.Has(CUBLASLT_EPILOGUE_DGELU)) {
+      result = result.binaryExpr(Read(product.auxiliary, auxiliary, item),
+                                 &partita::scalar::GeluTanhGrad<double>);
+    }
+    Write(result, d, d_layout, item);
+  }
+};
+
 }  // namespace
 
 const char* cublasLtGetStatusString(cublasStatus_t status) { return "simulated error"; }
+
+size_t cublasLtGetVersion() { return 0; }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
   *handle = new cublasLtContext;
@@ -97,8 +163,11 @@ cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasComputeType_t compute,
                                         cudaDataType_t scale) {
-  if (compute != CUBLAS_COMPUTE_32F || scale != CUDA_R_32F) return CUBLAS_STATUS_NOT_SUPPORTED;
-  *product = new Product;
+  const bool tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32;
+  if ((compute != CUBLAS_COMPUTE_32F && !tf32) || scale != CUDA_R_32F) {
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+  *product = new Product{.tf32 = tf32};
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -109,6 +178,11 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
   switch (name) {
     case CUBLASLT_MATMUL_DESC_TRANSA: return Assign(product.a_operation, value, bytes);
     case CUBLASLT_MATMUL_DESC_TRANSB: return Assign(product.b_operation, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE: return Assign(product.epilogue, value, bytes);
+    case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return Assign(product.bias, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return Assign(product.auxiliary, value, bytes);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD:
+      return Assign(product.auxiliary_leading, value, bytes);
     default: return CUBLAS_STATUS_NOT_SUPPORTED;
   }
 }
@@ -141,50 +215,67 @@ cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t prefer
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t,
+// It has no epilogue for a single row or column.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t product_handle,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d,
-                                              cublasLtMatmulPreference_t, int,
+                                              cublasLtMatmulPreference_t, int most,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int* count) {
   constexpr int32_t kMostItems = 65535;
-  if (static_cast<const Layout*>(d)->items > kMostItems) return CUBLAS_STATUS_NOT_SUPPORTED;
-  results[0] = {.workspaceSize = kWorkspaceBytes};
-  *count = 1;
+  const auto& product = static_cast<const Product&>(*product_handle);
+  const auto& layout = static_cast<const Layout&>(*d);
+  if (product.auxiliary_leading % 8 != 0) return CUBLAS_STATUS_INVALID_VALUE;
+  const bool is_vector = layout.rows == 1 || layout.columns == 1;
+  if (layout.items > kMostItems || (is_vector && product.epilogue != CUBLASLT_EPILOGUE_DEFAULT)) {
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+  *count = std::min(most, kAlgorithms);
+  for (int i = 0; i < *count; ++i) {
+    results[i] = {.algo = {{static_cast<uint64_t>(i)}}, .workspaceSize = kWorkspaceBytes};
+  }
   return CUBLAS_STATUS_SUCCESS;
 }
 
+// Its activations are as slow as its slow algorithms.
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t product_handle,
                               const void* alpha, const void* a, cublasLtMatrixLayout_t a_handle,
                               const void* b, cublasLtMatrixLayout_t b_handle, const void* beta,
-                              const void*, cublasLtMatrixLayout_t, void* d,
-                              cublasLtMatrixLayout_t d_handle, const cublasLtMatmulAlgo_t*,
-                              void* workspace, size_t workspace_bytes, cudaStream_t) {
+                              const void* c, cublasLtMatrixLayout_t c_handle, void* d,
+                              cublasLtMatrixLayout_t d_handle,
+                              const cublasLtMatmulAlgo_t* algorithm, void* workspace,
+                              size_t workspace_bytes, cudaStream_t stream) {
+  const auto layout = [](cublasLtMatrixLayout_t handle) { return static_cast<Layout&>(*handle); };
   const auto& product = static_cast<const Product&>(*product_handle);
-  const auto& a_layout = static_cast<const Layout&>(*a_handle);
-  const auto& b_layout = static_cast<const Layout&>(*b_handle);
-  const auto& d_layout = static_cast<const Layout&>(*d_handle);
-  for (const void* pointer : std::initializer_list<const void*>{a, b, d, workspace}) {
+  const Multiplication work = {product,
+                               *static_cast<const float*>(alpha),
+                               *static_cast<const float*>(beta),
+                               a,
+                               b,
+                               c,
+                               d,
+                               layout(a_handle),
+                               layout(b_handle),
+                               layout(c_handle),
+                               layout(d_handle)};
+  for (const void* pointer :
+       std::initializer_list<const void*>{a, b, c, d, product.bias, product.auxiliary, workspace}) {
     if (reinterpret_cast<uintptr_t>(pointer) % 256 != 0) return CUBLAS_STATUS_INVALID_VALUE;
   }
-  if (workspace_bytes < kWorkspaceBytes || *static_cast<const float*>(beta) != 0 ||
-      a_layout.items != d_layout.items || b_layout.items != d_layout.items) {
+  const int32_t items = work.d_layout.items;
+  if (workspace_bytes < kWorkspaceBytes || work.a_layout.items != items ||
+      work.b_layout.items != items) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
-  std::memset(workspace, 0xFF, kWorkspaceBytes);
-  for (int64_t item = 0; item < d_layout.items; ++item) {
-    const Eigen::MatrixXd left = Read(a, a_layout, item, product.a_operation);
-    const Eigen::MatrixXd right = Read(b, b_layout, item, product.b_operation);
-    if (left.cols() != right.rows() || left.rows() != d_layout.rows ||
-        right.cols() != d_layout.columns) {
-      return CUBLAS_STATUS_INVALID_VALUE;
+  const simulator::LibraryRun run = {static_cast<int>(algorithm->data[0]),
+                                     product.Has(CUBLASLT_EPILOGUE_BIAS), product.Activates()};
+  simulator::Enqueue(stream, [=] {
+    std::memset(workspace, 0xFF, kWorkspaceBytes);
+    for (int64_t item = 0; item < items; ++item) work.RunItem(item);
+    simulator::latest_run = run;
+    if (run.algorithm != simulator::kFastestAlgorithm || run.activated) {
+      simulator::LetTimePass(simulator::kSlowAlgorithmSeconds);
     }
-    const Eigen::MatrixXd result = *static_cast<const float*>(alpha) * left.lazyProduct(right);
-    for (int64_t column = 0; column < d_layout.columns; ++column) {
-      ConvertElements(result.col(column).data(), DType::kFloat64,
-                      static_cast<std::byte*>(d) + d_layout.ByteOffset(item, column),
-                      d_layout.dtype, d_layout.rows);
-    }
-  }
+  });
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -1,5 +1,5 @@
 // Convolutions through the graph interface. The heuristics offer several engines, of which all but
-// the last have a fault that the back end must notice.
+// the last two have a fault that the back end must notice.
 #include <cudnn_graph.h>
 
 #include <algorithm>
@@ -7,16 +7,23 @@
 #include <bit>
 #include <cstring>
 #include <map>
+#include <numeric>
 #include <vector>
 
 #include "graph/array.h"
+#include "graph/error.h"
+#include "tests/runtime/cuda/simulator/libraries.h"
+#include "tests/runtime/cuda/simulator/node.h"
 
-struct cudnnContext {};
+struct cudnnContext {
+  cudaStream_t stream = nullptr;
+};
 
 namespace {
 
 using partita::DType;
 using partita::Shape;
+namespace simulator = partita::simulator;
 using Name = cudnnBackendAttributeName_t;
 
 // Every value is kept as 64 bits.
@@ -35,11 +42,13 @@ struct Engine {
   bool builds = true;
 };
 
-const std::array<Engine, 5> kEngines = {{{{CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC}},
+constexpr int kFirstGoodEngine = 4;
+const std::array<Engine, 6> kEngines = {{{{CUDNN_NUMERICAL_NOTE_WINOGRAD}},
                                          {{CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS}},
                                          {{}, 0, false},
                                          {{}, int64_t{1} << 40},
-                                         {{CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP}, 512}}};
+                                         {{CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP}, 512},
+                                         {{}, 1024}}};
 
 size_t BytesOf(cudnnBackendAttributeType_t type) {
   const bool wide = type == CUDNN_TYPE_INT64 || type == CUDNN_TYPE_VOID_PTR ||
@@ -47,10 +56,11 @@ size_t BytesOf(cudnnBackendAttributeType_t type) {
   return wide ? 8 : 4;
 }
 
-const Engine& EngineOf(const Descriptor& plan) {
-  return kEngines[plan.Child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG)
-                      .Int(CUDNN_ATTR_ENGINE_GLOBAL_INDEX)];
+int EngineIndexOf(const Descriptor& plan) {
+  return plan.Child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).Int(CUDNN_ATTR_ENGINE_GLOBAL_INDEX);
 }
+
+const Engine& EngineOf(const Descriptor& plan) { return kEngines[EngineIndexOf(plan)]; }
 
 // One operation's parts, and which of x, w and y it computes.
 struct Operation {
@@ -99,14 +109,17 @@ bool Convolve(const Operation& operation, std::array<std::vector<double>, 3>& va
     const int64_t room = x[2 + d] + 2 * pads[d] - dilations[d] * (w[2 + d] - 1) - 1;
     if (room < 0 || y[2 + d] != room / strides[d] + 1) return false;
   }
-  const Shape x_steps = partita::RowMajorStrides(x);
-  const Shape w_steps = partita::RowMajorStrides(w);
+  const auto steps = [&](int i) {
+    return operation.tensors[i]->values.at(CUDNN_ATTR_TENSOR_STRIDES);
+  };
+  const Shape x_steps = steps(0), w_steps = steps(1), y_steps = steps(2);
   const int64_t outputs_per_group = y[1] / (x[1] / w[1]);
   const Shape taps(w.begin() + 2, w.end());
   const int result = operation.result;
   Shape output(y.size());
   Shape tap(taps.size());
-  for (int64_t y_at = 0; y_at < partita::NumElements(y); ++y_at, partita::NextIndex(output, y)) {
+  do {
+    const int64_t y_at = std::inner_product(output.begin(), output.end(), y_steps.begin(), 0L);
     do {
       const int64_t first_channel = output[1] / outputs_per_group * w[1];
       std::array<int64_t, 3> at = {output[0] * x_steps[0] + first_channel * x_steps[1],
@@ -124,8 +137,35 @@ bool Convolve(const Operation& operation, std::array<std::vector<double>, 3>& va
         values[result][at[result]] += values[a][at[a]] * values[b][at[b]];
       }
     } while (partita::NextIndex(tap, taps));
-  }
+  } while (partita::NextIndex(output, y));
   return true;
+}
+
+void Execute(const Descriptor& plan, const Descriptor& pack) {
+  std::memset(std::bit_cast<void*>(pack.Int(CUDNN_ATTR_VARIANT_PACK_WORKSPACE)), 0xFF,
+              EngineOf(plan).workspace_bytes);
+  const Operation operation = OperationOf(plan.Child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG)
+                                              .Child(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH)
+                                              .Child(CUDNN_ATTR_OPERATIONGRAPH_OPS));
+  const int64_t type = operation.tensors[0]->Int(CUDNN_ATTR_TENSOR_DATA_TYPE);
+  const DType dtype = type == CUDNN_DATA_HALF       ? DType::kFloat16
+                      : type == CUDNN_DATA_BFLOAT16 ? DType::kBFloat16
+                                                    : DType::kFloat32;
+  const std::vector<int64_t>& ids = pack.values.at(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
+  std::array<void*, 3> data = {};
+  std::array<std::vector<double>, 3> values;
+  for (int i = 0; i < 3; ++i) {
+    const Descriptor& tensor = *operation.tensors[i];
+    const auto place =
+        std::ranges::find(ids, tensor.Int(CUDNN_ATTR_TENSOR_UNIQUE_ID)) - ids.begin();
+    data[i] = std::bit_cast<void*>(pack.values.at(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(place));
+    values[i].resize(partita::NumElements(tensor.values.at(CUDNN_ATTR_TENSOR_DIMENSIONS)));
+    if (i == operation.result) continue;
+    ConvertElements(data[i], dtype, values[i].data(), DType::kFloat64, values[i].size());
+  }
+  PARTITA_CHECK(Convolve(operation, values));
+  const std::vector<double>& result = values[operation.result];
+  ConvertElements(result.data(), DType::kFloat64, data[operation.result], dtype, result.size());
 }
 
 }  // namespace
@@ -144,7 +184,17 @@ cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) {
   return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnSetStream(cudnnHandle_t, cudaStream_t) { return CUDNN_STATUS_SUCCESS; }
+size_t cudnnGetVersion() { return 0; }
+
+cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
+  handle->stream = stream;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t* stream) {
+  *stream = handle->stream;
+  return CUDNN_STATUS_SUCCESS;
+}
 
 cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type, void** handle) {
   *handle = new Descriptor{type};
@@ -195,6 +245,8 @@ cudnnStatus_t cudnnBackendGetAttribute(void* const handle, Name name, cudnnBacke
     const auto& notes = kEngines[descriptor.Int(CUDNN_ATTR_ENGINE_GLOBAL_INDEX)].notes;
     *count = std::ssize(notes);
     std::ranges::copy(notes, static_cast<cudnnBackendNumericalNote_t*>(values));
+  } else if (name == CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE) {
+    *count = 0;
   } else if (name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE) {
     *static_cast<int64_t*>(values) = EngineOf(descriptor).workspace_bytes;
   } else {
@@ -203,33 +255,16 @@ cudnnStatus_t cudnnBackendGetAttribute(void* const handle, Name name, cudnnBacke
   return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnBackendExecute(cudnnHandle_t, void* plan_handle, void* pack_handle) {
+cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, void* plan_handle, void* pack_handle) {
   const auto& plan = *static_cast<const Descriptor*>(plan_handle);
-  const auto& pack = *static_cast<const Descriptor*>(pack_handle);
-  if (&EngineOf(plan) != &kEngines.back()) return CUDNN_STATUS_EXECUTION_FAILED;
-  std::memset(std::bit_cast<void*>(pack.Int(CUDNN_ATTR_VARIANT_PACK_WORKSPACE)), 0xFF,
-              EngineOf(plan).workspace_bytes);
-  const Operation operation = OperationOf(plan.Child(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG)
-                                              .Child(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH)
-                                              .Child(CUDNN_ATTR_OPERATIONGRAPH_OPS));
-  const int64_t type = operation.tensors[0]->Int(CUDNN_ATTR_TENSOR_DATA_TYPE);
-  const DType dtype = type == CUDNN_DATA_HALF       ? DType::kFloat16
-                      : type == CUDNN_DATA_BFLOAT16 ? DType::kBFloat16
-                                                    : DType::kFloat32;
-  const std::vector<int64_t>& ids = pack.values.at(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS);
-  std::array<void*, 3> data = {};
-  std::array<std::vector<double>, 3> values;
-  for (int i = 0; i < 3; ++i) {
-    const Descriptor& tensor = *operation.tensors[i];
-    const auto place =
-        std::ranges::find(ids, tensor.Int(CUDNN_ATTR_TENSOR_UNIQUE_ID)) - ids.begin();
-    data[i] = std::bit_cast<void*>(pack.values.at(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS).at(place));
-    values[i].resize(partita::NumElements(tensor.values.at(CUDNN_ATTR_TENSOR_DIMENSIONS)));
-    if (i == operation.result) continue;
-    ConvertElements(data[i], dtype, values[i].data(), DType::kFloat64, values[i].size());
-  }
-  if (!Convolve(operation, values)) return CUDNN_STATUS_BAD_PARAM_SHAPE_MISMATCH;
-  const std::vector<double>& result = values[operation.result];
-  ConvertElements(result.data(), DType::kFloat64, data[operation.result], dtype, result.size());
+  const int algorithm = EngineIndexOf(plan) - kFirstGoodEngine;
+  if (algorithm < 0) return CUDNN_STATUS_EXECUTION_FAILED;
+  simulator::Enqueue(handle->stream,
+                     [&plan, algorithm, pack = *static_cast<Descriptor*>(pack_handle)] {
+                       Execute(plan, pack);
+                       simulator::latest_run = {algorithm};
+                       if (algorithm != simulator::kFastestAlgorithm)
+                         simulator::LetTimePass(simulator::kSlowAlgorithmSeconds);
+                     });
   return CUDNN_STATUS_SUCCESS;
 }

@@ -26,6 +26,8 @@ inline constexpr int64_t kGpuBytes = int64_t{1} << 30;
 
 // Does the work now, or at each launch of the graph if the stream is being captured.
 void Enqueue(CUstream_st* stream, std::function<void()> work);
+// Moves the calling thread's clock for events on, without waiting.
+void LetTimePass(double seconds);
 // How many graphs the calling thread has launched.
 int GraphLaunches();
 

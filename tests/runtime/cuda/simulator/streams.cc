@@ -37,6 +37,7 @@ namespace {
 using partita::simulator::Enqueue;
 
 thread_local int graph_launches = 0;
+thread_local Clock::duration skipped_time = {};
 
 cudaError_t Finish(cudaStream_t stream) {
   if (stream->capture) return cudaErrorStreamCaptureUnsupported;
@@ -60,6 +61,10 @@ void partita::simulator::Enqueue(cudaStream_t stream, std::function<void()> work
     graph.loose_ends.insert(graph.work.size());
   }
   EnqueueOrder(stream, std::move(work));
+}
+
+void partita::simulator::LetTimePass(double seconds) {
+  skipped_time += std::chrono::round<Clock::duration>(std::chrono::duration<double>(seconds));
 }
 
 int partita::simulator::GraphLaunches() { return graph_launches; }
@@ -119,8 +124,9 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   if (external && !stream->capture) return cudaErrorIllegalState;
   event->capture = external ? nullptr : stream->capture;
   event->follows = stream->follows;
-  EnqueueOrder(stream,
-               [stream, moment = event->moment] { *moment = {stream->traffic, Clock::now()}; });
+  EnqueueOrder(stream, [stream, moment = event->moment] {
+    *moment = {stream->traffic, Clock::now() + skipped_time};
+  });
   return cudaSuccess;
 }
 

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+
+#include "program/program.h"
+
+namespace partita {
+
+// The one workspace that a program's kernels share on a GPU, beside its arena.
+int64_t PredictGpuWorkspaceBytes(const Program& program);
+
+}  // namespace partita

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ops_info/call.h"
+
+namespace partita {
+
+inline constexpr int64_t kOperandAlignment = 256;
+
+constexpr int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+// What the algorithm of a product or a convolution may take for itself.
+int64_t AlgorithmWorkspaceBytes(const Call& call);
+// A bound on what cuDNN takes for any of the four attention operators.
+int64_t DnnAttentionWorkspaceBytes(const Call& call);
+
+// A bound on the whole workspace of a product, a convolution, attention or pooling, and 0 for other
+// calls. The back end lays out its copies by the same code, and keeps to the same budgets.
+int64_t GpuWorkspaceBytes(const Call& call);
+
+}  // namespace partita

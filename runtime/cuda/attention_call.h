@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ops_info/call.h"
+#include "runtime/cuda/dnn_attention.h"
+#include "runtime/cuda/kernels/attention.h"
+
+namespace partita::cuda {
+
+// A call of Attention, AttentionGrad or a packed form of them, as kernels see it.
+struct AttentionCall {
+  explicit AttentionCall(const Call& call);
+
+  AttentionOperands Name(const Operands& operands) const;
+  // Sums the gradients of [batch, query_heads, queries, keys] to the bias's shape.
+  AxesReduction BiasSums() const;
+  // The same work in cuDNN's terms, with the bias as AttentionStaging holds it.
+  DnnAttentionShape ForDnn() const;
+
+  AttentionShape shape;
+  DType dtype = DType::kFloat32;
+  bool backward = false;
+  bool packed = false;
+  bool deterministic = true;
+  bool bias_gradient = false;
+  Shape bias_shape;
+};
+
+}  // namespace partita::cuda

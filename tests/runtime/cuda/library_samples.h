@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ops_info/op_info.h"
+
+namespace partita {
+
+// Attention in any of its four forms.
+struct AttentionCase {
+  int64_t batch = 1;
+  int64_t queries = 1;
+  int64_t keys = queries;
+  int64_t query_heads = 1;
+  int64_t key_heads = query_heads;
+  int64_t width = 8;
+  bool causal = false;
+  bool packed = false;  // It needs as many keys as queries.
+  Shape bias;           // Empty for none.
+  bool trains_bias = false;
+  double dropout = 0;
+  std::vector<std::string> flags;
+
+  std::string Op(bool backward) const;
+  Sample ToSample(bool backward) const;
+  Call ToCall(bool backward, DType dtype = DType::kBFloat16) const;
+};
+
+// A square convolution, padded to keep its size at a stride of 1.
+struct ConvolutionCase {
+  int64_t batch, side, inputs, outputs, kernel, stride;
+  int64_t groups = 1;
+
+  // Conv, ConvGradInput and ConvGradWeight.
+  std::vector<Call> ToCalls(DType dtype, const std::vector<std::string>& flags = {}) const;
+};
+
+}  // namespace partita
