@@ -18,9 +18,10 @@ bool Hoist(const Dataflow& flow, BufferId b, StepId sums, StepId gradient,
   if (flow.IsSettled(b, sums)) return true;
   const StepId s = flow.WriterOf(b);
   if (s == kNone || s == sums || hoisted.size() >= kMostHoisted) return false;
-  const bool computes =
-      flow.CallAt(s) != nullptr || std::holds_alternative<CopyStep>(flow[s].action);
-  if (!computes || !(flow.InOneSegment(s, sums) || flow.InOneSegment(s, gradient))) return false;
+  const auto& action = flow[s].action;
+  const bool is_local = flow.CallAt(s) != nullptr || std::holds_alternative<CopyStep>(action) ||
+                        std::holds_alternative<LoadStep>(action);
+  if (!is_local || !(flow.InOneSegment(s, sums) || flow.InOneSegment(s, gradient))) return false;
   return !hoisted.insert(s).second || std::ranges::all_of(flow[s].reads, [&](BufferId operand) {
     return Hoist(flow, operand, sums, gradient, hoisted);
   });

@@ -266,6 +266,20 @@ TEST(Fusion, PadsOddLogitsAndWritesTheirGradientOverThem) {
   }
 }
 
+TEST(Fusion, FindsTheCrossEntropyOfAModelThatIsItsOwnLoss) {
+  Scenario scenario(
+      [](GraphBuilder& b) {
+        const Value logits = Dense(FloatInput(b, {6, 5}), "a", 7);
+        const Value losses = CrossEntropy(logits, b.Input("y", DType::kInt64, {6}));
+        b.Output(SumOfAll(losses * b.Input("weights", DType::kFloat32, {6})) / 6);
+      },
+      LossKind::kModel);
+  scenario.data = {{"x", RandomArray({DType::kFloat32, {6, 5}}, 1)},
+                   {"y", Array::FromInts({6}, {0, 6, 2, 3, 3, 1})},
+                   {"weights", RandomArray({DType::kFloat32, {6}}, 2)}};
+  EXPECT_THAT(CallsOf(Fused(scenario), "FusedCrossEntropy"), SizeIs(1));
+}
+
 // A row's weight then depends on its own loss.
 TEST(Fusion, LeavesASquaredCrossEntropyAlone) {
   const Scenario scenario(
