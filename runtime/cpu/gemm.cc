@@ -25,7 +25,7 @@ constexpr int64_t kThinDepth = 64;
 constexpr int64_t kLeastPartDepth = 512;
 // The rows of a that are packed, or activated, at once: whole panels and whole vectors.
 constexpr int64_t kStripRows = 48;
-// A transposed a with rows up to this long is read where it lies.
+// A transposed a, or a plain b, with rows up to this long is read where it lies.
 constexpr int64_t kMostUnpackedStride = 256;
 constexpr int64_t kMostSplitOutputs = int64_t{256} * 256;
 constexpr int64_t kMostDepthParts = 32;
@@ -98,13 +98,14 @@ class BlockedGemm final : public Kernel {
                CeilDiv(gemm.k, task_.depth)},
         block_(BlockOf(gemm, task_)),
         packs_a_(gemm.transpose_a && gemm.m > kMostUnpackedStride),
+        packs_b_(gemm.transpose_b || gemm.n > kMostUnpackedStride || gemm.n % simd::kMaxLanes != 0),
         results_(gemm.batch * gemm.m * gemm.n),
         products_(threads, gemm.batch * tasks_.rows * tasks_.columns * tasks_.depth,
                   std::max<int64_t>(task_.rows * task_.columns * task_.depth / 16, 64)),
         sums_(threads, results_, tasks_.depth - 1),
         packed_a_(
             layout_.Add<float>(packs_a_ ? block_.rows * simd::SpreadStride(block_.depth) : 0)),
-        packed_b_(layout_.Add<float>(block_.depth * block_.columns)) {}
+        packed_b_(layout_.Add<float>(packs_b_ ? block_.depth * block_.columns : 0)) {}
 
   int64_t WorkspaceBytes() const override {
     return products_.workers() * layout_.bytes() + (tasks_.depth - 1) * results_ * sizeof(float);
@@ -203,17 +204,21 @@ class BlockedGemm final : public Kernel {
                     size.rows * row_work};
       }
     }
-    PackB(SourceOfB(operands, stage, 1).rest, size, packed_b_.In(mine));
+    simd::ConstTile b = SourceOfB(operands, stage, 1).rest;
+    if (packs_b_) {
+      PackB(b, size, packed_b_.In(mine));
+      b = {packed_b_.In(mine), kPanelColumns};
+    }
     for (int64_t done = 0; done < size.rows; done += kStripRows) {
       const int64_t row = at.rows + done;
       simd::Product product{.a = SourceOfA(operands, {row, at.columns, at.depth}),
-                            .b = {packed_b_.In(mine), kPanelColumns},
+                            .b = b,
                             .c = operands.sum.From(row, at.columns),
                             .m = std::min(kStripRows, size.rows - done),
                             .n = size.columns,
                             .k = size.depth,
                             .transpose_a = turns_a,
-                            .panel_stride = size.depth * kPanelColumns,
+                            .panel_stride = (packs_b_ ? size.depth : 1) * kPanelColumns,
                             .lookaheads = ahead};
       if (packs_a_) {
         const simd::Tile strip =
@@ -285,7 +290,7 @@ class BlockedGemm final : public Kernel {
   Box task_;
   Box tasks_;  // How many there are along each dimension.
   Box block_;
-  bool packs_a_;
+  bool packs_a_, packs_b_;
   int64_t results_;
   Parallel products_, sums_;
   WorkspaceLayout layout_;

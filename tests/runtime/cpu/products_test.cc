@@ -38,6 +38,7 @@ TEST(CpuProductsTest, EveryOrderOfOperandsWithEveryEpilogue) {
                                                                   {5, 1100, 531},
                                                                   {14, 113, 2100},
                                                                   {1, 48, 33},
+                                                                  {9, 208, 1300},
                                                                   {263, 270, 20}}) {
     for (int round = 0; round < 8; ++round) {
       const bool transpose_a = round % 2 == 1;
