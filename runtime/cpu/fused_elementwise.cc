@@ -19,10 +19,11 @@ namespace {
 
 using Kind = Formula::Instruction::Kind;
 
-constexpr int64_t kTile = 1024;
+// A formula's tiles must all fit the first-level cache, beside the lines that are being fetched.
+constexpr int64_t kTile = 512;
 // Sums add up over bands of this many tiles, and then over the bands, in an order that no thread
 // count changes.
-constexpr int64_t kBandTiles = 16;
+constexpr int64_t kBandTiles = 32;
 constexpr int kMostValues = Formula::kMostInputs + Formula::kMostInstructions;
 
 // A function to or of bools, which the vectorised maps leave out.
