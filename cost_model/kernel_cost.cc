@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cost_model/speed_name.h"
 #include "ops_info/op_info.h"
 
 namespace partita {
@@ -48,7 +49,9 @@ double OccupiedFlops(const Device& device, const Work::Products& products) {
 
 double KernelSeconds(const Device& device, std::string_view op, const OpTypes& types) {
   const OpInfo& info = InfoOf(op);
-  return info.IsView() ? 0 : WorkSeconds(device, op, types.inputs[0].dtype, info.WorkOf(types));
+  return info.IsView()
+             ? 0
+             : WorkSeconds(device, SpeedName(op, types), types.inputs[0].dtype, info.WorkOf(types));
 }
 
 double WorkSeconds(const Device& device, std::string_view op, DType dtype, const Work& work) {
@@ -66,10 +69,13 @@ double WorkSeconds(const Device& device, std::string_view op, DType dtype, const
 }
 
 double LeastWorkSeconds(const Device& device, std::string_view op, const OpTypes& types) {
-  const OperatorSpeed speed = device.SpeedOf(op);
+  // Its parts may have too few channels to go by its own name.
+  const OperatorSpeed own = device.SpeedOf(SpeedName(op, types));
+  const OperatorSpeed plain = device.SpeedOf(op);
   const Work work = InfoOf(op).WorkOf(types);
-  return std::max(work.flops / BestRate(device, op, types.inputs[0].dtype, work) / speed.arithmetic,
-                  work.bytes / BestBandwidth(device) / speed.memory);
+  return std::max(work.flops / BestRate(device, op, types.inputs[0].dtype, work) /
+                      std::max(own.arithmetic, plain.arithmetic),
+                  work.bytes / BestBandwidth(device) / std::max(own.memory, plain.memory));
 }
 
 double MemorySeconds(const Device& device, double bytes, std::string_view op) {

@@ -1,13 +1,14 @@
 #include "program/step_work.h"
 
 #include "cost_model/kernel_cost.h"
+#include "cost_model/speed_name.h"
 
 namespace partita {
 
 StepWork WorkOf(const Program& program, const Step& step) {
   if (const auto* kernel = std::get_if<KernelStep>(&step.action)) {
     const Call& call = *kernel->call;
-    return {call.op, call.inputs[0].dtype, InfoOf(call.op).WorkOf(call)};
+    return {SpeedName(call.op, call), call.inputs[0].dtype, InfoOf(call.op).WorkOf(call)};
   }
   if (const auto* copying = std::get_if<CopyStep>(&step.action)) {
     const StridedCopy& copy = copying->copy;

@@ -35,13 +35,19 @@ void RequireRanksInOrder(const Ranks& ranks, int per_node) {
   });
 }
 
-std::vector<KernelSample> SamplesOf(const std::vector<ProbeTiming>& timings) {
-  const double longest = std::ranges::max_element(timings, {}, &ProbeTiming::seconds)->seconds;
+double MedianSeconds(const std::vector<ProbeTiming>& timings) {
+  std::vector<double> seconds;
+  for (const ProbeTiming& timing : timings) seconds.push_back(timing.seconds);
+  return Median(seconds);
+}
+
+std::vector<KernelSample> SamplesOf(const std::vector<ProbeTiming>& timings, double long_seconds) {
+  const double enough = std::max(long_seconds, MedianSeconds(timings));
   std::vector<KernelSample> samples;
   for (const ProbeTiming& timing : timings) {
     for (KernelSample sample : timing.samples) {
       // A short step's weights all stay in the cache, unlike those of a job worth planning.
-      sample.weight *= std::min(timing.seconds, longest / 4);
+      sample.weight *= std::min(timing.seconds, enough);
       samples.push_back(std::move(sample));
     }
   }
@@ -67,6 +73,16 @@ std::vector<double> SlownessOfRanks(const Ranks& ranks, const std::vector<ProbeT
   return all;
 }
 
+// Short steps mostly escape interruptions, so only the longer half count.
+double SlownessInStep(const std::vector<ProbeTiming>& timings) {
+  const double middle = MedianSeconds(timings);
+  std::vector<double> of_probes;
+  for (const ProbeTiming& timing : timings) {
+    if (timing.seconds >= middle) of_probes.push_back(timing.slowness_in_step);
+  }
+  return Median(of_probes);
+}
+
 Device Slowed(Device device, double factor) {
   for (const auto rate : {&Device::matrix_flops_16, &Device::matrix_flops_32, &Device::vector_flops,
                           &Device::memory_bandwidth, &Device::cache_bandwidth}) {
@@ -77,16 +93,18 @@ Device Slowed(Device device, double factor) {
 
 Measurements FitKernels(const Ranks& ranks, const RunningDevice& running,
                         const CalibrationOptions& options, Cluster& cluster) {
+  const double long_seconds = kLongShare * options.seconds;
   const auto time = [&](const std::vector<Probe>& probes, double share) {
-    return TimeProbes(ranks, running, probes, kLongShare * options.seconds,
+    return TimeProbes(ranks, running, probes, long_seconds,
                       SteadySeconds() + share * options.seconds);
   };
   const DType other = IsHalf(options.precision) ? DType::kFloat32 : DType::kBFloat16;
   std::vector<ProbeTiming> timings = time(Probes(options.precision), 2);
   const std::vector<ProbeTiming> products = time({ProductsProbe(other)}, 0.25);
-  const Device mean = FitMatrixRate(
-      FitDevice(cluster.device, options.precision, SamplesOf(timings)), other, SamplesOf(products));
-  SetDevices(mean, SlownessOfRanks(ranks, timings), cluster);
+  const Device mean =
+      FitMatrixRate(FitDevice(cluster.device, options.precision, SamplesOf(timings, long_seconds)),
+                    other, SamplesOf(products, long_seconds));
+  SetDevices(mean, SlownessOfRanks(ranks, timings), SlownessInStep(timings), cluster);
   Measurements steps;
   for (const ProbeTiming& timing : timings) steps.push_back(Compared(timing, mean));
   return steps;
@@ -116,14 +134,15 @@ std::string LinkLine(std::string_view name, const Link& link, const Measurements
 
 }  // namespace
 
-void SetDevices(const Device& mean, const std::vector<double>& slowness, Cluster& cluster) {
+void SetDevices(const Device& mean, const std::vector<double>& slowness, double in_step,
+                Cluster& cluster) {
   std::vector<double> sorted = slowness;
   std::ranges::sort(sorted);
   const double usual = sorted[(sorted.size() - 1) / 2];
   const auto is_unlike = [&](double own) {
     return std::max(own / usual, usual / own) > kUnlikeRanks;
   };
-  cluster.device = std::ranges::any_of(slowness, is_unlike) ? Slowed(mean, usual) : mean;
+  cluster.device = Slowed(mean, std::ranges::any_of(slowness, is_unlike) ? usual : in_step);
   for (int rank = 0; rank < std::ssize(slowness); ++rank) {
     if (is_unlike(slowness[rank]))
       cluster.other_devices.push_back({rank, 1, Slowed(mean, slowness[rank])});
@@ -154,10 +173,13 @@ Calibration Calibrate(const Ranks& ranks, const CalibrationOptions& options) {
 }
 
 double ErrorOf(const Measurements& measurements) {
-  std::vector<double> errors;
-  for (const auto& [name, seconds, fitted] : measurements)
-    errors.push_back(std::abs(fitted / seconds - 1));
-  return Median(errors);
+  double errors = 0;
+  double total = 0;
+  for (const auto& [name, seconds, fitted] : measurements) {
+    errors += std::abs(fitted - seconds);
+    total += seconds;
+  }
+  return errors / total;
 }
 
 std::string Summarize(const Calibration& calibration) {

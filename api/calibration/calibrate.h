@@ -33,10 +33,12 @@ struct Calibration {
 Calibration Calibrate(const Ranks& ranks, const CalibrationOptions& options);
 
 // Gives the cluster its devices from the mean one and each rank's time over the mean's. A rank that
-// is clearly unlike the usual one gets a device of its own.
-void SetDevices(const Device& mean, const std::vector<double>& slowness, Cluster& cluster);
+// is clearly unlike the usual one gets a device of its own. Where none is, all take `in_step` times
+// as long as the mean, as each step waits for whichever is slowest in it.
+void SetDevices(const Device& mean, const std::vector<double>& slowness, double in_step,
+                Cluster& cluster);
 
-// The median, as a share of the measured time.
+// The errors' sum over the measured times' sum.
 double ErrorOf(const std::vector<Calibration::Measurement>& measurements);
 
 // For people: the main figures, and how well they fit.

@@ -25,6 +25,7 @@ constexpr double kLeastSeconds = 1e-8;
 // The steps of a program that run on the device, in order, with their median times.
 struct Timing {
   std::vector<KernelSample> samples;  // Weights count the calls in a step.
+  std::vector<double> totals;         // Of each timed step.
   // What timing adds to each call: on a GPU, the wait for the host to launch it.
   std::optional<double> overhead;
 };
@@ -68,7 +69,7 @@ class Timer {
     ranks_.Together([&] {
       std::vector<double> untimed(with_overhead ? kTimedSteps : 0);
       std::ranges::generate(untimed, step);
-      timing.samples = TimeKernels(session->executor(), step);
+      timing = TimeKernels(session->executor(), step);
       if (!with_overhead) return;
       timing.overhead =
           (StepSeconds(timing.samples) - Median(untimed)) / session->executor().timings().size();
@@ -77,14 +78,14 @@ class Timer {
   }
 
  private:
-  static std::vector<KernelSample> TimeKernels(Executor& executor,
-                                               const std::function<void()>& take_step) {
+  static Timing TimeKernels(Executor& executor, const std::function<void()>& take_step) {
     executor.SetTimed(true);
     std::map<const Step*, std::vector<double>> seconds;
-    for (int i = 0; i < kTimedSteps; ++i) {
+    std::vector<double> totals(kTimedSteps);
+    for (double& total : totals) {
       take_step();
       for (const StepTiming& timing : executor.timings())
-        seconds[timing.step].push_back(timing.end - timing.start);
+        total += seconds[timing.step].emplace_back(timing.end - timing.start);
     }
     std::vector<KernelSample> samples;
     for (const Segment& segment : executor.program().segments) {
@@ -99,7 +100,7 @@ class Timer {
                            1.0 * own.size() / kTimedSteps});
       }
     }
-    return samples;
+    return {samples, totals};
   }
 
   const Ranks& ranks_;
@@ -134,12 +135,16 @@ std::vector<ProbeTiming> TimeProbes(const Ranks& ranks, const RunningDevice& dev
     const RunOptions run = probe->job(size);
     if (size > 1 && ranks.Largest(SteadySeconds() > deadline || !timer.Fits(run) ? 1 : 0) > 0)
       continue;
-    auto [samples, overhead] = timer.Time(run, /*with_overhead=*/size == 1);
+    auto [samples, totals, overhead] = timer.Time(run, /*with_overhead=*/size == 1);
     if (overhead) overheads.push_back(*overhead);
     const double own_seconds = StepSeconds(samples);
     AverageOverRanks(ranks, samples);
     const double seconds = StepSeconds(samples);
-    timings.push_back({probe->name, size, std::move(samples), seconds, own_seconds / seconds});
+    ranks.everyone()
+        .AllReduce(totals.data(), totals.size(), DType::kFloat64, Reduction::kMax)
+        ->Wait();
+    timings.push_back({probe->name, size, std::move(samples), seconds, own_seconds / seconds,
+                       Median(totals) / seconds});
     constexpr double kFarTooShort = 1.0 / 64;
     if (seconds < long_seconds)
       queue.emplace_back(probe,

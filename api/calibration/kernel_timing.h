@@ -17,6 +17,8 @@ struct ProbeTiming {
   std::vector<KernelSample> samples;  // The mean over the ranks.
   double seconds = 0;                 // Their sum over a step.
   double own_slowness = 1;            // This rank's sum over that.
+  // Likewise a whole step on whichever rank was slowest in it, interruptions included.
+  double slowness_in_step = 1;
 };
 
 // Every rank trains each probe alone, at the same time as the others, so that they compete for

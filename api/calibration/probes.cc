@@ -147,7 +147,7 @@ Value ResidualNetwork(Network& net, int64_t size) {
 
 Value PlainConvolutions(Network& net, int64_t size) {
   const int64_t channels = 16 * std::lround(std::sqrt(2 * size));
-  Value x = net.Floats({4 * size, 3, 24, 24});
+  Value x = net.Floats({size, 3, 48, 48});
   for (const int64_t outputs : {channels, 2 * channels, 3 * channels}) {
     x = net.Convolution(x, outputs, 3);
     x = Halved(Unary("Relu", x + net.Bias({outputs, 1, 1})));

@@ -16,8 +16,11 @@ namespace {
 
 // A step that is shorter than this gains from what the one before it left in the cache.
 constexpr double kTurnSeconds = 0.08;
+// A plan this slow sits out every other round.
+constexpr double kSlowSeconds = 0.2;
 // Plans within this factor of the fastest take more turns, as a few percent decide among them.
 constexpr double kContenders = 1.2;
+constexpr int kMoreTurns = 3;
 
 std::vector<std::pair<std::string, SearchOptions>> Plans() {
   const auto named = [](const char* name) { return SearchOptions{ParseStrategy(name)}; };
@@ -91,7 +94,9 @@ void Measure(const Ranks& ranks, RunOptions run, int64_t memory_limit, int round
     entrants.emplace_back(name, ranks, run);
   }
   for (int round = 0; round < rounds; ++round) {
-    for (Entrant& entrant : entrants) entrant.TakeTurn();
+    for (Entrant& entrant : entrants) {
+      if (round % 2 == 0 || entrant.seconds() < kSlowSeconds) entrant.TakeTurn();
+    }
   }
   double fastest = entrants.front().seconds();
   for (const Entrant& entrant : entrants) {
@@ -103,7 +108,7 @@ void Measure(const Ranks& ranks, RunOptions run, int64_t memory_limit, int round
         (entrant.fits() && entrant.seconds() < kContenders * fastest))
       contenders.push_back(&entrant);
   }
-  for (int round = 0; round < rounds && contenders.size() > 1; ++round) {
+  for (int round = 0; round < kMoreTurns * rounds && contenders.size() > 1; ++round) {
     for (Entrant* contender : contenders) contender->TakeTurn();
   }
   for (const Entrant& entrant : entrants) {

@@ -26,8 +26,9 @@ TEST(Calibrate, MeasuresEveryProbeAndEveryKindOfTraffic) {
     const Cluster stored = ParseCluster(FileText(result), "the file");
     EXPECT_EQ(stored.devices, 3);
     EXPECT_EQ(stored.devices_per_node, 3);
-    for (const char* op : {"MatMul", "Conv", "ConvGradWeight", "AttentionGrad", "LayerNorm", "Add",
-                           "AdamWUpdate", "AddInto", "Copy", "Transpose", "Fill"}) {
+    for (const char* op :
+         {"MatMul", "Conv", "ConvGradWeight3x3", "FusedUpdate", "AttentionGrad", "LayerNorm", "Add",
+          "AdamWUpdate", "AddInto", "Copy", "Transpose", "Fill"}) {
       EXPECT_TRUE(stored.device.operators.contains(op)) << op;
     }
   });
@@ -54,10 +55,10 @@ TEST(Calibrate, ProbesGrowSteadily) {
 TEST(Calibrate, OnlyAClearlyUnlikeRankGetsADeviceOfItsOwn) {
   const Device mean{.matrix_flops_32 = 120};
   Cluster alike, unlike;
-  SetDevices(mean, {0.95, 1.1, 0.95}, alike);
-  EXPECT_EQ(alike.device.matrix_flops_32, 120);
+  SetDevices(mean, {0.95, 1.1, 0.95}, 1.2, alike);
+  EXPECT_EQ(alike.device.matrix_flops_32, 100);
   EXPECT_TRUE(alike.other_devices.empty());
-  SetDevices(mean, {0.75, 1.5, 0.75}, unlike);
+  SetDevices(mean, {0.75, 1.5, 0.75}, 1.5, unlike);
   EXPECT_EQ(unlike.DeviceOf(0).matrix_flops_32, 160);
   EXPECT_EQ(unlike.DeviceOf(1).matrix_flops_32, 80);
   EXPECT_EQ(unlike.DeviceOf(2).matrix_flops_32, 160);

@@ -56,6 +56,28 @@ TEST(KernelCost, CachesHelpSmallKernelsAndStallsAddToTheLongerTime) {
   EXPECT_DOUBLE_EQ(MemorySeconds(device, 600), 400);
 }
 
+TEST(KernelCost, SmallWindowsOverManyChannelsHaveASpeedOfTheirOwn) {
+  const Device device{.matrix_flops_32 = 1,
+                      .vector_flops = 1,
+                      .memory_bandwidth = 1e30,
+                      .operators = {{"Conv3x3", {.arithmetic = 4}}}};
+  const auto seconds_per_flop = [&](int64_t channels, int64_t side, int64_t stride) {
+    const Shape zeros = {0, 0};
+    const OpTypes types{{{"strides", Shape{stride, stride}},
+                         {"dilations", Shape{1, 1}},
+                         {"pads_before", zeros},
+                         {"pads_after", zeros}},
+                        {{DType::kFloat32, {1, side, side, channels}},
+                         {DType::kFloat32, {64, channels, side, side}}},
+                        {{DType::kFloat32, {1, 1, 1, 64}}}};
+    return KernelSeconds(device, "Conv", types) / (2 * 64 * channels * side * side);
+  };
+  EXPECT_DOUBLE_EQ(seconds_per_flop(32, 3, 1), 0.25);
+  EXPECT_DOUBLE_EQ(seconds_per_flop(3, 3, 1), 1);
+  EXPECT_DOUBLE_EQ(seconds_per_flop(32, 1, 1), 1);
+  EXPECT_DOUBLE_EQ(seconds_per_flop(32, 3, 2), 1);
+}
+
 TEST(KernelCost, ALargerProductIsNeverCheaper) {
   const Device device = FindPreset("h100")->device;
   std::mt19937 random(1);
