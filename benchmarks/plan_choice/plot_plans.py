@@ -29,7 +29,8 @@ def main() -> None:
         ends = [min(times) / 1.2, max(times) * 1.2]
         low, high = ([end * factor for end in ends] for factor in (0.9, 1.1))
         panel.fill_between(ends, low, high, color="0.9", label="within 10%")
-        series = [(model, [r for r in own if r["model"] == model], {"s": 16}) for model in models]
+        dot: dict[str, object] = {"s": 16}
+        series = [(model, [r for r in own if r["model"] == model], dot) for model in models]
         ring = {"s": 90, "facecolors": "none", "edgecolors": "black"}
         series.append(("auto", [r for r in own if r["plan"] == "auto"], ring))
         for label, points, style in series:
