@@ -27,7 +27,7 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
                    .predicted_peak_bytes = ranks.is_first() ? prediction.PeakBytes() : 0,
                    .rows = job.batch,
                    .tokens = job.batch * job.step.TokensInRow(),
-                   .product_flops = ProductFlops(job.step) * (job.batch / job.step.batch)};
+                   .product_flops = ProductFlops(job.step) * job.batch / job.step.batch};
 
   const int64_t steps = options.steps;
   const int64_t total = 1 + steps * (options.profile ? 2 : 1) + (traces ? 1 : 0);

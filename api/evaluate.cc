@@ -79,7 +79,8 @@ Evaluation Evaluate(const Ranks& ranks, const RunOptions& run, const DataFiles& 
     if (std::ssize(rows) < batch && !session->job().step.row_coupling.empty()) {
       // Padding would change the result, so the last rows get a graph of their own.
       options.job.model.batch = rows.size();
-      options.planning = {.cluster = run.planning.cluster};
+      options.planning.plan_file.clear();
+      options.planning.search.microbatches.reset();
       session.reset();
       session = std::make_unique<Session>(ranks, options, purpose);
     }

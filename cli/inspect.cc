@@ -58,7 +58,7 @@ std::string ToText(const Inspection& model, bool with_operators) {
   if (!with_operators) return text;
   for (const auto& [name, op, factors] : model.operators)
     text += fmt::format("{}: {} {}\n", name, op, factors);
-  return text;
+  return text + "loss/*: the operators that the loss adds\n";
 }
 
 }  // namespace

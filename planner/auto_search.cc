@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <utility>
 
 #include "planner/cut_search.h"
-#include "planner/pins.h"
+#include "planner/pinned_outlines.h"
 #include "planner/refinement.h"
+#include "planner/stage_sizes.h"
 
 namespace partita {
 namespace {
@@ -18,48 +18,8 @@ constexpr double kClearGain = 0.997;
 // How far past its bound an outline is first searched. Recomputing all costs a third more.
 constexpr double kFirstStride = 1.5;
 constexpr size_t kShortlisted = 4;
-constexpr int kMostRanksInAnyStages = 4;
-constexpr int kMostRanksInNearlyEqualStages = 16;
 constexpr int kMostRounds = 8;
-
-// The sizes of stages that hold devices of one kind each.
-std::vector<int> SizesByKind(const Cluster& cluster) {
-  std::vector<int> sizes;
-  for (int rank = 0; rank < cluster.devices; ++rank) {
-    if (rank == 0 || cluster.DeviceOf(rank) != cluster.DeviceOf(rank - 1)) sizes.push_back(0);
-    ++sizes.back();
-  }
-  return sizes;
-}
-
-std::set<std::vector<int>> StageSizes(const SearchSpace& space) {
-  const PlanRequest& request = space.request();
-  const int ranks = request.cluster.devices;
-  const std::optional<int> fixed = request.options.stages;
-  const int rounds = request.options.interleave.value_or(1);
-  const int most = std::ssize(space.CutPoints(fixed.value_or(1) * rounds)) - 1;
-  std::set<std::vector<int>> all = {SizesByKind(request.cluster)};
-  for (int stages = 1; stages <= std::min(ranks, most); ++stages) {
-    if (ranks % stages == 0 || ranks <= kMostRanksInNearlyEqualStages || stages == fixed)
-      all.insert(EvenSizes(ranks, stages));
-  }
-  for (int cuts = 0; ranks <= kMostRanksInAnyStages && cuts < 1 << (ranks - 1); ++cuts) {
-    std::vector<int> sizes = {1};
-    for (int rank = 1; rank < ranks; ++rank)
-      cuts >> (rank - 1) & 1 ? sizes.push_back(1) : void(++sizes.back());
-    all.insert(sizes);
-  }
-  std::erase_if(all, [&](const std::vector<int>& sizes) {
-    const int stages = sizes.size();
-    return stages * rounds > most || stages != fixed.value_or(stages) ||
-           (rounds > 1 && stages == 1);
-  });
-  if (all.empty()) {
-    throw InputError("the model can be cut into at most {} chunks: lower --stages or --interleave",
-                     most);
-  }
-  return all;
-}
+constexpr size_t kMostSmallestOutlines = 8;
 
 std::vector<ScheduleKind> SchedulesFor(const PlanRequest& request, size_t stages) {
   if (request.options.schedule) return {*request.options.schedule};
@@ -224,13 +184,18 @@ Shortlist SearchAll(SearchSpace& space) { return AutoSearch(space).Run(); }
 std::vector<Candidate> SmallestCandidates(SearchSpace& space) {
   std::vector<Outline> outlines = AllOutlines(space);
   const int most_microbatches = MicrobatchCounts(space.request()).back();
-  std::erase_if(outlines,
-                [&](const Outline& outline) { return outline.microbatches < most_microbatches; });
+  std::erase_if(outlines, [&](const Outline& outline) {
+    return outline.microbatches < most_microbatches ||
+           outline.schedule != SchedulesFor(space.request(), outline.stages.size())[0] ||
+           (outline.bounds.empty() && space.request().pins.places());
+  });
   // The fewest stages shard the most widely, and the most need the least gathering.
-  const auto stages = [](const Outline& outline) { return outline.stages.size(); };
+  std::ranges::stable_sort(outlines, {},
+                           [](const Outline& outline) { return outline.stages.size(); });
+  const size_t count = std::min(outlines.size(), kMostSmallestOutlines);
   std::vector<Candidate> candidates;
-  for (Outline outline :
-       {std::ranges::min(outlines, {}, stages), std::ranges::max(outlines, {}, stages)}) {
+  for (size_t i = 0; i < count; ++i) {
+    Outline& outline = outlines[i * (outlines.size() - 1) / std::max<size_t>(count - 1, 1)];
     if (outline.bounds.empty()) outline.bounds = BalancedCuts(space, outline);
     outline.headroom.assign(outline.stages.size(), kInfeasible);
     std::optional<Candidate> smallest =

@@ -92,9 +92,26 @@ class Reach {
     return good;
   }
 
+  // A stage ends after its own pinned operators, and leaves a point for each stage before the next.
+  void KeepPins(int stage, int& nearest, int& farthest) const {
+    for (int s = stage; s < stages_; ++s) {
+      const std::optional<OperatorRange>& pinned = solver_.outline().stages[s].pinned;
+      if (!pinned) continue;
+      if (s == stage) {
+        nearest = std::max<int>(nearest,
+                                std::ranges::lower_bound(points_, pinned->last) - points_.begin());
+        continue;
+      }
+      const int after = std::ranges::upper_bound(points_, pinned->first) - points_.begin();
+      farthest = std::min(farthest, after - (s - stage));
+      return;
+    }
+  }
+
   void Extend(int stage, int first, double so_far, Ends& ends) {
-    const int nearest = NearestEnd(stage, first);
+    int nearest = NearestEnd(stage, first);
     int farthest = points_.size() - (stages_ - stage);
+    KeepPins(stage, nearest, farthest);
     if (nearest > farthest) return;
     if (!space_.IsSmall()) farthest = FarthestEnd(stage, first, nearest, farthest);
     // In a large graph, a nearer end is worth keeping only if less passes it.
@@ -130,7 +147,9 @@ CutResult FindCuts(SearchSpace& space, PipelineSolver& solver, int stages, doubl
   CutResult best;
   double bound = 0;
   double too_low = std::min(solver.LeastSeconds(), threshold);
-  const double tolerance = space.IsSmall() ? kExact : solver.minds_memory() ? kCloseEnough : kRough;
+  const double tolerance = space.IsSmall()                 ? kExact
+                           : solver.outline().minds_memory ? kCloseEnough
+                                                           : kRough;
   for (double probe = threshold; !space.OutOfTime();) {
     CutResult result = Reach(space, solver, stages, probe).Run();
     if (space.OutOfTime() && result.bounds.empty()) break;

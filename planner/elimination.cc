@@ -34,6 +34,14 @@ Elimination Eliminate(CostGraph graph, const EliminationOrder& order) {
   return result;
 }
 
+int64_t Elimination::Entries() const {
+  int64_t entries = 0;
+  for (const Bucket& bucket : buckets) {
+    for (const Table& table : bucket.tables) entries += table.values->size();
+  }
+  return entries;
+}
+
 void Elimination::Decode(const std::vector<int>& sizes, Assignment& choices) const {
   std::vector<double> costs;
   for (const auto& [variable, tables] : buckets | std::views::reverse) {
@@ -56,6 +64,7 @@ Minimum Minimize(CostGraph graph, const EliminationOrder& order) {
       Eliminate({graph.sizes, is_exact ? std::exchange(graph.tables, {}) : graph.tables}, order);
   elimination.Decode(graph.sizes, minimum.choices);
   minimum.cost = minimum.bound = CostAt(elimination.rest, graph.sizes, minimum.choices);
+  minimum.entries = elimination.Entries();
   if (is_exact) return minimum;
 
   // The relaxed variables keep their choices, and the rest are solved again, exactly, for those.

@@ -32,6 +32,7 @@ struct Elimination {
   std::vector<Bucket> buckets;
   std::vector<Table> rest;  // Over the other variables.
 
+  int64_t Entries() const;
   // Gives the eliminated variables their best choices, for those of the others.
   void Decode(const std::vector<int>& sizes, Assignment& choices) const;
 };
@@ -41,7 +42,8 @@ Elimination Eliminate(CostGraph graph, const EliminationOrder& order);
 struct Minimum {
   Assignment choices;
   double cost = kInfeasible;
-  double bound = 0;  // No assignment costs less. It equals `cost` unless a variable was relaxed.
+  double bound = 0;     // No assignment costs less. It equals `cost` unless a variable was relaxed.
+  int64_t entries = 0;  // Of the tables that its elimination met.
 };
 
 // `order` must cover every variable.

@@ -102,11 +102,16 @@ std::vector<Grid> ExpertGrids(const SearchSpace& space) {
   const int ranks = request.cluster.devices;
   const int layers = std::max<int>(std::ssize(LayerBounds(request.step)) - 1, 1);
   const int most_tp = HasRole(request.step, Role::kModel) ? request.cluster.devices_per_node : 1;
+  const bool has_sequence = HasRole(request.step, Role::kSequence);
   std::vector<Grid> grids;
   for (int pp = 1; pp * request.options.interleave.value_or(1) <= layers; ++pp) {
     for (int tp = 1; tp <= most_tp && pp == request.options.stages.value_or(pp); ++tp) {
-      if (ranks % (pp * tp) == 0)
-        grids.push_back({.dp = ranks / pp / tp, .tp = tp, .pp = pp, .zero = 1, .sp = tp > 1});
+      // The sequence is worth splitting only while the batch has too few rows to go round.
+      for (int cp = 1; ranks % (pp * tp * cp) == 0; cp *= 2) {
+        const int dp = ranks / pp / tp / cp;
+        grids.push_back({.dp = dp, .tp = tp, .pp = pp, .cp = cp, .zero = 1, .sp = tp > 1});
+        if (dp <= request.batch || !has_sequence) break;
+      }
     }
   }
   return grids;

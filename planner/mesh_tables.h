@@ -32,6 +32,8 @@ class MeshTables {
   const std::vector<Sharding>& shardings() const { return shardings_; }
   const CostTable& TableOf(const TableKey& key);
 
+  int64_t work = 0;  // See SearchSpace::Work.
+
  private:
   // One end of an edge, for each choice of its variable.
   struct EdgeEnd {

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <set>
 
 #include "io/glob.h"
 #include "proto/pins.pb.h"
@@ -13,25 +12,6 @@ namespace partita {
 namespace {
 
 constexpr uint32_t kPinsVersion = 1;
-
-using RanksOfOperators = std::vector<const std::vector<int>*>;
-
-std::vector<OperatorId> Matching(const std::string& pattern, const StepGraph& step) {
-  std::vector<OperatorId> matched;
-  for (OperatorId id = 0; id < std::ssize(step.operators); ++id) {
-    const Operator& op = step.operators[id];
-    const bool by_parameter = std::ranges::any_of(op.inputs, [&](TensorId t) {
-      return step.IsParameter(t) && MatchesGlob(pattern, step.tensor(t).name);
-    });
-    if (by_parameter || MatchesGlob(pattern, op.name)) matched.push_back(id);
-  }
-  if (matched.empty()) {
-    throw InputError(
-        "'{}' matches no operator or parameter; `partita inspect --operators` lists their names",
-        pattern);
-  }
-  return matched;
-}
 
 class Resolver {
  public:
@@ -60,7 +40,7 @@ class Resolver {
     }
     for (const std::string& pattern : rule.patterns) {
       const std::vector<int> ranks = Group(rule.ranks, fmt::format("'{}'", pattern));
-      for (const OperatorId op : Matching(pattern, step_)) {
+      for (const OperatorId op : OperatorsMatching(pattern, step_)) {
         if (!ranks.empty()) Set(op, ranks, pattern, pins_.ranks, placed_by_);
         if (!rule.strategy.empty()) Set(op, ParseCuts(rule.strategy), pattern, pins_.cuts, cut_by_);
       }
@@ -105,42 +85,24 @@ class Resolver {
   std::map<int, std::pair<std::vector<int>, std::string>> group_of_rank_;
 };
 
-// Gives each operator that has no ranks those of the one before it.
-template <typename Iterator>
-void SpreadAlong(Iterator first, Iterator last) {
-  for (Iterator next = first + 1; next < last; ++first, ++next) {
-    if (*next == nullptr) *next = *first;
-  }
-}
-
-std::optional<Outline> OutlineOf(const SearchSpace& space, const RanksOfOperators& ranks) {
-  Outline outline;
-  for (OperatorId op = 0; op < std::ssize(ranks); ++op) {
-    if (op > 0 && *ranks[op] == *ranks[op - 1]) continue;
-    if (!space.CanCutAt(op)) return std::nullopt;
-    auto stage = std::ranges::find(outline.stages, *ranks[op], &Outline::Group::ranks);
-    if (stage == outline.stages.end())
-      stage = outline.stages.insert(stage, {*ranks[op], space.FreeMeshes(ranks[op]->size())});
-    outline.chunk_stages.push_back(stage - outline.stages.begin());
-    outline.bounds.push_back(op);
-  }
-  outline.bounds.push_back(ranks.size());
-  return outline;
-}
-
-// Operators that cannot be parted go where a pinned one of them does.
-RanksOfOperators PinnedRanks(const SearchSpace& space) {
-  RanksOfOperators ranks(space.step().operators.size());
-  for (const auto& [op, own] : space.request().pins.ranks) {
-    ranks[op] = &own;
-    for (OperatorId other = op; !space.CanCutAt(other) && ranks[other - 1] == nullptr; --other)
-      ranks[other - 1] = &own;
-    for (OperatorId other = op + 1; !space.CanCutAt(other); ++other) ranks[other] = &own;
-  }
-  return ranks;
-}
-
 }  // namespace
+
+std::vector<OperatorId> OperatorsMatching(const std::string& pattern, const StepGraph& step) {
+  std::vector<OperatorId> matched;
+  for (OperatorId id = 0; id < std::ssize(step.operators); ++id) {
+    const Operator& op = step.operators[id];
+    const bool by_parameter = std::ranges::any_of(op.inputs, [&](TensorId t) {
+      return step.IsParameter(t) && MatchesGlob(pattern, step.tensor(t).name);
+    });
+    if (by_parameter || MatchesGlob(pattern, op.name)) matched.push_back(id);
+  }
+  if (matched.empty()) {
+    throw InputError(
+        "'{}' matches no operator or parameter; `partita inspect --operators` lists their names",
+        pattern);
+  }
+  return matched;
+}
 
 PinRules ParsePins(const std::string& text, const std::string& source) {
   proto::Pins stored;
@@ -159,40 +121,12 @@ Pins ResolvePins(const PinRules& rules, const StepGraph& step, int ranks) {
   try {
     Resolver resolver(step, ranks);
     for (const PinRule& rule : rules.rules) resolver.Add(rule);
-    return resolver.Finish(rules.default_ranks);
+    Pins pins = resolver.Finish(rules.default_ranks);
+    pins.source = rules.source;
+    return pins;
   } catch (const InputError& error) {
     throw InputError("{}: {}", rules.source, error.what());
   }
-}
-
-std::vector<Outline> PinnedOutlines(const SearchSpace& space) {
-  const Pins& pins = space.request().pins;
-  const RanksOfOperators pinned = PinnedRanks(space);
-  std::vector<int> rest = pins.default_ranks;
-  std::vector<RanksOfOperators> choices;
-  if (rest.empty()) {
-    std::set<int> taken;
-    for (const auto& [op, ranks] : pins.ranks) taken.insert(ranks.begin(), ranks.end());
-    rest = RankRange(space.request().cluster.devices);
-    std::erase_if(rest, [&](int rank) { return taken.contains(rank); });
-    choices = {pinned, pinned};
-    SpreadAlong(choices[0].begin(), choices[0].end());
-    SpreadAlong(choices[0].rbegin(), choices[0].rend());
-    SpreadAlong(choices[1].rbegin(), choices[1].rend());
-    SpreadAlong(choices[1].begin(), choices[1].end());
-  }
-  if (!rest.empty()) std::ranges::replace(choices.emplace_back(pinned), nullptr, &rest);
-
-  std::vector<Outline> outlines;
-  for (const RanksOfOperators& choice : choices) {
-    if (std::optional<Outline> outline = OutlineOf(space, choice))
-      outlines.push_back(std::move(*outline));
-  }
-  if (outlines.empty())
-    throw InputError(
-        "the pins part a normalisation from its running statistics: pin all of its operators "
-        "together");
-  return outlines;
 }
 
 }  // namespace partita

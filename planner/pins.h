@@ -3,7 +3,6 @@
 #include <string>
 #include <vector>
 
-#include "planner/pipeline.h"
 #include "planner/request.h"
 
 namespace partita {
@@ -28,8 +27,8 @@ PinRules ParsePins(const std::string& text, const std::string& source);
 // InputError for a pattern that matches nothing, and for pins that contradict each other.
 Pins ResolvePins(const PinRules& rules, const StepGraph& step, int ranks);
 
-// The ways to complete the pins' placement, with meshes, chunks and bounds set: operators that are
-// not pinned join the group before or after them, or take the ranks that no pin names.
-std::vector<Outline> PinnedOutlines(const SearchSpace& space);
+// The operators that a glob names, or that read a parameter that it names. Throws InputError if
+// there is none.
+std::vector<OperatorId> OperatorsMatching(const std::string& pattern, const StepGraph& step);
 
 }  // namespace partita

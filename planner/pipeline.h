@@ -14,6 +14,9 @@ struct Outline {
   struct Group {
     std::vector<int> ranks;
     std::vector<MeshOption> meshes;
+    // Where cuts are searched, the stage must take these, from its first pinned operator to its
+    // last.
+    std::optional<OperatorRange> pinned;
   };
 
   std::vector<Group> stages;
@@ -46,7 +49,7 @@ class PipelineSolver {
   // It takes all but the outline's bounds, and must not outlive it.
   PipelineSolver(SearchSpace& space, const Outline& outline);
 
-  bool minds_memory() const { return outline_.minds_memory; }
+  const Outline& outline() const { return outline_; }
   StageLoad LoadOf(int stage) const;
   // What a stage pays for the messages that pass one of its ends.
   double CutSeconds(int stage, OperatorId place) const;

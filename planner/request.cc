@@ -5,6 +5,8 @@
 #include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
+#include <algorithm>
+
 namespace partita {
 namespace {
 
@@ -70,7 +72,15 @@ std::string ToString(const StrategyName& name) {
 }
 
 double PlanRequest::MemoryLimit(const Device& device) const {
-  return options.memory_limit ? *options.memory_limit : device.memory_bytes;
+  const double limit = options.memory_limit ? *options.memory_limit : device.memory_bytes;
+  return LimitExceedsDevices() ? limit : std::min(limit, device.memory_bytes);
+}
+
+bool PlanRequest::LimitExceedsDevices() const {
+  double largest = cluster.device.memory_bytes;
+  for (const auto& [first, count, device] : cluster.other_devices)
+    largest = std::max(largest, device.memory_bytes);
+  return options.memory_limit > largest;
 }
 
 }  // namespace partita

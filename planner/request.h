@@ -43,6 +43,7 @@ struct Pins {
   std::map<OperatorId, std::vector<int>> ranks;
   std::map<OperatorId, Cuts> cuts;
   std::vector<int> default_ranks;
+  std::string source;  // For messages.
 
   bool places() const { return !ranks.empty() || !default_ranks.empty(); }
 };
@@ -70,6 +71,8 @@ struct PlanRequest {
 
   // What a rank may hold, the device's reserve included.
   double MemoryLimit(const Device& device) const;
+  // Such a limit is taken at its word, for asking what a plan would need.
+  bool LimitExceedsDevices() const;
 };
 
 }  // namespace partita

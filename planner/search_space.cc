@@ -70,7 +70,15 @@ std::vector<OperatorId> SearchSpace::CutPoints(int chunks) const {
     std::erase_if(places, [&](OperatorId place) { return !can_cut_[place]; });
     return places;
   };
-  const std::vector<OperatorId> between_blocks = legal(BlockBounds(step()));
+  std::vector<OperatorId> between_blocks = legal(BlockBounds(step()));
+  // Pins that part a block need a cut inside it.
+  const auto& placed = request_.pins.ranks;
+  for (auto before = placed.begin(); before != placed.end(); ++before) {
+    const auto after = std::next(before);
+    if (after == placed.end() || after->second == before->second) continue;
+    const auto next = std::ranges::upper_bound(between_blocks, before->first);
+    if (*next > after->first && can_cut_[after->first]) between_blocks.insert(next, after->first);
+  }
   return IsSmall() || std::ssize(between_blocks) <= chunks ? legal(RankRange(can_cut_.size()))
                                                            : between_blocks;
 }
@@ -123,6 +131,12 @@ std::vector<MeshOption> SearchSpace::FreeMeshes(int ranks) const {
   std::ranges::stable_sort(options, {},
                            [](const MeshOption& option) { return option.mesh.axes(); });
   return options;
+}
+
+int64_t SearchSpace::Work() const {
+  int64_t entries = 0;
+  for (const auto& [key, tables] : tables_) entries += tables->work;
+  return entries;
 }
 
 MeshTables& SearchSpace::TablesFor(const std::vector<int>& ranks, const MeshOption& option,

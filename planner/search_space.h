@@ -42,6 +42,8 @@ class SearchSpace {
   // Every mesh of one or two axes, and those that pinned strategies call for.
   std::vector<MeshOption> FreeMeshes(int ranks) const;
   MeshTables& TablesFor(const std::vector<int>& ranks, const MeshOption& option, int microbatches);
+  // The entries of all the tables that have been eliminated so far, which is what takes the time.
+  int64_t Work() const;
 
  private:
   // Sums over the operators before each place.

@@ -152,6 +152,7 @@ StageSolver::ReducedPiece& StageSolver::Reduce(int id, double price) {
 
   reduced = std::make_unique<ReducedPiece>(graph.sizes, Elimination(), piece.outer);
   reduced->elimination = Eliminate(std::move(graph), order);
+  tables_.work += reduced->elimination.Entries();
   reduced->elimination.rest = Merged(std::move(reduced->elimination.rest), reduced->sizes);
   for (const EliminationStep& step : order) settled[step.variable] = true;
   for (int v = 0; v < std::ssize(settled); ++v) {
@@ -184,6 +185,7 @@ StageSolver::Priced StageSolver::SolveAt(const StageShape& shape, double price) 
   EliminationOrder& order = common_->orders[{&shape, price > 0}];
   if (order.empty()) order = FindOrder(graph);
   Minimum minimum = Minimize(std::move(graph), order);
+  tables_.work += minimum.entries;
   priced.bound = minimum.bound;
   priced.choices = std::move(minimum.choices);
   priced.solution = Combine(shape, priced, priced, 0);
@@ -288,8 +290,10 @@ const StageSolver::Result& StageSolver::Solve(const StageShape& shape, double th
   double& last_price = common_->last_price;
   if (last_price > 0 && try_price(last_price)) return result;
   if (!overflows && try_price(0)) return result;
-  if (!fits && last_price == 0 && likely_price > 0 && try_price(last_price = likely_price))
-    return result;
+  if (!fits && last_price == 0 && likely_price > 0) {
+    last_price = likely_price;
+    if (try_price(last_price)) return result;
+  }
   if (overflows && !fits) try_price(kHighestPrice);
   if (!fits) return result = {{}, kInfeasible, true};
   if (settled()) return result;
@@ -303,7 +307,8 @@ const StageSolver::Result& StageSolver::Solve(const StageShape& shape, double th
     double price = std::exp2(std::floor(steps) / kPriceSteps);
     if (price <= overflows->price) price = std::exp2(std::ceil(steps) / kPriceSteps);
     if (price >= fits->price || price <= overflows->price) break;
-    if (try_price(last_price = price)) return result;
+    last_price = price;
+    if (try_price(price)) return result;
   }
   result.finished = true;
   if (!overflows) return result;

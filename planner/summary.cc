@@ -8,9 +8,9 @@
 
 #include "cost_model/operator_cost.h"
 #include "io/byte_size.h"
-#include "io/glob.h"
 #include "ops_info/blocks.h"
 #include "ops_info/op_info.h"
+#include "planner/pins.h"
 
 namespace partita {
 namespace {
@@ -183,6 +183,13 @@ std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
   text += fmt::format("  memory  {} on the fullest device{}\n",
                       FormatByteSize(result.prediction.PeakBytes()),
                       result.fits ? "" : ", which DOES NOT FIT");
+  if (request.LimitExceedsDevices()) {
+    text += fmt::format("          --memory-limit is more than the {} that a device has\n",
+                        FormatByteSize(device.memory_bytes));
+  }
+  int idle = plan.ranks;
+  for (const Stage& stage : plan.devices.stages()) idle -= stage.ranks.size();
+  if (idle > 0) text += fmt::format("  idle    {}\n", Plural(idle, "device", "devices"));
   if (result.Gap()) {
     text += fmt::format(
         "  search  {}{}, within {:.1f}% of the lower bound\n", FormatSeconds(result.search_seconds),
@@ -232,9 +239,10 @@ std::string Explain(const PlanRequest& request, const Plan& plan, const std::str
   const StepGraph& step = request.step;
   std::string text;
   std::set<int> kinds;
-  for (OperatorId id = 0; id < std::ssize(step.operators); ++id) {
+  const std::vector<int> alike = FirstAlikeKinds(step);
+  for (const OperatorId id : OperatorsMatching(pattern, step)) {
     const Operator& op = step.operators[id];
-    if (!MatchesGlob(pattern, op.name) || !kinds.insert(op.kind).second) continue;
+    if (!kinds.insert(alike[op.kind]).second) continue;
     const OperatorKind& kind = step.KindOf(id);
     const Stage& stage = plan.devices.stages()[plan.StageOf(id)];
     const Cuts chosen = CutsOfInputs(kind, plan.operators[id].strategy, stage.mesh);
@@ -250,9 +258,14 @@ std::string Explain(const PlanRequest& request, const Plan& plan, const std::str
         ToString(chosen));
     for (size_t i = 0; i < costs.size(); ++i) {
       const StrategyCost& cost = costs[i];
-      if (i >= kMostListed && cost.cuts != chosen) continue;
+      // Equal cuts of the inputs may come of different factors, such as heads or their widths.
+      const bool is_chosen = std::ranges::all_of(RankRange(kind.factors().size()), [&](int f) {
+        return CutsOf(cost.strategy.strategy, f, cost.strategy.device_matrix) ==
+               CutsOf(plan.operators[id].strategy, f, stage.mesh);
+      });
+      if (i >= kMostListed && !is_chosen) continue;
       text += fmt::format(
-          "  {} {:<32} {:<16} {:>9} compute, {:>9} traffic ({})\n", cost.cuts == chosen ? '*' : ' ',
+          "  {} {:<32} {:<16} {:>9} compute, {:>9} traffic ({})\n", is_chosen ? '*' : ' ',
           ToString(cost.cuts),
           ToString(cost.strategy.strategy, cost.strategy.device_matrix, kind.factors().names),
           FormatSeconds(cost.compute_seconds), FormatSeconds(cost.traffic_seconds),
@@ -261,10 +274,6 @@ std::string Explain(const PlanRequest& request, const Plan& plan, const std::str
     if (costs.size() > kMostListed)
       text += fmt::format("  These are the cheapest of {}.\n", costs.size());
   }
-  if (text.empty())
-    throw InputError(
-        "--explain: '{}' matches no operator; `partita inspect --operators` lists their names",
-        pattern);
   return text;
 }
 

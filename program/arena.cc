@@ -131,7 +131,8 @@ class ArenaLayout {
     int64_t live = 0, most = 0;
     int peak = 0;
     for (const auto& [time, change] : changes) {
-      if ((live += change) > most) std::tie(most, peak) = std::tie(live, time);
+      live += change;
+      if (live > most) std::tie(most, peak) = std::tie(live, time);
     }
     MemoryByKind& memory = program_.memory;
     for (size_t i = 0; i < blocks_.size(); ++i) {

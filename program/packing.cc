@@ -43,8 +43,8 @@ class Heap {
 
   void Give(int64_t offset, int64_t bytes) {
     if (holes_.contains(offset + bytes)) bytes += Remove(offset + bytes);
-    auto before = holes_.lower_bound(offset);
-    if (before != holes_.begin() && (--before, before->first + before->second == offset)) {
+    const auto before = std::make_reverse_iterator(holes_.lower_bound(offset));
+    if (before != holes_.rend() && before->first + before->second == offset) {
       offset = before->first;
       bytes += Remove(offset);
     }

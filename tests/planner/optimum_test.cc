@@ -91,11 +91,37 @@ void ExpectExactUnderFallingLimits(PlanRequest request,
   EXPECT_GE(limits, 2) << "no limit left a plan, so none was tested";
 }
 
-TEST(Optimum, OfAChainEqualsBruteForceOverCutsMeshesStrategiesAndRecomputation) {
+TEST(Optimum, OfAChainEqualsBruteForceOverCutsStrategiesAndRecomputation) {
   const StepGraph step = Perceptron(4096, {64, 256, 32});
   PlanRequest request = RequestFor(step, "cpu", 3);
   request.options.microbatches = 4;
   ExpectExactUnderFallingLimits(request, {{3}, {2, 1}, {1, 2}, {1, 1, 1}});
+}
+
+TEST(Optimum, OverMeshesOfTwoAxesEqualsBruteForce) {
+  GraphBuilder builder;
+  const Value x = builder.Input("x", DType::kFloat32, {2, 1 << 22});
+  const StepGraph step = StepOf(builder, ReduceSum(Dense(x, "only", 2), {0, 1}), LossKind::kModel);
+  PlanRequest request = RequestFor(step, "cpu", 4);
+  request.options.stages = 1;
+  request.options.schedule = ScheduleKind::k1F1B;
+  for (double bytes = ExpectExact(request, {{4}}); bytes > 0; bytes = ExpectExact(request, {{4}}))
+    request.options.memory_limit = 0.9 * bytes;
+  EXPECT_TRUE(request.options.memory_limit);
+}
+
+TEST(Optimum, OfAPipelineOverMeshesAndMicrobatchesAgreesWithHighs) {
+  const StepGraph step = Perceptron(2, {2048, 2048, 2048});
+  PlanRequest request = RequestFor(step, "cpu", 8);
+  request.options.stages = 2;
+  request.options.interleave = 1;
+  request.options.schedule = ScheduleKind::k1F1B;
+  request.options.recompute = RecomputePolicy::kNone;
+  request.options.memory_limit = 1e9;
+  const double optimum = BestOfAll(request, {{4, 4}}, SolveWithHighs);
+  const Shortlist found = Search(request);
+  EXPECT_NEAR(found.bound, optimum, 1e-6 * optimum);
+  EXPECT_NEAR(found.candidates[0].solved.seconds, optimum, 1e-6 * optimum);
 }
 
 TEST(Optimum, OfAChainEqualsBruteForceOverMicrobatches) {

@@ -75,6 +75,32 @@ TEST_F(PinsFile, NamesWhatIsWrong) {
   EXPECT_REFUSED(ParsePins("version: 2 something_new: 1", "pins.textproto"), "format version 2");
 }
 
+TEST(Pins, ThatTheBestPlanKeepsAnywayCostNothing) {
+  const StepGraph step = Transformer({.layers = 8, .batch = 64, .sequence = 512, .width = 8192});
+  PlanRequest request = RequestFor(step, "a100-40gb", 32);
+  request.cluster.between_nodes.bandwidth = 12.5e9;
+  request.options.interleave = 1;
+  const PlanResult free = FindPlan(request);
+  ASSERT_GE(free.plan.devices.stages().size(), 3);
+  request.options.interleave.reset();
+  const PinRule first{{"embedding"}, free.plan.devices.stages().front().ranks};
+  const PinRule last{{"head.weight"}, free.plan.devices.stages().back().ranks};
+  for (const std::vector<PinRule>& rules : {std::vector{first}, {last}, {first, last}}) {
+    request.pins = ResolvePins({"pins", rules}, step, 32);
+    const PlanResult pinned = FindPlan(request);
+    EXPECT_LE(*pinned.table_seconds, 1.01 * *free.table_seconds);
+    for (const auto& [op, ranks] : request.pins.ranks)
+      EXPECT_EQ(pinned.plan.devices.stages()[pinned.plan.StageOf(op)].ranks, ranks);
+  }
+}
+
+TEST(Pins, HoldWhereTheyPartABlockOrRunAgainstTheRanksOrder) {
+  const StepGraph step = Transformer({.layers = 4, .batch = 64});
+  const Plan plan = PlanUnder(step, {"pins", {{{"layer2.up*"}, {3}}, {{"layer2.down*"}, {1}}}});
+  EXPECT_THAT(StageOf(step, plan, "layer2.up/MatMul").ranks, ElementsAre(3));
+  EXPECT_THAT(StageOf(step, plan, "layer2.down/MatMul").ranks, ElementsAre(1));
+}
+
 TEST(PinScope, PinsWhatIsBuiltInIt) {
   GraphBuilder builder;
   PinRules rules;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <set>
 
+#include "io/byte_size.h"
 #include "ops_info/blocks.h"
 #include "ops_info/ops/functions.h"
 #include "planner/auto_search.h"
@@ -19,7 +20,6 @@ namespace partita {
 namespace {
 
 using ::testing::AllOf;
-using ::testing::Each;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
@@ -196,6 +196,60 @@ TEST(Auto, TakesAnyDeviceCount) {
   }
 }
 
+TEST(Auto, IsNoSlowerForAFewOddDevices) {
+  const StepGraph step = Transformer({.layers = 8, .batch = 16, .sequence = 1024, .width = 2048});
+  const double on_sixteen = PlanWith(RequestFor(step, "h100", 16), "auto").prediction.step_seconds;
+  for (const int devices : {17, 19, 23}) {
+    EXPECT_LE(PlanWith(RequestFor(step, "h100", devices), "auto").prediction.step_seconds,
+              1.02 * on_sixteen);
+  }
+}
+
+TEST(Auto, IsBehindNoZeroStageOfASmallModel) {
+  const StepGraph step = Transformer({.layers = 12,
+                                      .sequence = 1024,
+                                      .width = 768,
+                                      .heads = 12,
+                                      .key_heads = 12,
+                                      .vocabulary = 50257});
+  const PlanRequest request = RequestFor(step, "a100-40gb", 8);
+  const double seconds = PlanWith(request, "auto").prediction.step_seconds;
+  for (int zero = 0; zero <= 3; ++zero) {
+    EXPECT_LE(seconds,
+              PlanWith(request, fmt::format("grid:dp=8,zero={}", zero)).prediction.step_seconds);
+  }
+}
+
+TEST(Auto, TheMemoryThatItAsksForIsEnough) {
+  const StepGraph step = Transformer({});
+  for (const int devices : {1, 2, 3, 4}) {
+    PlanRequest request = RequestFor(step, "cpu", devices);
+    request.options.memory_limit = 1000;
+    try {
+      PlanWith(request, "auto");
+      FAIL();
+    } catch (const NoPlanFits& error) {
+      const std::string_view message = error.what();
+      const size_t size = message.find("needs ") + 6;
+      request.options.memory_limit = ParseByteSize(message.substr(size, message.find(". ") - size));
+    }
+    EXPECT_TRUE(PlanWith(request, "auto").fits);
+  }
+}
+
+TEST(Options, AMemoryLimitNeverMakesOneDeviceLargerInSilence) {
+  const StepGraph step = Perceptron(8, {4, 4});
+  PlanRequest request = RequestFor(step, "h100", 2);
+  Device small = request.cluster.device;
+  small.memory_bytes = 20e9;
+  request.cluster.other_devices = {{1, 1, small}};
+  request.options.memory_limit = 40e9;
+  EXPECT_EQ(request.MemoryLimit(request.cluster.device), 40e9);
+  EXPECT_EQ(request.MemoryLimit(small), 20e9);
+  request.options.memory_limit = 400e9;
+  EXPECT_THAT(Summarize(request, PlanWith(request, "data")), HasSubstr("--memory-limit is more"));
+}
+
 TEST(Auto, OutOfTimeStillGivesAPlanAndATrueGap) {
   const StepGraph step = Transformer({.layers = 8, .batch = 32, .width = 1024});
   PlanRequest request = RequestFor(step, "h100", 16);
@@ -206,23 +260,12 @@ TEST(Auto, OutOfTimeStillGivesAPlanAndATrueGap) {
   EXPECT_LE(*hurried.bound_seconds, *whole.table_seconds);
 }
 
-// What the search's work grows with: the entries of all tables that one elimination makes.
-int64_t EliminationWork(const PlanRequest& request, const Mesh& mesh) {
+int64_t WorkOfSearch(const StepGraph& step, int devices) {
+  const PlanRequest request = RequestFor(step, "h100", devices);
   SearchSpace space(request);
-  Outline outline = RoundRobin({mesh.size()}, 1, 1, ScheduleKind::k1F1B);
-  outline.stages[0].meshes = {{mesh}};
-  const OperatorRange all{0, static_cast<OperatorId>(request.step.operators.size())};
-  const CostGraph graph = PipelineSolver(space, outline)
-                              .SolverFor(0, 0)
-                              .Flatten(*space.stages().Place({all}).shape)
-                              .seconds;
-  const EliminationOrder order = FindOrder(graph);
-  EXPECT_THAT(order, Each(::testing::Field(&EliminationStep::relaxed, false)));
-  int64_t entries = 0;
-  for (const Elimination::Bucket& bucket : Eliminate(graph, order).buckets) {
-    for (const Table& table : bucket.tables) entries += table.values->size();
-  }
-  return entries;
+  const Shortlist found = SearchAll(space);
+  EXPECT_LE(found.candidates.at(0).solved.seconds, 1.02 * found.bound);
+  return space.Work();
 }
 
 StepGraph Branches(int count) {
@@ -237,10 +280,17 @@ StepGraph Branches(int count) {
 }
 
 TEST(Work, GrowsLinearlyWithParallelBranches) {
-  const StepGraph few = Branches(6), many = Branches(24);
-  EXPECT_LE(EliminationWork(RequestFor(many, "h100", 8), Mesh({4, 2})),
-            4 * EliminationWork(RequestFor(few, "h100", 8), Mesh({4, 2})));
-  EXPECT_LE(*PlanWith(RequestFor(many, "h100", 8), "auto").Gap(), 0.02);
+  EXPECT_LE(WorkOfSearch(Branches(48), 8), 4 * WorkOfSearch(Branches(12), 8));
+}
+
+TEST(Work, GrowsAtMostLinearlyWithLayers) {
+  const auto work = [](int layers) {
+    return WorkOfSearch(
+        Transformer(
+            {.layers = layers, .batch = 64, .sequence = 512, .width = 1024, .dropout = 0.1}),
+        8);
+  };
+  EXPECT_LE(work(80), 10 * work(8));
 }
 
 TEST(Work, RepeatedBlocksAreOnePiece) {
@@ -313,6 +363,9 @@ TEST(Summary, SpeaksOfMeshesStagesAndBaselines) {
               AllOf(HasSubstr("  data, "), HasSubstr("  fsdp, "), HasSubstr("lower bound")));
   EXPECT_THAT(Explain(request, grid.plan, "layer0.up/*"),
               AllOf(HasSubstr("* (2,1,1),(1,2)"), HasSubstr("  (1,1,4),(4,1)")));
+  const std::string of_heads = Explain(request, grid.plan, "layer0.q.weight");
+  EXPECT_NE(of_heads.find("\n  * "), std::string::npos);
+  EXPECT_EQ(of_heads.find("\n  * "), of_heads.rfind("\n  * "));
   EXPECT_REFUSED(Explain(request, grid.plan, "nothing"), "matches no operator");
 }
 

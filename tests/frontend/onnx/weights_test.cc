@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include <cmath>
 #include <filesystem>
 
@@ -179,6 +181,27 @@ TEST_F(WeightsTest, ExternalDataIsNeededOnlyWhenRead) {
   EXPECT_THAT([&] { Corner(model); }, IsRefusedWith("w.bin", "'w'"));
   scratch_.Write("w.bin", bytes);
   EXPECT_THAT(Corner(model), ElementsAre(398, 399, 598, 599));
+}
+
+TEST_F(WeightsTest, ImportAllocatesNoWeight) {
+  // 137 billion parameters, under the transpose and the cast that exporters put on weights.
+  onnx::ModelProto proto = ParseModel(R"(
+    g (float[1, 262144] x) => (float[] y) <float[1] w = {0}> {
+      turned = Transpose(w)
+      cast = Cast<to = 1>(turned)
+      y = MatMul(x, cast)
+    })");
+  onnx::TensorProto& weight = *proto.mutable_graph()->mutable_initializer(0);
+  weight.clear_float_data();
+  weight.set_dims(0, 524288);
+  weight.add_dims(262144);
+  weight.set_data_location(onnx::TensorProto::EXTERNAL);
+  weight.add_external_data()->set_key("location");
+  weight.mutable_external_data(0)->set_value("absent.bin");
+  EXPECT_THAT(Trained(Load(proto)), ElementsAre("w"));
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  EXPECT_LT(usage.ru_maxrss * 1024.0, 2e9);
 }
 
 TEST_F(WeightsTest, AnAbsentTableDoesNotStopPlanning) {

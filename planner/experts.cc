@@ -1,0 +1,87 @@
+#include "planner/experts.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+
+namespace partita {
+namespace {
+
+constexpr size_t kShownGrids = 2;
+constexpr size_t kSimulatedVariants = 4;
+// Grids this much slower than the best so far, by the tables, are not worth showing.
+constexpr double kGridMargin = 1.25;
+// The tables misjudge overlap by less than this.
+constexpr double kVariantMargin = 1.1;
+
+using RankedGrids = std::multimap<double, Grid>;
+
+// The best `count` by the tables, of those within `margin` of the best that is known.
+RankedGrids BestOf(SearchSpace& space, const std::vector<Grid>& grids, size_t count, double margin,
+                   double& best) {
+  RankedGrids ranked;
+  for (const Grid& grid : grids) {
+    if (space.OutOfTime()) break;
+    double threshold = best * margin;
+    if (ranked.size() == count) threshold = std::min(threshold, ranked.rbegin()->first);
+    const std::vector<Candidate> candidates = SolveGrid(space, grid, threshold);
+    if (candidates.empty()) continue;
+    best = std::min(best, ranked.emplace(candidates[0].solved.seconds, grid)->first);
+    if (ranked.size() > count) ranked.erase(std::prev(ranked.end()));
+  }
+  return ranked;
+}
+
+// The same meshes with the other ZeRO stages, and without sequence parallelism.
+std::vector<Grid> VariantsOf(const RankedGrids& grids, const Grid& data) {
+  std::vector<Grid> variants;
+  const auto is_data = [&](const Grid& grid) { return grid.dp == data.dp && grid.pp == data.pp; };
+  for (Grid grid : grids | std::views::values) {
+    if (grid.sp) variants.emplace_back(grid).sp = false;
+    for (const int zero : {0, 2, 3}) {
+      grid.zero = zero;
+      if (grid.dp * grid.cp > 1 && !is_data(grid)) variants.push_back(grid);
+    }
+  }
+  variants.emplace_back(data).zero = 2;
+  return variants;
+}
+
+}  // namespace
+
+std::vector<Expert> PlanExperts(SearchSpace& space) {
+  const PlanRequest& request = space.request();
+  std::vector<Expert> experts;
+  if (request.pins.places() || !request.pins.cuts.empty() || request.cluster.devices == 1)
+    return experts;
+  double best = kInfeasible;
+  const auto add = [&](const StrategyName& name) {
+    experts.emplace_back(name, PlanGrid(space, GridOf(request, name)));
+    best = std::min(best, experts.back().result.table_seconds);
+  };
+  const bool has_data = request.options.stages || request.options.interleave.value_or(1) == 1;
+  if (has_data) {
+    add({StrategyName::Kind::kData});
+    add({StrategyName::Kind::kFsdp});
+  }
+  const size_t named = experts.size();
+  const RankedGrids grids = BestOf(space, ExpertGrids(space), kShownGrids, kGridMargin, best);
+  std::vector<Grid> variants = VariantsOf(grids, GridOf(request, {StrategyName::Kind::kData}));
+  std::erase_if(variants, [&](const Grid& grid) {
+    return grid.dp * grid.tp * grid.pp * grid.cp != request.cluster.devices ||
+           (grid.pp == 1 && !has_data);
+  });
+  for (const RankedGrids& ranked :
+       {grids, BestOf(space, variants, kSimulatedVariants, kVariantMargin, best)}) {
+    for (const auto& [seconds, grid] : ranked) add({StrategyName::Kind::kGrid, grid});
+  }
+  std::stable_sort(experts.begin() + named, experts.end(), [](const Expert& a, const Expert& b) {
+    const Assessment &first = a.result.assessment, &second = b.result.assessment;
+    return std::pair(!first.fits, first.prediction.step_seconds) <
+           std::pair(!second.fits, second.prediction.step_seconds);
+  });
+  for (Expert& expert : experts | std::views::drop(named + kShownGrids)) expert.shown = false;
+  return experts;
+}
+
+}  // namespace partita
