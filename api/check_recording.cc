@@ -23,14 +23,14 @@ void TakeStep(Session& session, const WeightReader& weights, const Dataset& data
   settings[kEpsilon] = 1;
   settings[kStep] = 1;
   for (LossScale scale;; scale.Update(/*overflowed=*/true)) {
-    const double seed = (scales ? scale.value() : 1) / job.step.slots;
+    const double seed = (scales ? scale.value : 1) / job.step.slots;
     settings[kGradientUnit] = 1 / seed;
     const Executor::Totals totals = session.Run({data, rows, kRecordedStep}, settings, seed);
     recording.loss = totals[kLossSum] / std::max(totals[kCount], 1.0);
     recording.gradient_norm = GradientNorm(settings.data(), totals.data());
     recording.gradient_factor = MeanGradientFactor(settings.data(), totals.data());
     if (!scales || std::isfinite(recording.gradient_norm) || !std::isfinite(recording.loss) ||
-        scale.value() < kLeastScale) {
+        scale.value < kLeastScale) {
       return;
     }
     if (!job.step.graph.updates.empty()) session.LoadWeights(weights);

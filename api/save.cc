@@ -1,10 +1,12 @@
 #include "api/save.h"
 
 #include <filesystem>
+#include <sstream>
 
 #include "frontend/onnx/save.h"
 #include "io/file.h"
 #include "io/safetensors.h"
+#include "io/slabs.h"
 
 namespace partita {
 namespace {
@@ -18,8 +20,10 @@ void Write(const Model& model, const std::string& path, DType dtype, const Weigh
     entries.push_back({model.graph.tensors[t].name, dtype, model.graph.tensors[t].shape});
   }
   SafetensorsWriter writer(path, entries, {{"format", "pt"}});
-  for (const auto& entry : entries)
-    writer.Append(entry.name, weights(entry.name, Shard::Whole(entry.shape)));
+  for (const auto& entry : entries) {
+    for (const Shard& slab : SlabsOf(entry.shape))
+      writer.Append(entry.name, weights(entry.name, slab));
+  }
   writer.Commit();
 }
 
@@ -38,25 +42,27 @@ void RequireSavable(const Job& job, const std::string& path, DType dtype) {
 
 void SaveWeights(Session& session, const std::string& path, DType dtype) {
   const Ranks& ranks = session.ranks();
-  // The first rank calls for each parameter as it comes to write it, and then for none.
-  const auto call = [&](const std::string& name) { return ranks.world().Exchange(name)[0]; };
+  // The first rank calls for each slab as it comes to write it, and then for none.
+  const auto gather = [&](const std::string& own_call) -> std::optional<Array> {
+    std::istringstream call(ranks.world().Exchange(own_call)[0]);
+    Span rows;
+    if (!(call >> rows.extent >> rows.begin >> rows.size).ignore()) return std::nullopt;
+    const std::string name = call.str().substr(call.tellg());
+    return session.Parameter(name, rows.size < rows.extent ? std::optional(rows) : std::nullopt)
+        .value_or(Array());
+  };
   std::exception_ptr failure;
   if (ranks.is_first()) {
-    std::pair<std::string, Array> held;
     try {
-      Write(session.job().model, path, dtype, [&](const std::string& name, const Shard& shard) {
-        if (held.first != name) {
-          held = {};
-          held = {name, *session.Parameter(call(name))};
-        }
-        return shard.LocalShape() == held.second.shape() ? held.second
-                                                         : ExtractShard(held.second, shard);
+      Write(session.job().model, path, dtype, [&](const std::string& name, const Shard& slab) {
+        const Span rows = slab.dims.empty() ? Span() : slab.dims[0][0];
+        return *gather(fmt::format("{} {} {} {}", rows.extent, rows.begin, rows.size, name));
       });
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
   }
-  for (std::string name = call(""); !name.empty(); name = call("")) session.Parameter(name);
+  while (gather("")) continue;
   ranks.Together([&] {
     if (failure) std::rethrow_exception(failure);
   });

@@ -3,20 +3,24 @@
 #include <algorithm>
 #include <utility>
 
+#include "api/agreement.h"
 #include "frontend/weights.h"
 #include "io/byte_size.h"
 #include "planner/summary.h"
 #include "program/lowering.h"
+#include "runtime/shard_overlap.h"
 
 namespace partita {
 
 Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose,
                  const std::optional<RunningDevice>& device)
     : ranks_(ranks), seed_(options.seed) {
+  WeightReader weights;
   ranks.Together([&] {
     job_ = LoadJob(options.job, purpose, FixedMicrobatches(options.planning));
-    initial_weights_ = ChooseWeights(options);
+    if (!options.defer_weights) weights = ChooseWeights(options);
   });
+  RequireAgreement(ranks, FactsOf(job_, options));
   for (const std::string& warning : job_.warnings) ranks.Warn(warning);
   for (const TensorId t : job_.step.graph.TensorsOfKind(TensorKind::kParameter))
     parameters_[job_.step.tensor(t).name] = t;
@@ -29,7 +33,7 @@ Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& p
                                            job_.step.types[job_.step.loss_sum].dtype);
   });
   executor_->Connect(ranks.world());
-  LoadWeights(initial_weights_);
+  if (weights) LoadWeights(weights);
 }
 
 WeightReader Session::ChooseWeights(const RunOptions& options) const {
@@ -64,24 +68,62 @@ void Session::MakePlan(const RunOptions& options) {
 
 void Session::LoadWeights(const WeightReader& weights) {
   ranks_.Together([&] {
-    for (const ParameterBuffers& buffers : executor_->program().parameters) {
-      const Tensor& tensor = job_.step.tensor(buffers.tensor);
-      std::optional<ShardValues> read;
-      const auto write = [&](BufferId buffer, const Shard& shard, DType dtype) {
-        if (NumElements(shard.LocalShape()) == 0) return;
-        if (!read || read->shard != shard) {
-          read.reset();
-          read = {shard, weights(tensor.name, shard)};
-        }
-        executor_->Write(buffer, read->values.CastTo(dtype));
-      };
-      write(buffers.storage, buffers.storage_shard, tensor.dtype);
-      if (buffers.master != kNone && buffers.master != buffers.storage)
-        write(buffers.master, buffers.state_shard, AccumulatorOf(tensor.dtype));
-      for (const BufferId moment : buffers.moments) executor_->Clear(moment);
-    }
+    LoadState([weights](const Tensor& parameter, int,
+                        const Shard& shard) { return weights(parameter.name, shard); },
+              /*with_moments=*/false);
   });
-  initial_weights_ = weights;
+}
+
+void Session::LoadWeights(const RunOptions& options) {
+  WeightReader weights;
+  ranks_.Together([&] { weights = ChooseWeights(options); });
+  LoadWeights(weights);
+}
+
+void Session::LoadState(StateReader state, bool with_moments) {
+  for (const ParameterBuffers& buffers : executor_->program().parameters) {
+    const Tensor& tensor = job_.step.tensor(buffers.tensor);
+    const DType wide = AccumulatorOf(tensor.dtype);
+    std::optional<ShardValues> read;
+    const auto write = [&](BufferId buffer, int slot, const Shard& shard, DType dtype) {
+      if (NumElements(shard.LocalShape()) == 0) return;
+      if (!read || read->shard != shard || slot > 0) {
+        read.reset();
+        read = {shard, state(tensor, slot, shard)};
+      }
+      executor_->Write(buffer, read->values.CastTo(dtype));
+    };
+    write(buffers.storage, 0, buffers.storage_shard, tensor.dtype);
+    if (buffers.master != kNone && buffers.master != buffers.storage)
+      write(buffers.master, 0, buffers.state_shard, wide);
+    for (int m = 0; m < std::ssize(buffers.moments); ++m) {
+      with_moments ? write(buffers.moments[m], 1 + m, buffers.state_shard, wide)
+                   : executor_->Clear(buffers.moments[m]);
+    }
+  }
+  loaded_ = std::move(state);
+}
+
+const ParameterBuffers* Session::BuffersOf(TensorId parameter) const {
+  const std::vector<ParameterBuffers>& all = executor_->program().parameters;
+  const auto own = std::ranges::lower_bound(all, parameter, {}, &ParameterBuffers::tensor);
+  return own != all.end() && own->tensor == parameter ? &*own : nullptr;
+}
+
+void Session::ReadState(TensorId parameter, int slot, const Shard& shard,
+                        const std::function<void(const Array&)>& take) const {
+  constexpr int64_t kElementsAtOnce = 1 << 20;
+  const Tensor& tensor = job_.step.tensor(parameter);
+  const DType wide = AccumulatorOf(tensor.dtype);
+  const ParameterBuffers* own = BuffersOf(parameter);
+  // What no step changes and no rank holds in full precision is as it was read.
+  if (own == nullptr || own->master == kNone)
+    return take(loaded_(tensor, slot, shard).CastTo(wide));
+  PARTITA_CHECK(shard == own->state_shard);
+  const BufferId buffer = slot == 0 ? own->master : own->moments[slot - 1];
+  const int64_t count = NumElements(shard.LocalShape());
+  for (int64_t first = 0; first < count; first += kElementsAtOnce)
+    take(executor_->Read(buffer, wide, {std::min(kElementsAtOnce, count - first)}, first));
 }
 
 Array Session::ReadLoad(const Executor::Load& load, const Batch& batch) const {
@@ -147,21 +189,29 @@ std::optional<Array> Session::TakeStored(TensorId tensor, bool is_gradient) {
                        std::exchange(stored_[{tensor, is_gradient}], {}));
 }
 
-std::optional<Array> Session::Parameter(const std::string& name) {
-  const TensorId t = parameters_.at(name);
-  const Tensor& tensor = job_.step.tensor(t);
-  const TensorType type{AccumulatorOf(tensor.dtype), tensor.shape};
-  const std::vector<ParameterBuffers>& all = executor_->program().parameters;
-  const auto own = std::ranges::lower_bound(all, t, {}, &ParameterBuffers::tensor);
+std::optional<Array> Session::Parameter(const std::string& name, const std::optional<Span>& rows) {
+  const Tensor& tensor = job_.step.tensor(parameters_.at(name));
+  Shard wanted = Shard::Whole(tensor.shape);
+  if (rows) wanted.dims[0] = {*rows};
+  const TensorType type{AccumulatorOf(tensor.dtype), wanted.LocalShape()};
+  const ParameterBuffers* own = BuffersOf(parameters_.at(name));
   std::vector<ShardValues> mine;
-  if (own != all.end() && own->tensor == t && own->owner && own->master != kNone) {
-    mine.push_back({own->state_shard,
-                    executor_->Read(own->master, type.dtype, own->state_shard.LocalShape())});
+  const auto add = [&](const Shard& shard, int64_t first_row) {
+    const Shape shape = shard.LocalShape();
+    const int64_t first = first_row == 0 ? 0 : first_row * (NumElements(shape) / shape[0]);
+    mine.push_back({shard, executor_->Read(own->master, type.dtype, shape, first)});
+  };
+  if (own != nullptr && own->owner && own->master != kNone) {
+    Shard shard = own->state_shard;
+    if (!rows) add(shard, 0);
+    for (const CommonRun& run :
+         rows ? CommonRuns(shard.dims[0], {*rows}) : std::vector<CommonRun>()) {
+      shard.dims[0] = {{rows->size, run.to, run.size}};
+      add(shard, run.from);
+    }
   }
   std::optional<Array> whole = GatherOnFirst(ranks_.everyone(), type, mine);
-  // What no step changes and no rank holds in full precision is as it was read.
-  if (ranks_.is_first() && !whole)
-    whole = initial_weights_(name, Shard::Whole(tensor.shape)).CastTo(type.dtype);
+  if (ranks_.is_first() && !whole) whole = loaded_(tensor, 0, wanted).CastTo(type.dtype);
   return whole;
 }
 

@@ -25,6 +25,7 @@ struct RunOptions {
   DeviceOptions device;
   // A safetensors file or folder, or "random". If empty, the model's own.
   std::string weights;
+  bool defer_weights = false;  // The session starts without any, to be given a checkpoint's.
   uint64_t seed = 0;
   std::string dump_folder;
 };
@@ -50,6 +51,20 @@ class Session {
 
   // Sets the weights, each rank reading only its shards, and zeroes the optimizer's state.
   void LoadWeights(const WeightReader& weights);
+  // The same, with those that the options name.
+  void LoadWeights(const RunOptions& options);
+
+  // These two involve no other rank. Slot 0 is a parameter's weights, and the optimizer's moments
+  // follow. The reader must stay valid, as fixed 16-bit weights are not kept in full precision.
+  using StateReader = std::function<Array(const Tensor& parameter, int slot, const Shard& shard)>;
+  void LoadState(StateReader state, bool with_moments = true);
+  // Gives the elements in order, a few megabytes at a time. `shard` must be this rank's shard of
+  // the optimizer's state, if it has one.
+  void ReadState(TensorId parameter, int slot, const Shard& shard,
+                 const std::function<void(const Array&)>& take) const;
+
+  uint64_t seed() const { return seed_; }
+  void set_seed(uint64_t seed) { seed_ = seed; }
 
   struct Batch {
     const Dataset& data;
@@ -61,8 +76,8 @@ class Session {
                        double seed_gradient = 1, const std::optional<Batch>& next = {});
 
   // These give a whole tensor on the first rank, and nothing on the others.
-  // A parameter's master weights, as they are now.
-  std::optional<Array> Parameter(const std::string& name);
+  // A parameter's master weights as they are now, or only some of their rows.
+  std::optional<Array> Parameter(const std::string& name, const std::optional<Span>& rows = {});
   // What the last step stored, if it did. A parameter's gradient is the raw sum. Each can be taken
   // once.
   std::optional<Array> TakeStored(TensorId tensor, bool is_gradient = false);
@@ -70,18 +85,19 @@ class Session {
  private:
   WeightReader ChooseWeights(const RunOptions& options) const;
   void MakePlan(const RunOptions& options);
+  const ParameterBuffers* BuffersOf(TensorId parameter) const;
   Array ReadLoad(const Executor::Load& load, const Batch& batch) const;
   void FeedBatch(const Batch& batch, bool same_rows);
 
   const Ranks& ranks_;
-  const uint64_t seed_;
+  uint64_t seed_;
   Job job_;
   RunningDevice device_;
   Cluster cluster_;
   Plan plan_;
   PlanResult planned_;
   std::string summary_;
-  WeightReader initial_weights_;
+  StateReader loaded_;
   std::unique_ptr<Executor> executor_;
   bool next_is_fed_ = false;
   std::map<std::string, TensorId> parameters_;

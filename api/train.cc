@@ -1,12 +1,10 @@
 #include "api/train.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <cmath>
-#include <cstring>
-#include <fstream>
 
+#include "api/agreement.h"
 #include "api/data_fields.h"
+#include "api/metrics_file.h"
 #include "api/save.h"
 #include "api/trace.h"
 #include "io/file.h"
@@ -15,34 +13,32 @@
 namespace partita {
 namespace {
 
-// A line of JSON for each step.
-class MetricsFile {
- public:
-  void Open(const std::string& path) {
-    path_ = path;
-    file_.open(path);
-    if (!file_) throw InputError("--metrics: cannot write {}: {}", path, std::strerror(errno));
-  }
-
-  void Add(const StepReport& report) {
-    if (!file_.is_open()) return;
-    file_ << fmt::format(R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "seconds": {}}})",
-                         report.step, report.loss,
-                         report.skipped ? "null" : fmt::format("{}", report.gradient_norm),
-                         report.learning_rate, report.seconds)
-          << std::endl;
-    if (!file_) throw std::system_error(errno, std::generic_category(), "cannot write " + path_);
-  }
-
- private:
-  std::string path_;
-  std::ofstream file_;
-};
-
 int64_t TotalSteps(const TrainOptions& options, const BatchOrder& order) {
   if (options.steps && !options.epochs) return *options.steps;
   const int64_t by_epochs = options.epochs.value_or(1) * order.steps_per_epoch();
   return std::min(options.steps.value_or(by_epochs), by_epochs);
+}
+
+Facts FactsOf(const TrainOptions& options, int64_t rows) {
+  const Hyperparameters& numbers = options.hyperparameters;
+  const LearningRate& rate = numbers.learning_rate;
+  const CheckpointOptions& checkpoints = options.checkpoints;
+  return {{"the data's rows", fmt::to_string(rows)},
+          {"--steps", fmt::to_string(options.steps.value_or(-1))},
+          {"--epochs", fmt::to_string(options.epochs.value_or(-1))},
+          {"--no-shuffle", fmt::to_string(!options.shuffle)},
+          {"--lr", fmt::to_string(rate.peak)},
+          {"the learning rate's schedule",
+           fmt::format("{}/{}/{}/{}", static_cast<int>(rate.decay), rate.warmup_steps,
+                       rate.decay_steps.value_or(-1), rate.least)},
+          {"--weight-decay", fmt::to_string(numbers.weight_decay.value_or(-1))},
+          {"--eps", fmt::to_string(numbers.epsilon)},
+          {"--betas", fmt::format("{},{}", numbers.betas[0], numbers.betas[1])},
+          {"--save", options.save_file},
+          {"--trace", options.trace_file},
+          {"--checkpoint", checkpoints.folder},
+          {"--checkpoint-every", fmt::to_string(checkpoints.every.value_or(0))},
+          {"--resume", fmt::to_string(checkpoints.resume)}};
 }
 
 }  // namespace
@@ -61,20 +57,32 @@ Dataset OpenData(const DataFiles& data, const Session& session) {
 
 TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions& options,
                   const std::function<void(const TrainProgress&)>& on_step) {
-  Session session(ranks, WithShapesOf(options.data, ranks, run), {});
+  RunOptions start = WithShapesOf(options.data, ranks, run);
+  start.defer_weights = options.checkpoints.resume;
+  Session session(ranks, start, {});
   const Job& job = session.job();
   const Dataset data = OpenData(options.data, session);
+  RequireAgreement(ranks, FactsOf(options, data.rows()));
+  std::optional<Checkpoints> checkpoints;
+  if (!options.checkpoints.folder.empty())
+    checkpoints.emplace(session, options.checkpoints, DataOrder{data.rows(), options.shuffle});
+  const std::optional<Trainer::State> restored =
+      checkpoints ? checkpoints->Restore() : std::nullopt;
+  if (start.defer_weights && !restored) session.LoadWeights(start);
+  const int64_t first_step = restored ? restored->steps : 0;
+
   std::optional<BatchOrder> order;
-  MetricsFile metrics;
+  std::optional<MetricsFile> metrics;
   const bool traces = !options.trace_file.empty();
   ranks.Together([&] {
-    order.emplace(data.rows(), job.batch, run.seed, options.shuffle);
+    order.emplace(data.rows(), job.batch, session.seed(), options.shuffle);
     if (ranks.is_first() && !options.save_file.empty())
       RequireSavable(job, options.save_file, options.save_dtype);
-    if (traces && TotalSteps(options, *order) == 0)
+    if (traces && TotalSteps(options, *order) <= first_step)
       throw InputError("--trace shows the last step, so take at least one");
     if (ranks.is_first() && traces) RequireWritable(options.trace_file);
-    if (ranks.is_first() && !options.metrics_file.empty()) metrics.Open(options.metrics_file);
+    if (ranks.is_first() && !options.metrics_file.empty())
+      metrics.emplace(options.metrics_file, first_step);
   });
   ranks.Say(session.summary());
   ranks.Say(fmt::format("Training on {} rows; each rank: {}", data.rows(),
@@ -86,23 +94,31 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
                           job.batch));
   }
 
-  TrainResult result{.steps = TotalSteps(options, *order),
-                     .predicted_step_seconds = session.planned().prediction.step_seconds};
-  Trainer trainer(session, options.hyperparameters, result.steps);
-  for (int64_t step = 0; step < result.steps; ++step) {
-    if (traces && step + 1 == result.steps) session.executor().SetTimed(true);
-    const StepReport report = trainer.Step(
-        data, order->RowsOfStep(step),
-        step + 1 < result.steps ? order->RowsOfStep(step + 1) : std::vector<int64_t>());
+  const int64_t total = TotalSteps(options, *order);
+  TrainResult result{.predicted_step_seconds = session.planned().prediction.step_seconds};
+  Trainer trainer(session, options.hyperparameters, total);
+  if (restored) trainer.set_state(*restored);
+  for (int64_t step = first_step; step < total && !result.stopped; ++step) {
+    if (traces && step + 1 == total) session.executor().SetTimed(true);
+    const StepReport report =
+        trainer.Step(data, order->RowsOfStep(step),
+                     step + 1 < total ? order->RowsOfStep(step + 1) : std::vector<int64_t>());
     result.loss = report.loss;
     result.seconds += report.seconds;
-    result.step_seconds += (report.seconds - result.step_seconds) / std::max<int64_t>(step, 1);
-    metrics.Add(report);
+    result.step_seconds +=
+        (report.seconds - result.step_seconds) / std::max<int64_t>(result.steps_taken++, 1);
+    if (metrics) metrics->Add(report);
     if (ranks.is_first() && on_step)
-      on_step({report, result.steps, job.batch, job.batch * job.step.TokensInRow()});
+      on_step({report, total, job.batch, job.batch * job.step.TokensInRow()});
+    result.stopped = step + 1 < total && ranks.Largest(options.should_stop() ? 1 : 0) > 0;
+    if (checkpoints && options.checkpoints.every && report.step % *options.checkpoints.every == 0)
+      checkpoints->Save(trainer.state());
   }
+  result.steps = trainer.state().steps;
+  if (checkpoints) checkpoints->Save(trainer.state());
   if (!options.save_file.empty()) SaveWeights(session, options.save_file, options.save_dtype);
-  if (traces) WriteMeasuredTrace(session, options.trace_file);
+  if (traces && result.stopped) ranks.Warn("--trace shows the last step, which was not reached");
+  if (traces && !result.stopped) WriteMeasuredTrace(session, options.trace_file);
   return result;
 }
 

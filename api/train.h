@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "api/checkpoints.h"
 #include "api/session.h"
 #include "api/trainer.h"
 
@@ -31,6 +32,9 @@ struct TrainOptions {
   std::string trace_file;  // Of the last step.
   std::string save_file;
   DType save_dtype = DType::kFloat32;
+  CheckpointOptions checkpoints;
+  // Asked after each step. If any rank's says so, the run saves and ends there.
+  std::function<bool()> should_stop = [] { return false; };
 };
 
 struct TrainProgress {
@@ -41,8 +45,10 @@ struct TrainProgress {
 };
 
 struct TrainResult {
-  int64_t steps = 0;
-  double loss = 0;  // Of the last step.
+  int64_t steps = 0;        // Since the run's very start.
+  int64_t steps_taken = 0;  // Those of them that this call took.
+  bool stopped = false;     // By `should_stop`, with steps left.
+  double loss = 0;          // Of the last step.
   double seconds = 0;
   double step_seconds = 0;  // The mean, without the first step.
   double predicted_step_seconds = 0;

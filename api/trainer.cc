@@ -14,26 +14,27 @@ StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows,
   const auto start = std::chrono::steady_clock::now();
   const Job& job = session_.job();
   PARTITA_CHECK(std::ssize(rows) == job.batch);
+  auto& [steps, updates, loss_scale] = state_;
   const bool scales = job.options.precision == DType::kFloat16;
   // The true count of labels is known only after the step, and the update corrects for it.
-  const double seed = (scales ? loss_scale_.value() : 1) / job.step.slots;
+  const double seed = (scales ? loss_scale.value : 1) / job.step.slots;
   const bool is_adamw = job.options.optimizer == JobOptions::Optimizer::kAdamW;
   Executor::Settings settings{};
-  settings[kLearningRate] = hyperparameters_.learning_rate.At(++steps_, total_steps_);
+  settings[kLearningRate] = hyperparameters_.learning_rate.At(++steps, total_steps_);
   settings[kWeightDecay] = hyperparameters_.weight_decay.value_or(is_adamw ? 0.01 : 0);
   settings[kMomentum] = job.options.momentum;
   settings[kBeta1] = hyperparameters_.betas[0];
   settings[kBeta2] = hyperparameters_.betas[1];
   settings[kEpsilon] = hyperparameters_.epsilon;
-  settings[kStep] = updates_ + 1;
+  settings[kStep] = updates + 1;
   settings[kClipNorm] = job.options.clip;
   settings[kGradientUnit] = 1 / seed;
 
   std::optional<Session::Batch> next;
-  if (!next_rows.empty()) next.emplace(data, next_rows, steps_ + 1);
-  const Executor::Totals totals = session_.Run({data, rows, steps_}, settings, seed, next);
+  if (!next_rows.empty()) next.emplace(data, next_rows, steps + 1);
+  const Executor::Totals totals = session_.Run({data, rows, steps}, settings, seed, next);
   StepReport report{
-      .step = steps_,
+      .step = steps,
       .loss = totals[kLossSum] / std::max(totals[kCount], 1.0),
       .gradient_norm = GradientNorm(settings.data(), totals.data()),
       .learning_rate = settings[kLearningRate],
@@ -41,13 +42,13 @@ StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows,
       .gradient_factor = MeanGradientFactor(settings.data(), totals.data())};
   report.skipped = !std::isfinite(report.gradient_norm);
   if (!std::isfinite(report.loss) ||
-      (report.skipped && (!scales || loss_scale_.value() < kLeastLossScale))) {
+      (report.skipped && (!scales || loss_scale.value < kLeastLossScale))) {
     throw SharedError(1, fmt::format("step {}: the {} is not finite. Try a lower --lr, --clip or a "
                                      "wider --precision, and check the data",
-                                     steps_, std::isfinite(report.loss) ? "gradient" : "loss"));
+                                     steps, std::isfinite(report.loss) ? "gradient" : "loss"));
   }
-  if (scales) loss_scale_.Update(report.skipped);
-  if (!report.skipped) ++updates_;
+  if (scales) loss_scale.Update(report.skipped);
+  if (!report.skipped) ++updates;
   return report;
 }
 

@@ -33,6 +33,13 @@ struct StepReport {
 // Takes training steps. The session must outlive it, and all ranks must make the same calls.
 class Trainer {
  public:
+  // How far a run has come, besides what its session holds.
+  struct State {
+    int64_t steps = 0;
+    int64_t updates = 0;
+    LossScale loss_scale;
+  };
+
   // `total_steps` is what the learning rate's schedule counts on.
   Trainer(Session& session, Hyperparameters hyperparameters, int64_t total_steps)
       : session_(session), hyperparameters_(hyperparameters), total_steps_(total_steps) {}
@@ -42,13 +49,14 @@ class Trainer {
   StepReport Step(const Dataset& data, std::span<const int64_t> rows,
                   std::span<const int64_t> next_rows = {});
 
+  const State& state() const { return state_; }
+  void set_state(const State& state) { state_ = state; }
+
  private:
   Session& session_;
   const Hyperparameters hyperparameters_;
   const int64_t total_steps_;
-  int64_t steps_ = 0;
-  int64_t updates_ = 0;
-  LossScale loss_scale_;
+  State state_;
 };
 
 }  // namespace partita

@@ -18,11 +18,10 @@ std::string TableOf(std::span<const ProfileRow> rows, double step_seconds, const
     const auto rate = [&](double amount, double unit, const char* suffix = "") {
       return HasRoofline(row) ? fmt::format("{:.0f}{}", amount / row.seconds / unit, suffix) : "";
     };
-    text += fmt::format(kLine, fmt::format("{:.1f}%", 100 * row.seconds / step_seconds),
-                        FormatSeconds(row.seconds), std::llround(row.calls),
-                        rate(row.roofline_seconds, 0.01, "%"), rate(row.flops, 1e9),
-                        rate(row.bytes, 1e9),
-                        row.operands.empty() ? row.name : row.name + " " + row.operands);
+    text += fmt::format(
+        kLine, fmt::format("{:.1f}%", 100 * row.seconds / step_seconds), FormatSeconds(row.seconds),
+        std::llround(row.calls), rate(row.roofline_seconds, 0.01, "%"), rate(row.flops, 1e9),
+        rate(row.bytes, 1e9), row.operands.empty() ? row.name : row.name + " " + row.operands);
   }
   return text;
 }

@@ -1,5 +1,8 @@
 #include "api/train.h"
 
+#include <atomic>
+#include <csignal>
+
 #include "api/calibration/calibrate.h"
 #include "cli/command.h"
 #include "cli/flags.h"
@@ -45,6 +48,42 @@ void AddOptimizerFlags(CLI::App& command, Hyperparameters& numbers) {
   command.option_defaults()->group("OPTIONS");
 }
 
+void AddCheckpointFlags(CLI::App& command, CheckpointOptions& checkpoints) {
+  command.option_defaults()->group("Checkpoints");
+  CLI::Option* folder =
+      command.add_option("--checkpoint", checkpoints.folder,
+                         "A folder, which all ranks share, for the run's full state");
+  command
+      .add_option("--checkpoint-every", checkpoints.every,
+                  "Steps between checkpoints; there is always one at the end")
+      ->check(Between(1, kHuge))
+      ->needs(folder);
+  command.add_option("--checkpoint-keep", checkpoints.keep, "How many to keep; 2 by default")
+      ->check(Between(1, 1e9))
+      ->needs(folder);
+  command
+      .add_flag("--resume", checkpoints.resume,
+                "Go on from the newest checkpoint, or start afresh if there is none")
+      ->needs(folder);
+  command.option_defaults()->group("OPTIONS");
+}
+
+// Schedulers send these before they end a job.
+std::function<bool()> WatchStopSignals() {
+  static std::atomic<bool> seen = false;
+  for (const int signal : {SIGTERM, SIGUSR1}) std::signal(signal, [](int) { seen = true; });
+  return [] { return seen.load(); };
+}
+
+std::string Describe(const TrainResult& result) {
+  if (result.steps_taken == 0) return "Took no step.\n";
+  return fmt::format(
+      "Trained {} steps in {}, to a loss of {:.4f}. A step took {}; predicted: {}.\n{}",
+      result.steps_taken, FormatSeconds(result.seconds), result.loss,
+      FormatSeconds(result.step_seconds), FormatSeconds(result.predicted_step_seconds),
+      result.stopped ? fmt::format("A signal stopped the run after step {}.\n", result.steps) : "");
+}
+
 }  // namespace
 
 Action SetUpTrain(CLI::App& command) {
@@ -53,6 +92,7 @@ Action SetUpTrain(CLI::App& command) {
   AddRunFlags(command, flags->run);
   AddDataFlags(command, train.data, flags->run);
   AddOptimizerFlags(command, train.hyperparameters);
+  AddCheckpointFlags(command, train.checkpoints);
   command.add_option("--steps", train.steps, "Stop after this many steps")
       ->check(Between(0, kHuge));
   command.add_option("--epochs", train.epochs, "Stop after this many epochs; 1 without --steps")
@@ -72,26 +112,22 @@ Action SetUpTrain(CLI::App& command) {
       "Example: mpirun -np 4 partita train model.onnx --data train.safetensors --batch 64 --epochs "
       "3 --save weights.safetensors");
   return [flags](const Ranks& ranks) {
+    flags->train.should_stop = WatchStopSignals();
     ProgressLine line;
     const TrainResult result =
         Train(ranks, flags->run, flags->train,
               [&](const TrainProgress& progress) { line.ShowStep(progress); });
-    PrintResult(
-        ranks, flags->json,
-        {{"steps", result.steps},
-         {"loss", result.steps > 0 ? Json(result.loss) : Json()},
-         {"seconds", result.seconds},
-         {"step_seconds", result.step_seconds},
-         {"predicted_step_seconds", result.predicted_step_seconds}},
-        result.steps == 0
-            ? "Took no step.\n"
-            : fmt::format(
-                  "Trained {} steps in {}, to a loss of {:.4f}. A step took {}; predicted: {}.\n",
-                  result.steps, FormatSeconds(result.seconds), result.loss,
-                  FormatSeconds(result.step_seconds),
-                  FormatSeconds(result.predicted_step_seconds)));
+    PrintResult(ranks, flags->json,
+                {{"steps", result.steps},
+                 {"steps_taken", result.steps_taken},
+                 {"stopped", result.stopped},
+                 {"loss", result.steps_taken > 0 ? Json(result.loss) : Json()},
+                 {"seconds", result.seconds},
+                 {"step_seconds", result.step_seconds},
+                 {"predicted_step_seconds", result.predicted_step_seconds}},
+                Describe(result));
     // The first step also warms up.
-    if (result.steps > 1)
+    if (result.steps_taken > 1)
       ranks.Say(CalibrationAdvice(result.step_seconds, result.predicted_step_seconds));
     return 0;
   };

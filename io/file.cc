@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "graph/error.h"
+#include "io/rename.h"
 
 namespace partita {
 namespace {
@@ -32,15 +33,6 @@ std::string LastError() { return std::generic_category().message(errno); }
 bool IsDeviceOrPipe(const std::string& path) {
   std::error_code ignored;
   return fs::is_other(path, ignored);
-}
-
-// A rename survives a power cut only once its folder is on disk. Not every file system can do
-// this, and the file is in place either way, so a failure is no error.
-void SyncFolder(const fs::path& folder) {
-  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  fsync(descriptor);
-  close(descriptor);
 }
 
 }  // namespace
@@ -134,9 +126,8 @@ void AtomicFile::Commit() {
   if (!temporary_.empty() && fsync(descriptor_) != 0) FailWrite(path_);
   if (close(std::exchange(descriptor_, -1)) != 0) FailWrite(path_);
   if (temporary_.empty()) return;
-  if (rename(temporary_.c_str(), target_.c_str()) != 0) FailWrite(path_);
+  RenameDurably(temporary_, target_);
   temporary_.clear();
-  SyncFolder(fs::path(target_).parent_path());
 }
 
 void WriteFileAtomically(const std::string& path, std::string_view text) {

@@ -111,10 +111,12 @@ void Executor::Clear(BufferId buffer) {
   if (bytes > 0) backend_.PrepareFill(0, DType::kBool, bytes)->Run({}, {&address, 1}, nullptr);
 }
 
-Array Executor::Read(BufferId buffer, DType dtype, Shape shape) const {
+Array Executor::Read(BufferId buffer, DType dtype, Shape shape, int64_t first_element) const {
   Array values(dtype, std::move(shape));
-  PARTITA_CHECK(values.bytes() == program_.buffers[buffer].bytes);
-  if (values.bytes() > 0) backend_.Download(AddressOf(buffer), values.data(), values.bytes());
+  const int64_t offset = first_element * SizeOf(dtype);
+  PARTITA_CHECK(offset + values.bytes() <= program_.buffers[buffer].bytes);
+  if (values.bytes() > 0)
+    backend_.Download(AddressOf(buffer) + offset, values.data(), values.bytes());
   return values;
 }
 

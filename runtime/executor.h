@@ -57,7 +57,7 @@ class Executor {
   // Between steps, for persistent buffers.
   void Write(BufferId buffer, const Array& values);
   void Clear(BufferId buffer);
-  Array Read(BufferId buffer, DType dtype, Shape shape) const;
+  Array Read(BufferId buffer, DType dtype, Shape shape, int64_t first_element = 0) const;
 
   // Takes a part for each of loads(), to be sent before each step.
   Feed& feed() { return *feed_; }

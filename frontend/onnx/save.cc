@@ -10,6 +10,7 @@
 
 #include "frontend/onnx/proto_file.h"
 #include "io/file.h"
+#include "io/slabs.h"
 
 namespace partita {
 namespace {
@@ -19,7 +20,6 @@ using frontend::ProtoFile;
 using frontend::ReadProtoFile;
 using Wire = google::protobuf::internal::WireFormatLite;
 
-constexpr int64_t kPieceElements = int64_t{1} << 20;
 constexpr int64_t kMinExternalBytes = 1024;
 constexpr int64_t kExternalAlignment = 4096;
 
@@ -97,12 +97,7 @@ void EmbedTensorsOf(google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes,
 
 void WriteValues(const Entry& entry, const WeightReader& weights, AtomicFile& file) {
   const StoredArray& stored = entry.source.stored;
-  if (entry.bytes == 0) return;
-  const int64_t rows = stored.shape.empty() ? 1 : stored.shape[0];
-  const int64_t step = std::max<int64_t>(1, kPieceElements / (NumElements(stored.shape) / rows));
-  for (int64_t row = 0; row < rows; row += step) {
-    Shard shard = Shard::Whole(stored.shape);
-    if (rows > step) shard.dims[0] = {Span{rows, row, std::min(step, rows - row)}};
+  for (const Shard& shard : SlabsOf(stored.shape)) {
     const Array piece = entry.is_parameter ? weights(stored.name, shard).CastTo(stored.dtype)
                                            : entry.source.Read(shard);
     PARTITA_CHECK(piece.size() == NumElements(shard.LocalShape()));

@@ -3,6 +3,7 @@
 set -euo pipefail
 
 PATH=$PWD/bin:$PATH
+cp -RL tests/cli/checkpoint_version_* "$TEST_TMPDIR"
 cd "$TEST_TMPDIR"
 
 fail() {
@@ -111,6 +112,31 @@ run 2 2 bench "${job[@]}" --trace absent/trace.json
 one_message absent/trace.json
 run 2 1 train "${job[@]}" "${data[@]}" --steps 0 --trace none.json
 one_message 'at least one'
+
+# Ranks that were given different flags find out before a step.
+run 2 2 train "${job[@]}" "${data[@]}" : -np 1 partita train "${job[@]}" "${data[@]}" --lr 0.5
+one_message 'disagree on --lr: 0.001 on rank 0, but 0.5 on rank 2'
+
+# A signal ends the run at a step's end, from which another rank count goes on.
+saving=(--checkpoint saved --resume --metrics resumed.jsonl --json)
+stopped_at=0
+for signal in USR1 TERM; do
+  partita train "${job[@]}" "${data[@]}" "${saving[@]}" --steps 100000000 >out 2>err &
+  until grep -qs "\"step\": $((stopped_at + 1))," resumed.jsonl; do kill -0 $! && sleep 0.05; done
+  kill -s "$signal" $!
+  wait $! || fail "SIG$signal did not end the run with status 0"
+  lines 1 '"stopped": true' out
+  stopped_at=$(number steps)
+done
+run 0 2 train "${job[@]}" "${data[@]}" "${saving[@]}" --steps $((stopped_at + 2))
+holds "$(number steps_taken) == 2 && $(wc -l <resumed.jsonl) == $stopped_at + 2"
+
+# Every later release must open this checkpoint, of two ranks after three steps.
+run 0 1 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --json
+unbroken=$(number loss)
+run 0 1 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --json --checkpoint checkpoint_version_1 --resume
+holds "$(number steps_taken) == 2"
+near "$(number loss)" "$unbroken"
 
 # Only the second rank reads the last row.
 run 2 2 train model.onnxtxt --batch 5 --device cpu --data bad.safetensors --strategy data \

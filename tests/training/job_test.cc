@@ -1,5 +1,9 @@
 #include <cmath>
+#include <cstring>
 
+#include "api/save.h"
+#include "io/safetensors.h"
+#include "runtime/comm/local_world.h"
 #include "tests/io/scratch.h"
 #include "tests/training/scenario.h"
 
@@ -39,13 +43,38 @@ TEST(Job, ReadingTheNextBatchAheadChangesNothing) {
       [](GraphBuilder& b) { b.Output(Dense(Dropout(FloatInput(b, {4, 5}), 0.5, 0), "a", 3)); });
   scenario.steps = 3;
   // New rows in each step, then the same rows under new masks.
-  for (const Arrays& data :
-       {Arrays(), Arrays{{"x", Counting({4, 5})}, {"labels", Array::FromInts({4}, {0, 1, 2, 0})}}}) {
+  for (const Arrays& data : {Arrays(), Arrays{{"x", Counting({4, 5})},
+                                              {"labels", Array::FromInts({4}, {0, 1, 2, 0})}}}) {
     scenario.data = data;
     Scenario ahead = scenario;
     ahead.reads_ahead = true;
-    EXPECT_TRUE(Agree(TrainOn(ahead, {.meshes = {LineOf(2)}, .microbatches = 2}),
-                      TrainAlone(scenario)));
+    EXPECT_TRUE(
+        Agree(TrainOn(ahead, {.meshes = {LineOf(2)}, .microbatches = 2}), TrainAlone(scenario)));
+  }
+}
+
+TEST(Job, ALargeTensorIsSavedInSlabsFromAnyShards) {
+  // The rows are 3 x 700, so a shard may be strided, and slabs end inside shards.
+  Scenario scenario(
+      [](GraphBuilder& b) {
+        const Value weight = Reshape(b.Parameter("w", {2100, 1100}), {3, 700, 1100});
+        b.Output(Einsum("bk,gnk->bgn", {FloatInput(b, {2, 1100}), weight}));
+      },
+      LossKind::kMse);
+  scenario.run.job.precision = DType::kFloat32;
+  const Array expected = LoadJob(scenario.run.job)
+                             .model.weights("w", Shard::Whole({2100, 1100}))
+                             .CastTo(DType::kFloat32);
+  const Scratch scratch;
+  for (const char* strategy : {"fsdp", "random:1", "random:2", "random:3"}) {
+    scenario.run.planning.search.strategy = ParseStrategy(strategy);
+    RunLocalWorld(4, [&](World& world) {
+      const Ranks ranks(world);
+      Session session(ranks, scenario.run, {});
+      SaveWeights(session, scratch.Path("saved"), expected.dtype());
+    });
+    const Array saved = ReadArray(ReadSafetensors(scratch.Path("saved")).at("w"));
+    EXPECT_EQ(std::memcmp(saved.data(), expected.data(), expected.bytes()), 0) << strategy;
   }
 }
 

@@ -1,0 +1,172 @@
+#include "api/checkpoints.h"
+
+#include <filesystem>
+#include <utility>
+#include <vector>
+
+#include "api/checkpoint_contents.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/reader.h"
+
+namespace partita {
+
+class Checkpoints::Impl {
+ public:
+  Impl(Session& session, CheckpointOptions options, DataOrder order)
+      : session_(session),
+        ranks_(session.ranks()),
+        options_(std::move(options)),
+        order_(order),
+        own_(FindOwnShards(session)),
+        of_job_(DescribeJob(session, own_)) {
+    const std::string trial = ranks_.OnFirst([&] {
+      folder_.emplace(options_.folder);
+      found_ = folder_->Steps();
+      if (!found_.empty() && !options_.resume) {
+        throw InputError("{}: holds a checkpoint of step {}; add --resume, or name another folder",
+                         options_.folder, found_[0]);
+      }
+      return folder_->NewDraft();
+    });
+    ranks_.Together([&] {
+      if (!std::filesystem::is_directory(trial)) {
+        throw InputError("{}: is not the same folder on rank {}; name one that all nodes share",
+                         options_.folder, ranks_.world().rank());
+      }
+      RequireWritable(trial + "/trial");
+    });
+    if (folder_) folder_->RemoveDrafts();
+  }
+
+  std::optional<Trainer::State> Restore() {
+    const int64_t count = ranks_.Largest(found_.size());
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t step = ranks_.Largest(ranks_.is_first() ? found_[i] : 0);
+      const std::string damage = Load(PathOf(step));
+      if (!damage.empty()) {
+        ranks_.Warn(fmt::format("the checkpoint of step {} is damaged: {}", step, damage));
+        continue;
+      }
+      ranks_.OnFirst([&] {
+        for (int64_t newer = 0; newer < i; ++newer)
+          ranks_.Say("Set it aside as " + folder_->SetAside(found_[newer]));
+        return "";
+      });
+      ranks_.Say("Resuming from " + PathOf(step));
+      return Adopt((*source_)->manifest());
+    }
+    if (count == 0) return std::nullopt;
+    throw SharedError(2, fmt::format("{}: all of its checkpoints are damaged. Copy one back, or "
+                                     "name another folder to start afresh",
+                                     options_.folder));
+  }
+
+  void Save(const Trainer::State& state) {
+    if (saved_step_ == state.steps) return;
+    try {
+      Write(state);
+    } catch (const SharedError& error) {
+      if (folder_) folder_->RemoveDrafts();
+      throw SharedError(1, fmt::format("step {} was not saved, and earlier checkpoints stand: {}",
+                                       state.steps, error.what()));
+    }
+    saved_step_ = state.steps;
+    ranks_.Together([&] {
+      if (*source_) source_->emplace(PathOf(state.steps));
+    });
+    ranks_.Together([&] {
+      if (folder_) folder_->KeepNewest(options_.keep);
+    });
+  }
+
+ private:
+  std::string PathOf(int64_t step) const { return CheckpointPath(options_.folder, step); }
+
+  // Returns what any rank found damaged, or nothing.
+  std::string Load(const std::string& path) {
+    std::string damage;
+    ranks_.Together([&] {
+      try {
+        RequireSameJob(session_.job(), source_->emplace(path).manifest(), path);
+        session_.LoadState([source = source_](const Tensor& tensor, int slot, const Shard& shard) {
+          return (*source)->Read(tensor.name, slot, shard, AccumulatorOf(tensor.dtype));
+        });
+        // Found now, and not by the next save, if it is in what stays off the device.
+        for (const auto& [t, shard] : own_) {
+          if (!session_.job().step.uses[t].has_gradient)
+            session_.ReadState(t, 0, shard, [](const Array&) {});
+        }
+      } catch (const DamagedCheckpoint& error) {
+        damage = error.what();
+      }
+    });
+    for (std::string& other : ranks_.world().Exchange(damage)) {
+      if (!other.empty()) return std::move(other);
+    }
+    return "";
+  }
+
+  Trainer::State Adopt(const Manifest& manifest) {
+    if (manifest.seed() != session_.seed())
+      ranks_.Say(fmt::format("The run keeps its seed, {}", manifest.seed()));
+    session_.set_seed(manifest.seed());
+    if (manifest.batch() != session_.job().batch || manifest.rows() != order_.rows ||
+        manifest.shuffle() != order_.shuffle) {
+      ranks_.Warn(fmt::format(
+          "the run read batches of {} from {} rows, {}. It now takes the order that it would have "
+          "had with these settings from the start, so rows may repeat or be missed in this epoch",
+          manifest.batch(), manifest.rows(), manifest.shuffle() ? "shuffled" : "in order"));
+    }
+    saved_step_ = manifest.step();
+    return {manifest.step(), manifest.updates(),
+            LossScale{manifest.loss_scale(), manifest.steps_at_loss_scale()}};
+  }
+
+  void Write(const Trainer::State& state) {
+    const std::string draft = ranks_.OnFirst([&] { return folder_->NewDraft(); });
+    Manifest::File own_file;
+    ranks_.Together([&] { own_file = WriteOwnShards(session_, own_, draft); });
+    const std::vector<std::string> files = ranks_.world().Exchange(own_file.SerializeAsString());
+    ranks_.OnFirst([&] {
+      Manifest manifest = of_job_;
+      for (const std::string& file : files)
+        PARTITA_CHECK(manifest.add_files()->ParseFromString(file));
+      manifest.set_step(state.steps);
+      manifest.set_updates(state.updates);
+      manifest.set_loss_scale(state.loss_scale.value);
+      manifest.set_steps_at_loss_scale(state.loss_scale.good_steps);
+      manifest.set_seed(session_.seed());
+      manifest.set_rows(order_.rows);
+      manifest.set_shuffle(order_.shuffle);
+      WriteManifest(draft, std::move(manifest));
+      folder_->Publish(draft, state.steps);
+      return "";
+    });
+  }
+
+  Session& session_;
+  const Ranks& ranks_;
+  const CheckpointOptions options_;
+  const DataOrder order_;
+  const OwnShards own_;
+  // These three serve only the first rank.
+  const Manifest of_job_;
+  std::optional<CheckpointFolder> folder_;
+  std::vector<int64_t> found_;
+  // Where a resumed session reads the weights that stay off the device. It moves on to each new
+  // checkpoint, as the old ones are removed.
+  const std::shared_ptr<std::optional<CheckpointReader>> source_ =
+      std::make_shared<std::optional<CheckpointReader>>();
+  std::optional<int64_t> saved_step_;
+};
+
+Checkpoints::Checkpoints(Session& session, CheckpointOptions options, DataOrder order)
+    : impl_(std::make_unique<Impl>(session, std::move(options), order)) {}
+
+Checkpoints::~Checkpoints() = default;
+
+std::optional<Trainer::State> Checkpoints::Restore() { return impl_->Restore(); }
+
+void Checkpoints::Save(const Trainer::State& state) { impl_->Save(state); }
+
+}  // namespace partita

@@ -1,0 +1,47 @@
+#include "api/metrics_file.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
+
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+namespace partita {
+namespace {
+
+constexpr std::string_view kLineStart = R"({"step": )";
+
+// A killed run may have logged steps after its last checkpoint, and half a line.
+int64_t BytesUpTo(int64_t last_step, const std::string& path) {
+  std::ifstream file(path);
+  int64_t bytes = 0;
+  for (std::string line; std::getline(file, line) && !file.eof(); bytes += line.size() + 1) {
+    const std::string_view rest = absl::StripPrefix(line, kLineStart);
+    int64_t step = 0;
+    if (!absl::SimpleAtoi(rest.substr(0, rest.find(',')), &step) || step > last_step) break;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+MetricsFile::MetricsFile(std::string path, int64_t steps_done)
+    : path_(std::move(path)), file_(path_, std::ios::app) {
+  if (!file_) throw InputError("--metrics: cannot write {}: {}", path_, std::strerror(errno));
+  if (std::filesystem::is_regular_file(path_))
+    std::filesystem::resize_file(path_, BytesUpTo(steps_done, path_));
+}
+
+void MetricsFile::Add(const StepReport& report) {
+  file_ << fmt::format(R"({}{}, "loss": {}, "grad_norm": {}, "lr": {}, "seconds": {}}})",
+                       kLineStart, report.step, report.loss,
+                       report.skipped ? "null" : fmt::format("{}", report.gradient_norm),
+                       report.learning_rate, report.seconds)
+        << std::endl;
+  if (!file_) throw std::system_error(errno, std::generic_category(), "cannot write " + path_);
+}
+
+}  // namespace partita

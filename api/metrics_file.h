@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <fstream>
+#include <string>
+
+#include "api/trainer.h"
+
+namespace partita {
+
+// A line of JSON for each step.
+class MetricsFile {
+ public:
+  // It keeps the file's lines up to `steps_done`, for a run that resumes. Throws InputError.
+  MetricsFile(std::string path, int64_t steps_done);
+
+  void Add(const StepReport& report);
+
+ private:
+  std::string path_;
+  std::ofstream file_;
+};
+
+}  // namespace partita

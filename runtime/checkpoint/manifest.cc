@@ -1,0 +1,86 @@
+#include "runtime/checkpoint/manifest.h"
+
+#include <algorithm>
+
+#include "graph/error.h"
+#include "io/file.h"
+#include "proto/text_format.h"
+#include "runtime/checkpoint/checksums.h"
+#include "runtime/checkpoint/tiling.h"
+
+namespace partita {
+namespace {
+
+constexpr uint32_t kCheckpointVersion = 1;
+// A trillion parameters with their moments take a thirtieth of this.
+constexpr int64_t kMostManifestBytes = int64_t{1} << 30;
+
+std::string PathIn(const std::string& folder) { return folder + "/manifest.textproto"; }
+
+std::string FaultOf(const Manifest& manifest) {
+  if (manifest.updates() < 0 || manifest.updates() > manifest.step() ||
+      !(manifest.loss_scale() > 0) || manifest.steps_at_loss_scale() < 0) {
+    return "its step, updates or loss scale are out of range";
+  }
+  for (const Manifest::File& file : manifest.files()) {
+    if (file.name().find('/') != std::string::npos)
+      return fmt::format("the file {:?} is not in its folder", file.name());
+    if (file.checksums_size() != CountChecksumBlocks(file.bytes()))
+      return fmt::format("the file {:?} has the wrong number of checksums", file.name());
+  }
+  for (const Manifest::Tiling& tiling : manifest.tilings()) {
+    if (!IsSound(tiling, manifest.files_size())) return "a tile lies outside its tensor";
+  }
+  for (const Manifest::Parameter& parameter : manifest.parameters()) {
+    if (parameter.tiling() < 0 || parameter.tiling() >= manifest.tilings_size() ||
+        !IsFor(manifest.tilings(parameter.tiling()),
+               {parameter.shape().begin(), parameter.shape().end()})) {
+      return fmt::format("{:?} has no tiling of its shape", parameter.name());
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string StoredName(const std::string& parameter, int slot) {
+  return slot == 0 ? "weights/" + parameter : fmt::format("moment{}/{}", slot, parameter);
+}
+
+Manifest::File DescribeFile(const std::string& folder, const std::string& name) {
+  const InputFile file(folder + "/" + name);
+  Manifest::File record;
+  record.set_name(name);
+  record.set_bytes(file.size());
+  for (int64_t block = 0; block < CountChecksumBlocks(file.size()); ++block)
+    record.add_checksums(ChecksumOfBlock(file, block));
+  return record;
+}
+
+void WriteManifest(const std::string& folder, Manifest manifest) {
+  manifest.set_version(kCheckpointVersion);
+  manifest.clear_checksum();
+  const std::string text = PrintStored(manifest);
+  WriteFileAtomically(PathIn(folder), fmt::format("{}checksum: {}\n", text, ChecksumOf(text)));
+}
+
+Manifest ReadManifest(const std::string& folder) {
+  std::string text;
+  try {
+    text = ReadTextFile(PathIn(folder), kMostManifestBytes);
+  } catch (const InputError& error) {
+    throw DamagedCheckpoint(error.what());
+  }
+  std::erase(text, '\r');
+  Manifest manifest;
+  std::string fault = ParseStored(text, kCheckpointVersion, manifest);
+  if (manifest.version() > kCheckpointVersion) throw InputError("{}: {}", PathIn(folder), fault);
+  const std::string_view checked = std::string_view(text).substr(0, text.rfind("\nchecksum:") + 1);
+  if (fault.empty() && (!manifest.has_checksum() || manifest.checksum() != ChecksumOf(checked)))
+    fault = "it does not match its checksum";
+  if (fault.empty()) fault = FaultOf(manifest);
+  if (!fault.empty()) throw DamagedCheckpoint(fmt::format("{}: {}", PathIn(folder), fault));
+  return manifest;
+}
+
+}  // namespace partita
