@@ -1,8 +1,11 @@
 #include "planner/experts.h"
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <ranges>
+
+#include "planner/stage_sizes.h"
 
 namespace partita {
 namespace {
@@ -47,13 +50,14 @@ std::vector<Grid> VariantsOf(const RankedGrids& grids, const Grid& data) {
   return variants;
 }
 
-}  // namespace
+// Less is better.
+std::pair<bool, double> Merit(const Expert& expert) {
+  return {!expert.result.assessment.fits, expert.result.assessment.prediction.step_seconds};
+}
 
-std::vector<Expert> PlanExperts(SearchSpace& space) {
+std::vector<Expert> ExpertsOnAllRanks(SearchSpace& space) {
   const PlanRequest& request = space.request();
   std::vector<Expert> experts;
-  if (request.pins.places() || !request.pins.cuts.empty() || request.cluster.devices == 1)
-    return experts;
   double best = kInfeasible;
   const auto add = [&](const StrategyName& name) {
     experts.emplace_back(name, PlanGrid(space, GridOf(request, name)));
@@ -75,12 +79,37 @@ std::vector<Expert> PlanExperts(SearchSpace& space) {
        {grids, BestOf(space, variants, kSimulatedVariants, kVariantMargin, best)}) {
     for (const auto& [seconds, grid] : ranked) add({StrategyName::Kind::kGrid, grid});
   }
-  std::stable_sort(experts.begin() + named, experts.end(), [](const Expert& a, const Expert& b) {
-    const Assessment &first = a.result.assessment, &second = b.result.assessment;
-    return std::pair(!first.fits, first.prediction.step_seconds) <
-           std::pair(!second.fits, second.prediction.step_seconds);
-  });
+  std::ranges::stable_sort(experts | std::views::drop(named), {}, Merit);
   for (Expert& expert : experts | std::views::drop(named + kShownGrids)) expert.shown = false;
+  return experts;
+}
+
+}  // namespace
+
+std::vector<Expert> PlanExperts(SearchSpace& space) {
+  const PlanRequest& request = space.request();
+  if (request.pins.places() || !request.pins.cuts.empty() || request.cluster.devices == 1) return {};
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<Expert> experts = ExpertsOnAllRanks(space);
+  // An expert with an awkward count of devices would leave some idle.
+  const OperatorRange all{0, static_cast<OperatorId>(request.step.operators.size())};
+  for (const int used : RoundRankCounts(request.cluster.devices, request.cluster.devices_per_node)) {
+    const double least = space.LeastSeconds(all, request.cluster.device, used, request.batch);
+    const bool is_beaten = std::ranges::any_of(
+        experts, [&](const Expert& expert) { return expert.result.table_seconds <= least; });
+    if (is_beaten || space.OutOfTime() || used < request.options.stages.value_or(2)) continue;
+    PlanRequest smaller = request;
+    smaller.cluster.devices = used;
+    smaller.options.time_limit_seconds -=
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    SearchSpace smaller_space(smaller);
+    std::vector<Expert> fewer = ExpertsOnAllRanks(smaller_space);
+    if (fewer.empty()) continue;
+    Expert& best = experts.emplace_back(std::move(*std::ranges::min_element(fewer, {}, Merit)));
+    best.result.assessment.plan.ranks = request.cluster.devices;
+    best.result.assessment = Assess(request, std::move(best.result.assessment.plan));
+    best.shown = false;
+  }
   return experts;
 }
 

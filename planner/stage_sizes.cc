@@ -34,15 +34,15 @@ std::set<std::vector<int>> EveryDivision(int ranks) {
 
 std::set<std::vector<int>> RegularDivisions(int ranks, int ranks_per_node, int most_stages) {
   std::set<std::vector<int>> all;
-  const int in_whole_nodes = ranks / ranks_per_node * ranks_per_node;
-  const int power_of_two = std::bit_floor<unsigned>(ranks);
-  for (const int used : {ranks, in_whole_nodes, power_of_two}) {
+  std::set<int> counts = RoundRankCounts(ranks, ranks_per_node);
+  counts.insert(ranks);
+  for (const int used : counts) {
     for (int stages = 1; stages <= std::min(used, most_stages); ++stages) {
       if (used % stages != 0 && (used < ranks || ranks > kMostRanksInNearlyEqualStages)) continue;
       std::vector<int> sizes = EvenSizes(used, stages);
       all.insert(sizes);
       // A much smaller stage would add more bubble than it takes work.
-      if (used < ranks && used == in_whole_nodes && 4 * (ranks - used) >= sizes.back()) {
+      if (used < ranks && ranks - used == ranks % ranks_per_node && 4 * (ranks - used) >= sizes.back()) {
         sizes.push_back(ranks - used);
         all.insert(sizes);
       }
@@ -52,6 +52,13 @@ std::set<std::vector<int>> RegularDivisions(int ranks, int ranks_per_node, int m
 }
 
 }  // namespace
+
+std::set<int> RoundRankCounts(int ranks, int ranks_per_node) {
+  if (ranks <= kMostRanksInAnyStages) return {};
+  std::set<int> counts = {ranks - ranks % ranks_per_node, static_cast<int>(std::bit_floor<unsigned>(ranks))};
+  std::erase_if(counts, [&](int count) { return count == 0 || count == ranks; });
+  return counts;
+}
 
 std::set<std::vector<int>> Divisions(int ranks, int ranks_per_node, int most_stages) {
   std::set<std::vector<int>> all = ranks <= kMostRanksInAnyStages
