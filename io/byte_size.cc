@@ -42,7 +42,8 @@ std::string FormatByteSize(double bytes) {
   constexpr std::string_view kPrefixes = "kMGTPE";
   if (bytes < 1000) return fmt::format("{:.0f} B", bytes);
   size_t prefix = 0;
-  for (bytes /= 1000; bytes >= 999.5 && prefix + 1 < kPrefixes.size(); bytes /= 1000) ++prefix;
+  bytes /= 1000;
+  for (; bytes >= 999.5 && prefix + 1 < kPrefixes.size(); ++prefix) bytes /= 1000;
   return fmt::format("{:.3g} {}B", bytes, kPrefixes[prefix]);
 }
 

@@ -88,12 +88,14 @@ std::vector<Expert> ExpertsOnAllRanks(SearchSpace& space) {
 
 std::vector<Expert> PlanExperts(SearchSpace& space) {
   const PlanRequest& request = space.request();
-  if (request.pins.places() || !request.pins.cuts.empty() || request.cluster.devices == 1) return {};
+  if (request.pins.places() || !request.pins.cuts.empty() || request.cluster.devices == 1)
+    return {};
   const auto start = std::chrono::steady_clock::now();
   std::vector<Expert> experts = ExpertsOnAllRanks(space);
   // An expert with an awkward count of devices would leave some idle.
   const OperatorRange all{0, static_cast<OperatorId>(request.step.operators.size())};
-  for (const int used : RoundRankCounts(request.cluster.devices, request.cluster.devices_per_node)) {
+  for (const int used :
+       RoundRankCounts(request.cluster.devices, request.cluster.devices_per_node)) {
     const double least = space.LeastSeconds(all, request.cluster.device, used, request.batch);
     const bool is_beaten = std::ranges::any_of(
         experts, [&](const Expert& expert) { return expert.result.table_seconds <= least; });

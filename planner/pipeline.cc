@@ -49,11 +49,13 @@ StageLoad PipelineSolver::LoadOf(int stage) const {
   const int stages = stages_.size();
   const int microbatches = outline_.microbatches;
   const Device& device = stages_[stage].device;
-  // With few micro-batches, the time that one takes through all stages is what counts.
+  // With few micro-batches, the time that one takes through all stages is what counts. Zero-bubble
+  // takes the weight gradients, a third, off that path, but for those of the first chunk.
+  const double through_all =
+      outline_.schedule == ScheduleKind::kZeroBubble ? (2.0 * stages + 1.0 / rounds_) / 3 : stages;
   const double passes =
-      std::max<double>(microbatches + BubbleMicrobatches(outline_.schedule, stages, rounds_),
-                       stages * (outline_.schedule == ScheduleKind::kZeroBubble ? 2.0 / 3 : 1) +
-                           (microbatches - 1.0) * 2 / 3 / rounds_);
+      std::max(microbatches + BubbleMicrobatches(outline_.schedule, stages, rounds_),
+               through_all + (microbatches - 1.0) * 2 / 3 / rounds_);
   if (!outline_.minds_memory) return {passes};
   // Deep pipelines count in steps of up to an eighth, upwards, so that their stages share
   // solutions.

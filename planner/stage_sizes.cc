@@ -42,7 +42,8 @@ std::set<std::vector<int>> RegularDivisions(int ranks, int ranks_per_node, int m
       std::vector<int> sizes = EvenSizes(used, stages);
       all.insert(sizes);
       // A much smaller stage would add more bubble than it takes work.
-      if (used < ranks && ranks - used == ranks % ranks_per_node && 4 * (ranks - used) >= sizes.back()) {
+      if (used < ranks && ranks - used == ranks % ranks_per_node &&
+          4 * (ranks - used) >= sizes.back()) {
         sizes.push_back(ranks - used);
         all.insert(sizes);
       }
@@ -55,7 +56,8 @@ std::set<std::vector<int>> RegularDivisions(int ranks, int ranks_per_node, int m
 
 std::set<int> RoundRankCounts(int ranks, int ranks_per_node) {
   if (ranks <= kMostRanksInAnyStages) return {};
-  std::set<int> counts = {ranks - ranks % ranks_per_node, static_cast<int>(std::bit_floor<unsigned>(ranks))};
+  std::set<int> counts = {ranks - ranks % ranks_per_node,
+                          static_cast<int>(std::bit_floor<unsigned>(ranks))};
   std::erase_if(counts, [&](int count) { return count == 0 || count == ranks; });
   return counts;
 }

@@ -7,8 +7,8 @@
 
 namespace partita {
 
-// The counts below `ranks` that may do better: its whole nodes, and its largest power of two. Up to 4
-// ranks have none.
+// The counts below `ranks` that may do better: its whole nodes, and its largest power of two. Up to
+// 4 ranks have none.
 std::set<int> RoundRankCounts(int ranks, int ranks_per_node);
 
 // The ways worth trying to divide ranks into at most so many stages. Where the count is awkward,

@@ -6,8 +6,8 @@
 
 namespace partita {
 
-// A convolution copies its operands into the order that its library prefers. What other kernels
-// need is mostly a few tiles for each thread.
+// A convolution reorders its weight, and may widen or transform its other operands. What other
+// kernels need is mostly a few megabytes for each thread, and is left out.
 int64_t EstimateWorkspaceBytes(const Program& program) {
   double most = 0;
   for (const Segment& segment : program.segments) {

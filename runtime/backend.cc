@@ -8,7 +8,10 @@ namespace {
 
 class PlainFeed final : public Feed {
  public:
-  PlainFeed(Backend& backend, std::span<const int64_t> part_bytes) : backend_(backend), bytes_(part_bytes.begin(), part_bytes.end()), parts_(part_bytes.size()) {}
+  PlainFeed(Backend& backend, std::span<const int64_t> part_bytes)
+      : backend_(backend),
+        bytes_(part_bytes.begin(), part_bytes.end()),
+        parts_(part_bytes.size()) {}
 
   void Put(size_t part, Array values) override {
     PARTITA_CHECK(values.bytes() == bytes_[part]);

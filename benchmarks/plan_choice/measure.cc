@@ -57,8 +57,8 @@ class Entrant {
       seconds_.push_back(first);
       return;
     }
-    for (double spent = first; spent <= kTurnSeconds; spent += seconds_.back())
-      seconds_.push_back(Step());
+    double spent = first;
+    while (spent <= kTurnSeconds) spent += seconds_.emplace_back(Step());
   }
 
   bool fits() const { return session_.ranks().Largest(session_.planned().fits ? 1 : 0) > 0; }

@@ -5,20 +5,19 @@
 namespace partita {
 
 void Fuse(Program& program, std::span<const BufferId> exposed) {
-  using namespace fusion;
-  Dataflow flow(program, exposed);
-  FuseCrossEntropy(flow);
-  PadLogits(flow);
+  fusion::Dataflow flow(program, exposed);
+  fusion::FuseCrossEntropy(flow);
+  fusion::PadLogits(flow);
   // Where two passes could take a step, the one that saves more comes first.
-  FuseUpdates(flow);
-  PackAttention(flow);
-  FuseEpilogues(flow);
-  FuseEmbeddingGradients(flow);
-  FuseNormGradients(flow);
-  FuseBatchMoments(flow);
-  FuseResidualNorms(flow);
-  FuseChains(flow);
-  WriteStatesInPlace(flow);
+  fusion::FuseUpdates(flow);
+  fusion::PackAttention(flow);
+  fusion::FuseEpilogues(flow);
+  fusion::FuseEmbeddingGradients(flow);
+  fusion::FuseNormGradients(flow);
+  fusion::FuseBatchMoments(flow);
+  fusion::FuseResidualNorms(flow);
+  fusion::FuseChains(flow);
+  fusion::WriteStatesInPlace(flow);
   flow.Commit();
 }
 

@@ -51,7 +51,10 @@ std::vector<int> ComposeElementwise(const Call& call, Formula& f) {
     const bool to_bool = call.outputs[0].dtype == DType::kBool;
     return {to_bool ? f.Apply(kNot, {f.Apply(kNot, {0})}) : f.Add({Kind::kCopy, {0}})};
   }
-  if (call.op == "Dropout" && (f.dropout = MaskOf(call))) return {f.Add({Kind::kDropout, {0}})};
+  if (call.op == "Dropout") {
+    f.dropout = MaskOf(call);
+    if (f.dropout) return {f.Add({Kind::kDropout, {0}})};
+  }
   if (call.op == "BatchNorm") {  // (x, scale, bias, mean, variance)
     const int epsilon =
         f.Add({.kind = Kind::kConstant, .constant = call.attributes.Float("epsilon")});

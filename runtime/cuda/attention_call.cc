@@ -69,7 +69,8 @@ AttentionOperands AttentionCall::Name(const Operands& operands) const {
   const int64_t key_offset = shape.query_heads * shape.width * SizeOf(dtype);
   const int64_t value_offset = key_offset + shape.key_heads * shape.width * SizeOf(dtype);
   const auto within = [](auto array, int64_t offset) {
-    array.data = static_cast<std::byte*>(const_cast<void*>(array.data)) + offset;
+    void* const start = const_cast<void*>(array.data);
+    array.data = static_cast<std::byte*>(start) + offset;
     return array;
   };
   const auto read_only = [](In array) { return Out{const_cast<void*>(array.data), array.dtype}; };

@@ -63,11 +63,11 @@ class PinnedFeed final : public Feed {
     // Only an external event is recorded anew by each launch of a graph.
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     Check(cudaStreamIsCapturing(kernels, &capture), kDoing);
-    Check(cudaEventRecordWithFlags(taken_.get(), kernels,
-                                   capture == cudaStreamCaptureStatusNone
-                                       ? cudaEventRecordDefault
-                                       : cudaEventRecordExternal),
-          kDoing);
+    Check(
+        cudaEventRecordWithFlags(taken_.get(), kernels,
+                                 capture == cudaStreamCaptureStatusNone ? cudaEventRecordDefault
+                                                                        : cudaEventRecordExternal),
+        kDoing);
   }
 
  private:

@@ -42,7 +42,8 @@ std::function<void()> CaptureGraph(const Device& device, const std::function<voi
   }
   const std::shared_ptr<CUgraphExec_st> graph(handle, cudaGraphExecDestroy);
   Check(cudaGraphUpload(handle, device.Use()), "uploading a graph");
-  return [&device, graph] { Check(cudaGraphLaunch(graph.get(), device.Use()), "launching a step"); };
+  return
+      [&device, graph] { Check(cudaGraphLaunch(graph.get(), device.Use()), "launching a step"); };
 }
 
 }  // namespace partita::cuda

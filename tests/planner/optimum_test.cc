@@ -105,7 +105,7 @@ TEST(Optimum, OverMeshesOfTwoAxesEqualsBruteForce) {
   PlanRequest request = RequestFor(step, "cpu", 4);
   request.options.stages = 1;
   request.options.schedule = ScheduleKind::k1F1B;
-  for (double bytes = ExpectExact(request, {{4}}); bytes > 0; bytes = ExpectExact(request, {{4}}))
+  while (const int64_t bytes = ExpectExact(request, {{4}}))
     request.options.memory_limit = 0.9 * bytes;
   EXPECT_TRUE(request.options.memory_limit);
 }

@@ -76,7 +76,8 @@ TEST(FitLink, RecoversALinkFarFromItsPresetDespiteAnOutlier) {
       (truth.*link).combine_bandwidth = 5 * (truth.*link).bandwidth;
       (truth.*link).latency_seconds = 200e-6;
       std::vector<TrafficSample> samples;
-      for (double bytes = 2e3; bytes < 2e8; bytes *= 4) {
+      for (int size = 0; size < 9; ++size) {
+        const double bytes = 2e3 * (1 << 2 * size);
         for (const auto kind : {TrafficKind::kAllReduce, TrafficKind::kAllGather,
                                 TrafficKind::kAllToAll, TrafficKind::kSend}) {
           const Spread own = kind == TrafficKind::kSend ? Spread{spread.nodes, 2} : spread;
