@@ -54,6 +54,10 @@ Verdict JudgeByShape(const OnnxTensor& tensor, const Uses& uses) {
     return {Role::kPresumedParameter, "a float tensor of several elements"};
   }
   if (uses.biases.contains(tensor.stored.name)) return {Role::kPresumedParameter, "a bias"};
+  // Such as the bias of a Linear(n, 1) on a sequence, which is exported as a plain Add.
+  const std::string attribute = tensor.stored.name.substr(tensor.stored.name.rfind('.') + 1);
+  if (attribute == "bias" || attribute == "weight")
+    return {Role::kPresumedParameter, "named as a parameter of PyTorch's"};
   return {Role::kConstant, "a single number"};
 }
 

@@ -81,6 +81,18 @@ TEST_F(WeightsTest, WithoutAListWhatAGradientReachesTrains) {
   EXPECT_THAT(model.warnings, IsEmpty());
 }
 
+TEST_F(WeightsTest, OneElementTrainsIfItIsNamedAsAParameter) {
+  onnx::ModelProto proto = ParseModel(R"(
+    g (float[1, 3, 2] x) => (float[] y) <float[2, 1] w = {1, 2}, float[1] b = {3}, float[1] s = {2}> {
+      product = MatMul(x, w)
+      shifted = Add(b, product)
+      y = Mul(shifted, s)
+    })");
+  proto.mutable_graph()->mutable_initializer(1)->set_name("head.bias");
+  proto.mutable_graph()->mutable_node(1)->set_input(0, "head.bias");
+  EXPECT_THAT(Trained(Load(proto)), ElementsAre("w", "head.bias"));
+}
+
 TEST_F(WeightsTest, TheExportersListDecides) {
   const Model model = Load(ListedMixed());
   EXPECT_THAT(Trained(model), ElementsAre("val_1", "bias"));
