@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <cstdlib>
+
 #include "runtime/cpu/backend.h"
 #include "runtime/cpu/threads.h"
 #include "runtime/cuda/loader.h"
@@ -69,6 +71,8 @@ RunningDevice OpenDevice(const Ranks& ranks, const DeviceOptions& options, DType
   const bool required = options.kind == DeviceOptions::Kind::kCuda;
   const bool wanted = required || (options.kind == DeviceOptions::Kind::kAuto &&
                                    precision != DType::kFloat64 && !options.make_backend);
+  // Loading a kernel waits for those that run, and a pipeline's receive runs until its peer sends.
+  if (wanted && ranks.world().size() > 1) setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);
   const CudaProbe probe = wanted ? ProbeCuda() : CudaProbe();
   ranks.Together([&] {
     if (required && precision == DType::kFloat64)

@@ -8,6 +8,17 @@
 
 namespace partita {
 
+namespace {
+
+// The same on every rank.
+std::vector<int> GroupsInOrder(const Program& program) {
+  std::vector<int> order = RankRange(program.groups.size());
+  std::ranges::sort(order, {}, [&](int g) -> const Group& { return program.groups[g]; });
+  return order;
+}
+
+}  // namespace
+
 struct Executor::Pass {
   const StoreHandler& on_store;
   size_t loads = 0;  // So far.
@@ -44,6 +55,14 @@ Executor::Executor(Program program, Backend& backend, DType seed_type)
   feed_ = backend.MakeFeed(load_bytes);
 }
 
+// Ending one of NCCL's communicators is a collective, so all ranks must end them in one order.
+Executor::~Executor() {
+  replay_ = nullptr;
+  requests_.clear();
+  if (communicators_.empty()) return;
+  for (const int g : GroupsInOrder(program_)) communicators_[g].reset();
+}
+
 Kernel* Executor::Prepare(const Step& step) {
   const auto keep = [&](std::unique_ptr<Kernel> kernel) {
     return kernels_.emplace_back(std::move(kernel)).get();
@@ -61,10 +80,8 @@ Kernel* Executor::Prepare(const Step& step) {
 
 void Executor::Connect(World& world) {
   world_ = &world;
-  std::vector<int> order = RankRange(program_.groups.size());
-  std::ranges::sort(order, {}, [&](int g) -> const Group& { return program_.groups[g]; });
-  communicators_.resize(order.size());
-  for (const int g : order)
+  communicators_.resize(program_.groups.size());
+  for (const int g : GroupsInOrder(program_))
     communicators_[g] = backend_.Connect(world.Group(program_.groups[g].ranks));
 
   // NCCL wants a collective to be recorded by all of its ranks or by none.

@@ -44,6 +44,7 @@ class Executor {
 
   // Allocates the arena and prepares the kernels. `seed_type` is that of the summed loss.
   Executor(Program program, Backend& backend, DType seed_type);
+  ~Executor();
   // Makes the communicators. All ranks must call it together, before any step.
   void Connect(World& world);
 
