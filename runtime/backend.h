@@ -16,7 +16,8 @@
 namespace partita {
 
 // One prepared piece of work. Running it allocates nothing and looks nothing up, and gives the
-// same bits every time, which is what keeps replicas of a weight identical.
+// same bits every time, which is what keeps replicas of a weight identical. The exception is a call
+// with the flag `may_vary`, which no other rank repeats.
 class Kernel {
  public:
   virtual ~Kernel() = default;
