@@ -1,40 +1,19 @@
 #!/usr/bin/env bash
-# Runs mpirun over two hosts that a slow link joins. The hosts are network namespaces, which vanish
-# with their processes, and the machine's own network is left alone.
+# Runs mpirun over two hosts that a slow link joins.
 # usage: slow_link.sh RATE MPIRUN_ARGUMENT...
 set -euo pipefail
 
 if [[ $1 != --as-first-host ]]; then
-  work=$(mktemp -d)
-  trap 'rm -rf "$work"' EXIT
-  # When the first process of a PID namespace ends, the kernel ends all the others.
-  TMPDIR=$work unshare --map-root-user --net --uts --pid --mount-proc --fork --kill-child \
+  exec "$(dirname "${BASH_SOURCE[0]}")/../../examples/two_hosts/hosts.sh" \
     bash "${BASH_SOURCE[0]}" --as-first-host "$@"
-  exit
 fi
 rate=$2
 
-unshare --net --uts sleep infinity &
-second=$!
-until [[ $(<"/proc/$second/comm") == sleep ]]; do sleep 0.05; done
-
-# mpirun calls this as it would ssh, with a host and a command.
-cat >"$TMPDIR/enter" <<END
-#!/bin/sh
-shift
-exec nsenter --target $second --net --uts sh -c "\$*"
-END
-chmod +x "$TMPDIR/enter"
-
 # A wire saves up nothing while it idles, so the bucket holds only a few packets.
-set_up() {
-  echo "hostname $1 && ip address add $2/24 dev $1 && ip link set $1 mtu 9000 up &&
-    ip link set lo up && tc qdisc add dev $1 root tbf rate $rate burst 32kb limit 16mb"
+slow_down() {
+  echo "ip link set $1 mtu 9000 && tc qdisc add dev $1 root tbf rate $rate burst 32kb limit 16mb"
 }
-ip link add first type veth peer name second netns "$second"
-sh -c "$(set_up first 10.77.0.1)"
-"$TMPDIR/enter" second "$(set_up second 10.77.0.2)"
-printf '%s slots=1\n' 10.77.0.1 10.77.0.2 >"$TMPDIR/hostfile"
+sh -c "$(slow_down first)"
+"$TMPDIR/enter" second "$(slow_down second)"
 
-mpirun --hostfile "$TMPDIR/hostfile" --prtemca plm_ssh_agent "$TMPDIR/enter" \
-  --mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include 10.77.0.0/24 "${@:3}"
+"$TMPDIR/mpirun" "${@:3}"
