@@ -5,6 +5,7 @@
 
 #include "api/data_fields.h"
 #include "api/trace.h"
+#include "cost_model/fit/median.h"
 #include "io/file.h"
 #include "planner/summary.h"
 
@@ -46,8 +47,7 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
   result.first_step_seconds = SteadySeconds() - start;
   std::vector<double> seconds(steps);
   std::ranges::generate(seconds, take_step);
-  std::ranges::sort(seconds);
-  result.step_seconds = (seconds[(steps - 1) / 2] + seconds[steps / 2]) / 2;
+  result.step_seconds = Median(seconds);
   result.peak_bytes = ranks.Largest(session.backend().PeakBytes());
 
   if (options.profile) {

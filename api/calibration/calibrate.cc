@@ -7,7 +7,7 @@
 
 #include "api/calibration/kernel_timing.h"
 #include "api/calibration/link_timing.h"
-#include "api/calibration/median.h"
+#include "cost_model/fit/median.h"
 #include "cost_model/kernel_cost.h"
 #include "io/byte_size.h"
 #include "planner/summary.h"

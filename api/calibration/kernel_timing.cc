@@ -6,9 +6,9 @@
 #include <optional>
 #include <utility>
 
-#include "api/calibration/median.h"
 #include "api/data_fields.h"
 #include "api/trainer.h"
+#include "cost_model/fit/median.h"
 #include "program/step_work.h"
 #include "runtime/comm/local_world.h"
 

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <functional>
 
-#include "api/calibration/median.h"
 #include "cost_model/device_manager.h"
+#include "cost_model/fit/median.h"
 #include "cost_model/kernel_cost.h"
 
 namespace partita {

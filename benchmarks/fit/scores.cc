@@ -5,15 +5,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cost_model/fit/median.h"
+
 namespace partita {
 namespace {
 
 constexpr double kMostScale = 0.35;
-
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
 
 }  // namespace
 

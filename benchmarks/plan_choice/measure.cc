@@ -5,9 +5,9 @@
 #include <list>
 #include <numeric>
 
-#include "api/calibration/median.h"
 #include "api/data_fields.h"
 #include "api/trainer.h"
+#include "cost_model/fit/median.h"
 #include "io/byte_size.h"
 #include "runtime/comm/mpi_world.h"
 
