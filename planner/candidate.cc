@@ -18,20 +18,21 @@ double Overflow(const PlanRequest& request, const Assessment& assessment, int st
 
 }  // namespace
 
-Assessment Assess(const PlanRequest& request, Plan plan) {
-  // A stage's first rank stands for all of it, so it takes on the device of the weakest.
+StandIns StandInsOf(const PlanRequest& request, const Plan& plan) {
   std::vector<int> ranks;
-  Cluster standing_in = request.cluster;
-  standing_in.other_devices.clear();
+  Cluster cluster = request.cluster;
+  cluster.other_devices.clear();
   for (const Stage& stage : plan.devices.stages()) {
     ranks.push_back(stage.ranks[0]);
-    standing_in.other_devices.push_back(
-        {stage.ranks[0], 1, request.cluster.WeakestOf(stage.ranks)});
+    cluster.other_devices.push_back({stage.ranks[0], 1, request.cluster.WeakestOf(stage.ranks)});
   }
-  Prediction prediction =
-      Simulate(Lower(request.step, plan, request.cluster, request.lowering, ranks), standing_in);
-  Assessment assessment{std::move(plan), std::move(prediction), true};
-  for (int stage = 0; stage < std::ssize(ranks); ++stage)
+  return {Lower(request.step, plan, request.cluster, request.lowering, ranks), std::move(cluster)};
+}
+
+Assessment Assess(const PlanRequest& request, Plan plan) {
+  const auto [programs, cluster] = StandInsOf(request, plan);
+  Assessment assessment{std::move(plan), Simulate(programs, cluster), true};
+  for (int stage = 0; stage < std::ssize(programs); ++stage)
     assessment.fits &= Overflow(request, assessment, stage) <= 0;
   return assessment;
 }

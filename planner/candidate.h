@@ -8,6 +8,15 @@
 
 namespace partita {
 
+// What the simulator walks. A stage's first rank stands for all of it, so it takes on the device
+// of the weakest.
+struct StandIns {
+  std::vector<Program> programs;  // For each stage.
+  Cluster cluster;
+};
+
+StandIns StandInsOf(const PlanRequest& request, const Plan& plan);
+
 // A plan with what the simulator makes of it.
 struct Assessment {
   Plan plan;
