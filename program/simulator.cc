@@ -62,7 +62,7 @@ class Walker {
       groups_.push_back(&groups.at(group));
       watched.push_back(groups_.back()->members > 1);
     }
-    prices_ = PriceSegments(program, cluster, watched, most_steps_shown.has_value());
+    prices_ = PriceSegments(program, cluster, watched, most_steps_shown > 0);
     if (most_steps_shown) detailed_ = DetailedEntries(program, *most_steps_shown);
     result_.rank = program.rank;
   }
@@ -88,7 +88,7 @@ class Walker {
         result_.traffic_seconds += event.traffic_seconds;
         if (event.step == nullptr) continue;
         const double before = now_;
-        wait != nullptr ? Wait(wait->request) : Start(event);
+        wait != nullptr ? Wait(*event.step) : Start(event);
         Show(timeline_.compute, {entry_, event.step, before, now_});
       }
       if (!detailed_.empty())
@@ -157,7 +157,8 @@ class Walker {
     Copy(event.busy_share * event.seconds);
   }
 
-  void Wait(int request) {
+  void Wait(const Step& step) {
+    const int request = std::get<WaitStep>(step.action).request;
     const Started started = requests_[request].front();
     requests_[request].pop_front();
     const Meeting& meeting = *started.meeting;
@@ -170,6 +171,9 @@ class Walker {
     if (!started.crosses_stages) {
       lost += OverlapLoss(cluster_, meeting.seconds, lost);
       result_.traffic_seconds += lost;
+    } else if (!detailed_.empty() && !detailed_[entry_] && lost > 0) {
+      // Even without its steps, an entry shows its part of the bubble.
+      timeline_.compute.push_back({entry_, &step, now_, now_ + lost});
     }
     now_ += lost;
   }
