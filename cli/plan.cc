@@ -1,4 +1,5 @@
 #include "api/planning.h"
+#include "api/report/report.h"
 #include "api/trace.h"
 #include "cli/command.h"
 #include "cli/flags.h"
@@ -15,6 +16,7 @@ struct PlanFlags {
   std::string output;
   std::string dump_folder;
   std::string trace_file;
+  std::string report_file;
   std::string explain;
   bool json = false;
 };
@@ -71,6 +73,7 @@ Json ToJson(const PlanResult& result) {
 void Run(const Ranks& ranks, const PlanFlags& flags) {
   if (!flags.output.empty()) RequireWritable(flags.output);
   if (!flags.trace_file.empty()) RequireWritable(flags.trace_file);
+  if (!flags.report_file.empty()) RequireWritable(flags.report_file);
   const Cluster cluster = ChooseCluster(flags.planning);
   const Job job = LoadJob(flags.job, {}, FixedMicrobatches(flags.planning));
   for (const std::string& warning : job.warnings) ranks.Warn(warning);
@@ -79,6 +82,8 @@ void Run(const Ranks& ranks, const PlanFlags& flags) {
   if (!flags.dump_folder.empty()) Dump(job, result.plan, cluster, flags.dump_folder);
   if (!flags.trace_file.empty()) WriteSimulatedTrace(job, result.plan, cluster, flags.trace_file);
   const PlanRequest request = MakeRequest(job, flags.planning, cluster);
+  if (!flags.report_file.empty())
+    WriteFileAtomically(flags.report_file, ReportPage(job, request, result));
   const std::string explanation =
       flags.explain.empty() ? "" : Explain(request, result.plan, flags.explain);
   Json json = ToJson(result);
@@ -93,6 +98,8 @@ Action SetUpPlan(CLI::App& command) {
   AddJobFlags(command, flags->job);
   AddPlanningFlags(command, flags->planning, flags->job);
   command.add_option("-o,--output", flags->output, "Store the plan in this file");
+  command.add_option("--report", flags->report_file,
+                     "Draw the plan in this HTML file, which needs no network");
   command.add_option("--dump", flags->dump_folder,
                      "A folder for the graph, the plan and the programs as text");
   command.add_option("--explain", flags->explain,

@@ -1,0 +1,35 @@
+#include "api/report/report.h"
+
+#include <absl/strings/str_replace.h>
+
+#include <string_view>
+
+#include "api/report/sections.h"
+#include "planner/candidate.h"
+
+namespace partita {
+namespace {
+
+#include "api/report/page.inc"
+
+// Names may hold anything. Without a "<", none can end its element or open a comment.
+std::string ForScriptElement(const report::Data& data) {
+  return absl::StrReplaceAll(
+      data.dump(-1, ' ', /*ensure_ascii=*/true, report::Data::error_handler_t::replace),
+      {{"<", "\\u003c"}});
+}
+
+}  // namespace
+
+std::string ReportPage(const Job& job, const PlanRequest& request, const PlanResult& result) {
+  const auto [programs, cluster] = StandInsOf(request, result.plan);
+  const std::string data =
+      ForScriptElement({{"summary", report::SummaryData(job, request, result)},
+                        {"stages", report::StagesData(request, result)},
+                        {"timeline", report::TimelineData(programs, cluster)},
+                        {"blocks", report::BlocksData(job.step, result.plan, programs)}});
+  // In one pass, so that a name is never taken for a marker.
+  return absl::StrReplaceAll(kPage, {{"@STYLE@", kStyle}, {"@DATA@", data}, {"@SCRIPT@", kScript}});
+}
+
+}  // namespace partita

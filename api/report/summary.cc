@@ -1,0 +1,92 @@
+#include "planner/summary.h"
+
+#include "api/report/sections.h"
+
+namespace partita::report {
+namespace {
+
+template <typename T>
+Data OrNull(const std::optional<T>& value) {
+  return value ? Data(*value) : Data();
+}
+
+Data TimesOf(const RankPrediction& rank) {
+  return {{"compute", rank.compute_seconds},
+          {"traffic", rank.traffic_seconds},
+          {"bubble", rank.bubble_seconds}};
+}
+
+Data Contender(const std::string& name, int microbatches, bool fits, const Prediction& prediction) {
+  return {{"name", name},
+          {"microbatches", microbatches},
+          {"fits", fits},
+          {"seconds", prediction.step_seconds},
+          {"peakBytes", prediction.PeakBytes()},
+          {"times", TimesOf(BusiestRank(prediction))}};
+}
+
+// As pairs of a first rank and a count.
+std::vector<std::pair<int, int>> RunsOf(const std::vector<int>& ranks) {
+  std::vector<std::pair<int, int>> runs;
+  for (const int rank : ranks) {
+    if (runs.empty() || runs.back().first + runs.back().second != rank) runs.emplace_back(rank, 0);
+    ++runs.back().second;
+  }
+  return runs;
+}
+
+}  // namespace
+
+Data SummaryData(const Job& job, const PlanRequest& request, const PlanResult& result) {
+  const Plan& plan = result.plan;
+  const StepFacts facts = FactsOfStep(request, result);
+  Data baselines = Data::array();
+  for (const auto& [name, microbatches, fits, prediction] : result.baselines)
+    baselines.push_back(Contender(name, microbatches, fits, prediction));
+  return {{"model", job.model.path},
+          {"warnings", job.warnings},
+          {"precision", NameOfPrecision(job.options.precision)},
+          {"batch", plan.batch},
+          {"cluster", request.cluster.name},
+          {"devices", plan.ranks},
+          {"devicesPerNode", request.cluster.devices_per_node},
+          {"idleDevices", facts.idle_devices},
+          {"deviceBytes", request.cluster.device.memory_bytes},
+          {"limitExceedsDevices", request.LimitExceedsDevices()},
+          {"schedule", NameOf(plan.schedule)},
+          {"chunks", plan.chunks()},
+          {"unit", facts.counts_tokens ? "tokens" : "rows"},
+          {"perSecond", facts.per_second},
+          {"deviceFlops", facts.device_flops},
+          {"utilisation", OrNull(facts.utilisation)},
+          {"gap", OrNull(result.Gap())},
+          {"searchSeconds", result.search_seconds},
+          {"ranOutOfTime", result.ran_out_of_time},
+          {"plan", Contender("This plan", plan.microbatches, result.fits, result.prediction)},
+          {"baselines", baselines}};
+}
+
+Data StagesData(const PlanRequest& request, const PlanResult& result) {
+  Data stages = Data::array();
+  for (int s = 0; s < std::ssize(result.plan.devices.stages()); ++s) {
+    const Stage& stage = result.plan.devices.stages()[s];
+    const StageFacts facts = FactsOfStage(request, result.plan, s);
+    const RankPrediction& rank = result.prediction.ranks[s];
+    Data memory = {{"reserved", facts.reserved_bytes}};
+    for (int kind = 0; kind < kMemoryKinds; ++kind)
+      memory[NameOf(static_cast<MemoryKind>(kind))] = rank.memory[kind];
+    stages.push_back({{"runs", RunsOf(stage.ranks)},
+                      {"mesh", stage.mesh.shape()},
+                      {"axisUses", facts.axis_uses},
+                      {"layers", OrNull(facts.layers)},
+                      {"blocks", facts.blocks},
+                      {"recomputedBlocks", facts.recomputed_blocks},
+                      {"times", TimesOf(rank)},
+                      {"memory", memory},
+                      {"peakBytes", rank.peak_bytes},
+                      {"limitBytes", facts.limit_bytes}});
+  }
+  return stages;
+}
+
+}  // namespace partita::report
