@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "graph/arithmetic.h"
 #include "program/lowering.h"
 
 namespace partita {
@@ -83,7 +84,7 @@ std::vector<int> MicrobatchCounts(const PlanRequest& request) {
     if (request.batch % count == 0) counts.insert(count);
   }
   for (int64_t rows = 1; rows < request.batch; rows *= 2) {
-    const int64_t count = (request.batch + rows - 1) / rows;
+    const int64_t count = CeilDiv(request.batch, rows);
     if (count <= kMostSearchedMicrobatches) counts.insert(count);
   }
   return {counts.begin(), counts.end()};

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <span>
 
+#include "graph/arithmetic.h"
 #include "planner/parallel.h"
 #include "planner/scatter_crossings.h"
 #include "program/schedule.h"
@@ -36,7 +37,7 @@ std::vector<int> EvenSizes(int ranks, int stages) {
 PipelineSolver::PipelineSolver(SearchSpace& space, const Outline& outline)
     : space_(space),
       outline_(outline),
-      rounds_((outline.chunk_stages.size() + outline.stages.size() - 1) / outline.stages.size()),
+      rounds_(CeilDiv(outline.chunk_stages.size(), outline.stages.size())),
       rows_(RowsOf(space.request().batch, outline.microbatches)) {
   for (const Outline::Group& group : outline.stages) {
     stages_.push_back({space.request().cluster.WeakestOf(group.ranks),

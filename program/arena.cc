@@ -5,15 +5,12 @@
 #include <numeric>
 #include <set>
 
+#include "graph/arithmetic.h"
 #include "program/lifetimes.h"
 #include "program/packing.h"
 
 namespace partita {
 namespace {
-
-int64_t Aligned(int64_t bytes) {
-  return (bytes + kArenaAlignment - 1) / kArenaAlignment * kArenaAlignment;
-}
 
 // The passes that use a buffer, whichever variant they are of.
 using Passes = std::set<std::pair<int, Phase>>;
@@ -69,8 +66,9 @@ class ArenaLayout {
     for (BufferId b = 0; b < std::ssize(program_.buffers); ++b) {
       Buffer& buffer = program_.buffers[b];
       if (buffer.persistent) {
-        buffer.offset = std::exchange(persistent, persistent + Aligned(buffer.bytes));
-        program_.memory[static_cast<int>(buffer.kind)] += Aligned(buffer.bytes);
+        buffer.offset =
+            std::exchange(persistent, persistent + RoundUp(buffer.bytes, kArenaAlignment));
+        program_.memory[static_cast<int>(buffer.kind)] += RoundUp(buffer.bytes, kArenaAlignment);
       } else if (buffer.bytes > 0 && lives_[b].used()) {
         buffer.kind = KindOf(program_, buffer, lives_[b]);
         Place(b);
@@ -90,7 +88,7 @@ class ArenaLayout {
   void Place(BufferId b) {
     Buffer& buffer = program_.buffers[b];
     const Lifetime& life = lives_[b];
-    Block block{Aligned(buffer.bytes), life.first, life.last};
+    Block block{RoundUp(buffer.bytes, kArenaAlignment), life.first, life.last};
     if (!sequential_ && life.segments.size() > 1) {
       if (buffer.kind == MemoryKind::kActivations) {
         Passes passes;

@@ -4,6 +4,8 @@
 #include <map>
 #include <numeric>
 
+#include "graph/arithmetic.h"
+
 namespace partita {
 namespace {
 
@@ -19,7 +21,7 @@ int WarmUp(int stage, int stages, int rounds) {
 // in groups of `stages`, as in Megatron-LM; a short last group is padded, and the padding dropped.
 std::vector<Task> OrderOfStage(const Plan& plan, int stage, int stages, bool training) {
   const int rounds = plan.chunks() / stages;
-  const int passes = rounds * ((plan.microbatches + stages - 1) / stages * stages);
+  const int passes = rounds * RoundUp(plan.microbatches, stages);
   std::vector<Task> order;
   const auto add = [&](Phase phase, int pass) {
     if (pass < 0 || pass >= passes) return;

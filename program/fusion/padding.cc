@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "graph/arithmetic.h"
 #include "ops_info/ops/equation.h"
 #include "program/fusion/passes.h"
 #include "program/fusion/pointwise.h"
@@ -38,7 +39,7 @@ class Padder {
         loss_(loss),
         type_(flow.CallAt(loss)->inputs[0]),
         classes_(type_.shape.back()),
-        padded_((classes_ + kPaddedClasses - 1) / kPaddedClasses * kPaddedClasses) {}
+        padded_(RoundUp(classes_, kPaddedClasses)) {}
 
   void Run() {
     const BufferId logits = flow_[loss_].reads[0];

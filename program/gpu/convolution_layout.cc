@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/arithmetic.h"
 #include "program/gpu/workspace.h"
 
 namespace partita {

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 
+#include "graph/arithmetic.h"
 #include "graph/error.h"
 #include "program/gpu/workspace.h"
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "graph/arithmetic.h"
 #include "ops_info/fused/parts.h"
 #include "program/gpu/convolution_layout.h"
 #include "program/gpu/product_layout.h"

@@ -8,8 +8,6 @@ namespace partita {
 
 inline constexpr int64_t kOperandAlignment = 256;
 
-constexpr int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
-
 // What the algorithm of a product or a convolution may take for itself.
 int64_t AlgorithmWorkspaceBytes(const Call& call);
 // A bound on what cuDNN takes for any of the four attention operators.

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <limits>
 
+#include "graph/arithmetic.h"
 #include "ops_info/fused/parts.h"
 #include "runtime/cpu/attention_problem.h"
 #include "runtime/cpu/kernels.h"

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "graph/arithmetic.h"
 #include "ops_info/fused/parts.h"
 #include "runtime/cpu/attention_problem.h"
 #include "runtime/cpu/kernels.h"

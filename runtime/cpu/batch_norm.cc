@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 
+#include "graph/arithmetic.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/cpu/simd/map.h"

@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "graph/arithmetic.h"
 #include "graph/array.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"

@@ -5,6 +5,7 @@
 #include <array>
 #include <vector>
 
+#include "graph/arithmetic.h"
 #include "ops_info/fused/formula.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "graph/arithmetic.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/cpu/simd/fold.h"

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "graph/arithmetic.h"
 #include "graph/error.h"
 #include "ops_info/fused/parts.h"
 #include "ops_info/ops/optimizer_math.h"

@@ -9,6 +9,7 @@
 #include <bit>
 #include <limits>
 
+#include "graph/arithmetic.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/cpu/simd/move.h"
 #include "runtime/cpu/simd/product.h"

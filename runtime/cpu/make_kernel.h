@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "graph/arithmetic.h"
 #include "runtime/backend.h"
 
 namespace partita::cpu {
@@ -40,9 +41,6 @@ std::unique_ptr<Kernel> MakeKernel(Body body) {
     body(inputs, outputs);
   });
 }
-
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t RoundUp(int64_t a, int64_t multiple) { return CeilDiv(a, multiple) * multiple; }
 
 // A place in a workspace.
 template <typename T>

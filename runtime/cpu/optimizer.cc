@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "graph/arithmetic.h"
 #include "graph/error.h"
 #include "ops_info/ops/optimizer_math.h"
 #include "runtime/cpu/kernels.h"

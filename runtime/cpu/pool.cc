@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "graph/arithmetic.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/cpu/simd/window.h"

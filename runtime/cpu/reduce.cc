@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "graph/arithmetic.h"
 #include "graph/array.h"
 #include "ops_info/ops/scalar_functions.h"
 #include "runtime/cpu/kernels.h"

@@ -2,6 +2,7 @@
 #include <numeric>
 #include <type_traits>
 
+#include "graph/arithmetic.h"
 #include "ops_info/ops/scalar_functions.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"

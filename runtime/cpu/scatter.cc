@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <string>
 
+#include "graph/arithmetic.h"
 #include "ops_info/ops/scalar_functions.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"

@@ -7,6 +7,7 @@
 #include <bit>
 #include <numeric>
 
+#include "graph/arithmetic.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/cpu/simd/fold.h"
 #include "runtime/cpu/simd/winograd.h"

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "graph/arithmetic.h"
 #include "ops_info/fused/parts.h"
 #include "program/gpu/workspace.h"
 #include "runtime/cuda/geometry.h"

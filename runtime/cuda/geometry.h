@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <vector>
 
+#include "graph/arithmetic.h"
 #include "graph/shape.h"
 #include "graph/shard.h"
 #include "graph/strided_copy.h"
 #include "ops_info/call.h"
+#include "program/gpu/workspace.h"
 #include "runtime/cuda/kernels/indexing.h"
 #include "runtime/cuda/kernels/movement.h"
 #include "runtime/cuda/kernels/operands.h"
@@ -33,6 +35,6 @@ DropoutMask MaskOf(const Shard& shard, double rate, int64_t stream);
 UnitCopy PlanCopy(const StridedCopy& copy, DType dtype);
 
 // Rounds up to the alignment of operands, for dividing a workspace.
-constexpr int64_t Aligned(int64_t bytes) { return (bytes + 255) / 256 * 256; }
+constexpr int64_t Aligned(int64_t bytes) { return RoundUp(bytes, kOperandAlignment); }
 
 }  // namespace partita::cuda

@@ -6,6 +6,7 @@
 #include <bit>
 #include <numeric>
 
+#include "graph/arithmetic.h"
 #include "ops_info/fused/formula.h"
 #include "ops_info/ops/philox.h"
 
@@ -45,8 +46,6 @@ extern "C" __global__ void __launch_bounds__(kGeneratedThreads) {name}(Generated
 {after}  }}
 }}
 )";
-
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // How many neighbouring elements a thread takes: 16 bytes of the narrowest float, if they divide
 // the rows and the dropout's runs.
