@@ -61,13 +61,18 @@ RunningDevice OpenCuda(const Ranks& ranks, const CudaProbe& probe) {
       [&] { return probe.device_name.find("A100") != std::string::npos ? "a100-80gb" : "h100"; });
   RunningDevice device{nullptr, FromPreset(ranks, preset, probe.memory_bytes / sharing)};
   device.cluster.name = fmt::format("{} (priced as {})", probe.device_name, preset);
-  ranks.Together([&] { device.backend = MakeCudaBackend(world.local_rank(), world.local_size()); });
+  ranks.Together([&] {
+    device.backend =
+        MakeCudaBackend(world.local_rank(), world.local_size(), {.timeout = world.timeout()});
+  });
   return device;
 }
 
 }  // namespace
 
 RunningDevice OpenDevice(const Ranks& ranks, const DeviceOptions& options, DType precision) {
+  if (options.timeout_seconds)
+    ranks.world().set_timeout(std::chrono::duration<double>(*options.timeout_seconds));
   const bool required = options.kind == DeviceOptions::Kind::kCuda;
   const bool wanted = required || (options.kind == DeviceOptions::Kind::kAuto &&
                                    precision != DType::kFloat64 && !options.make_backend);

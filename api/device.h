@@ -16,6 +16,7 @@ struct DeviceOptions {
 
   Kind kind = Kind::kAuto;
   std::optional<int> threads;
+  std::optional<double> timeout_seconds;  // In place of the world's; see TrafficLimits.
   // Stands in for the back end that the rest would choose, as to test one.
   std::function<std::unique_ptr<Backend>()> make_backend;
 };

@@ -150,6 +150,10 @@ void AddPlanningFlags(CLI::App& command, PlanningOptions& planning, JobOptions& 
 }
 
 void AddDeviceFlags(CLI::App& command, DeviceOptions& device) {
+  command
+      .add_option("--timeout", device.timeout_seconds,
+                  "Seconds after which a rank that waits for another ends the job; 1800 by default")
+      ->check(Between(0.001, 1e8));
   using Kind = DeviceOptions::Kind;
   AddChoice(command, "--device", device.kind,
             std::map<std::string, Kind>{

@@ -1,7 +1,5 @@
 #include "runtime/comm/mpi_world.h"
 
-#include <mpi.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <exception>
@@ -64,21 +62,27 @@ void PreferSharedMemoryOnOneNode() {
   setenv("OMPI_MCA_btl", "self,sm", /*replace=*/0);
 }
 
+void StartMpi() {
+  int started = 0;
+  Check(MPI_Initialized(&started), "MPI_Initialized");
+  if (started != 0)
+    throw InputError("MPI has been started already, so use WorldOf(MPI_COMM_WORLD)");
+  PreferSharedMemoryOnOneNode();
+  int threading = 0;
+  Check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading), "MPI_Init_thread");
+  PARTITA_CHECK(threading >= MPI_THREAD_SERIALIZED);
+}
+
 class MpiTransport final : public Transport {
  public:
-  MpiTransport() {
-    int started = 0;
-    Check(MPI_Initialized(&started), "MPI_Initialized");
-    PARTITA_CHECK(started == 0);
-    PreferSharedMemoryOnOneNode();
-    int threading = 0;
-    Check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading), "MPI_Init_thread");
-    PARTITA_CHECK(threading >= MPI_THREAD_SERIALIZED);
-    Check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
-    Check(MPI_Comm_rank(MPI_COMM_WORLD, &place_.rank), "MPI_Comm_rank");
-    Check(MPI_Comm_size(MPI_COMM_WORLD, &place_.size), "MPI_Comm_size");
+  // It works on a duplicate, so that its messages never meet the caller's.
+  MpiTransport(MPI_Comm ranks, bool ends_mpi) : ends_mpi_(ends_mpi) {
+    Check(MPI_Comm_dup(ranks, &ranks_), "MPI_Comm_dup");
+    Check(MPI_Comm_set_errhandler(ranks_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+    Check(MPI_Comm_rank(ranks_, &place_.rank), "MPI_Comm_rank");
+    Check(MPI_Comm_size(ranks_, &place_.size), "MPI_Comm_size");
     MPI_Comm node = MPI_COMM_NULL;
-    Check(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node),
+    Check(MPI_Comm_split_type(ranks_, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node),
           "MPI_Comm_split_type");
     Check(MPI_Comm_rank(node, &place_.local_rank), "MPI_Comm_rank");
     Check(MPI_Comm_size(node, &place_.local_size), "MPI_Comm_size");
@@ -87,23 +91,26 @@ class MpiTransport final : public Transport {
 
   // MPI_Finalize waits for every rank, and after an error the others may be waiting for this one.
   ~MpiTransport() override {
-    if (std::uncaught_exceptions() > 0 || unfinished_ > 0) return;
+    int ended = 0;
+    MPI_Finalized(&ended);
+    if (ended != 0 || std::uncaught_exceptions() > 0 || unfinished_ > 0) return;
     // mpirun can deadlock if one rank aborts while another is in MPI_Finalize's fence.
-    MPI_Barrier(MPI_COMM_WORLD);
-    MPI_Finalize();
+    if (ends_mpi_) MPI_Barrier(ranks_);
+    MPI_Comm_free(&ranks_);
+    if (ends_mpi_) MPI_Finalize();
   }
 
   Place place() const override { return place_; }
 
   std::unique_ptr<Transfer> Send(const std::byte* data, int bytes, int rank, int tag) override {
     MPI_Request request = MPI_REQUEST_NULL;
-    Check(MPI_Isend(data, bytes, MPI_BYTE, rank, tag, MPI_COMM_WORLD, &request), "MPI_Isend");
+    Check(MPI_Isend(data, bytes, MPI_BYTE, rank, tag, ranks_, &request), "MPI_Isend");
     return std::make_unique<MpiTransfer>(request, 0, unfinished_);
   }
 
   std::unique_ptr<Transfer> Receive(std::byte* data, int bytes, int rank, int tag) override {
     MPI_Request request = MPI_REQUEST_NULL;
-    Check(MPI_Irecv(data, bytes, MPI_BYTE, rank, tag, MPI_COMM_WORLD, &request), "MPI_Irecv");
+    Check(MPI_Irecv(data, bytes, MPI_BYTE, rank, tag, ranks_, &request), "MPI_Irecv");
     return std::make_unique<MpiTransfer>(request, bytes, unfinished_);
   }
 
@@ -120,9 +127,11 @@ class MpiTransport final : public Transport {
     return true;
   }
 
-  void EndOthers(int status) override { MPI_Abort(MPI_COMM_WORLD, status); }
+  void EndOthers(int status) override { MPI_Abort(ranks_, status); }
 
  private:
+  MPI_Comm ranks_ = MPI_COMM_NULL;
+  bool ends_mpi_;
   Place place_;
   int unfinished_ = 0;
 };
@@ -135,8 +144,20 @@ bool WasLaunched() {
 }  // namespace
 
 std::unique_ptr<World> JoinMpiWorld(const TrafficLimits& limits) {
-  return WasLaunched() ? MakeWorld(std::make_unique<MpiTransport>(), limits)
-                       : MakeSoloWorld(limits);
+  if (!WasLaunched()) return MakeSoloWorld(limits);
+  StartMpi();
+  return MakeWorld(std::make_unique<MpiTransport>(MPI_COMM_WORLD, /*ends_mpi=*/true), limits);
+}
+
+std::unique_ptr<World> WorldOf(MPI_Comm ranks, const TrafficLimits& limits) {
+  int started = 0;
+  int threading = MPI_THREAD_SINGLE;
+  Check(MPI_Initialized(&started), "MPI_Initialized");
+  if (started != 0) Check(MPI_Query_thread(&threading), "MPI_Query_thread");
+  if (threading < MPI_THREAD_SERIALIZED)
+    throw InputError("WorldOf needs MPI_Init_thread first, with MPI_THREAD_SERIALIZED or more");
+  if (ranks == MPI_COMM_NULL) throw InputError("WorldOf: this rank is not in the communicator");
+  return MakeWorld(std::make_unique<MpiTransport>(ranks, /*ends_mpi=*/false), limits);
 }
 
 }  // namespace partita

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mpi.h>
+
 #include <memory>
 
 #include "runtime/comm/traffic_limits.h"
@@ -13,5 +15,9 @@ namespace partita {
 //
 // A process that no launcher started is a world of one, and never starts MPI.
 std::unique_ptr<World> JoinMpiWorld(const TrafficLimits& limits = {});
+
+// The ranks of the caller's communicator, all of which must call this. The caller has started MPI,
+// with MPI_THREAD_SERIALIZED or more, and finalises it after the world has ended.
+std::unique_ptr<World> WorldOf(MPI_Comm ranks, const TrafficLimits& limits = {});
 
 }  // namespace partita

@@ -121,6 +121,9 @@ bool Progress::Advance() {
 
 void Progress::Wait(const Running& running) {
   using Clock = std::chrono::steady_clock;
+  // The first rank that still runs reports and ends the job, so that there is one message.
+  const auto deference = std::min(transport_->place().rank, 2) *
+                         std::min<std::chrono::duration<double>>(timeout_, std::chrono::seconds(5));
   auto last_move = Clock::now();
   while (!running.done) {
     ThrowIfGivenUp();
@@ -129,9 +132,10 @@ void Progress::Wait(const Running& running) {
       continue;
     }
     const std::chrono::duration<double> waited = Clock::now() - last_move;
-    if (waited > timeout_) {
+    if (waited > timeout_ + deference) {
       throw std::runtime_error(fmt::format(
-          "rank {} waited {:g} seconds for {}: look for a rank that has stopped or a broken link",
+          "rank {} waited {:g} seconds for {}: look for a rank that has stopped or a broken link, "
+          "or raise --timeout",
           transport_->place().rank, timeout_.count(), running.operation.describe()));
     }
     if (!transport_->Idle(waited)) {

@@ -37,6 +37,8 @@ class Progress : public std::enable_shared_from_this<Progress> {
            bool in_background);
 
   Transport& transport() const { return *transport_; }
+  std::chrono::duration<double> timeout() const { return timeout_; }
+  void set_timeout(std::chrono::duration<double> timeout) { timeout_ = timeout; }
 
   // A request that is dropped unfinished waits first. If an exception drops it, its peers may never
   // come, so all traffic is given up instead, and later calls throw.

@@ -61,6 +61,11 @@ class TransportWorld final : public World {
 
   void Poll() override { progress_->Poll(); }
 
+  std::chrono::duration<double> timeout() const override { return progress_->timeout(); }
+  void set_timeout(std::chrono::duration<double> timeout) override {
+    progress_->set_timeout(timeout);
+  }
+
   [[noreturn]] void Abort(int status) override {
     std::fflush(nullptr);
     progress_->EndOthers(status);

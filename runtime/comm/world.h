@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 #include <vector>
@@ -29,6 +30,10 @@ class World {
 
   // Moves this rank's unfinished traffic on, without waiting. A rank may call it alone.
   virtual void Poll() = 0;
+
+  // See TrafficLimits::timeout. A rank may call these alone.
+  virtual std::chrono::duration<double> timeout() const = 0;
+  virtual void set_timeout(std::chrono::duration<double> timeout) = 0;
 
   // Ends every rank at once, with this exit status.
   [[noreturn]] virtual void Abort(int status) = 0;

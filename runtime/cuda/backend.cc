@@ -77,7 +77,8 @@ bool VariableIs(const char* name, std::string_view value) {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int ordinal, bool too_few_gpus) : device_(ordinal), too_few_gpus_(too_few_gpus) {}
+  CudaBackend(int ordinal, bool too_few_gpus, std::chrono::duration<double> timeout)
+      : device_(ordinal, timeout), too_few_gpus_(too_few_gpus) {}
 
   std::string Description() const override {
     cudaDeviceProp properties = {};
@@ -189,12 +190,13 @@ void CheckDriver() {
 }  // namespace
 }  // namespace partita::cuda
 
-partita::Backend* PartitaMakeCudaBackend(int local_rank, int local_size) {
+partita::Backend* PartitaMakeCudaBackend(int local_rank, int local_size,
+                                         const partita::TrafficLimits& limits) {
   partita::cuda::CheckDriver();
   int devices = 0;
   partita::cuda::Check(cudaGetDeviceCount(&devices), "looking for GPUs");
   PARTITA_CHECK(devices > 0);
-  return new partita::cuda::CudaBackend(local_rank % devices, local_size > devices);
+  return new partita::cuda::CudaBackend(local_rank % devices, local_size > devices, limits.timeout);
 }
 
 bool PartitaCudaHasKernel(const char* op) {

@@ -8,7 +8,6 @@
 #include <thread>
 #include <utility>
 
-#include "runtime/comm/traffic_limits.h"
 #include "runtime/cuda/exit_deadline.h"
 #include "runtime/cuda/kernels/status.h"
 
@@ -63,7 +62,8 @@ void Check(cudnnStatus_t status, const char* doing) {
                                        cudnnGetErrorString(status), detail.data()));
 }
 
-Device::Device(int ordinal) : ordinal_(ordinal) {
+Device::Device(int ordinal, std::chrono::duration<double> timeout)
+    : ordinal_(ordinal), timeout_(timeout) {
   Use();
   stream_ = MakeStream(/*urgent=*/false);
   cudaDeviceProp properties = {};
@@ -118,7 +118,6 @@ void Device::Drain(cudaStream_t stream) const {
 }
 
 void Device::Poll(cudaStream_t stream) const {
-  constexpr auto kTimeout = TrafficLimits().timeout;
   const auto start = std::chrono::steady_clock::now();
   while (true) {
     const cudaError_t status = cudaStreamQuery(stream);
@@ -129,10 +128,11 @@ void Device::Poll(cudaStream_t stream) const {
     }
     for (const auto& [owner, watch] : watches_) watch();
     if (status == cudaSuccess) return;
-    if (std::chrono::steady_clock::now() - start > kTimeout) {
+    if (std::chrono::steady_clock::now() - start > timeout_) {
       throw std::runtime_error(fmt::format(
-          "GPU {} waited {:g} seconds for NCCL: look for a rank that has stopped or a broken link",
-          ordinal_, kTimeout.count()));
+          "GPU {} waited {:g} seconds for NCCL: look for a rank that has stopped or a broken link, "
+          "or raise --timeout",
+          ordinal_, timeout_.count()));
     }
     std::this_thread::yield();
   }

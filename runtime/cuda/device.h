@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 #include <cudnn_graph.h>
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -31,7 +32,8 @@ void Check(cudnnStatus_t status, const char* doing);
 // One GPU: the stream on which kernels run, and the libraries' handles.
 class Device {
  public:
-  explicit Device(int ordinal);
+  // `timeout` bounds a wait for traffic.
+  Device(int ordinal, std::chrono::duration<double> timeout);
 
   int ordinal() const { return ordinal_; }
   int multiprocessors() const { return multiprocessors_; }
@@ -62,6 +64,7 @@ class Device {
 
   mutable std::jthread deadline_;  // First, so that it ends last.
   int ordinal_;
+  std::chrono::duration<double> timeout_;
   int multiprocessors_ = 1;
   Stream stream_;
   Owned<cublasLtHandle_t, cublasLtDestroy> blas_;

@@ -1,6 +1,7 @@
 #include "runtime/cuda/loader.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <algorithm>
 #include <array>
@@ -56,8 +57,17 @@ void CallDriver(void* driver, const char* name, Args... args) {
       "the NVIDIA driver answered {} with error {}; see whether nvidia-smi works", name, status));
 }
 
+// The program, or libpartita.so.
+std::filesystem::path OwnFile() {
+  Dl_info info{};
+  link_map* object = nullptr;
+  PARTITA_CHECK(dladdr1(kSeesNoGpu, &info, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP) !=
+                0);
+  return std::filesystem::canonical(*object->l_name == '\0' ? "/proc/self/exe" : object->l_name);
+}
+
 std::filesystem::path FindLibrary() {
-  const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  const auto folder = OwnFile().parent_path();
   for (const auto& place : {folder, folder.parent_path() / "lib"}) {
     std::error_code ignored;
     if (auto path = place / "libpartita_cuda.so"; std::filesystem::exists(path, ignored))
@@ -121,7 +131,8 @@ CudaProbe ProbeCuda() {
   }
 }
 
-std::unique_ptr<Backend> MakeCudaBackend(int local_rank, int local_size) {
+std::unique_ptr<Backend> MakeCudaBackend(int local_rank, int local_size,
+                                         const TrafficLimits& limits) {
   if (const CudaProbe probe = ProbeCuda(); probe.devices == 0) {
     throw InputError("cannot use CUDA: {}. Or pass --device cpu", probe.why_none);
   }
@@ -135,7 +146,7 @@ std::unique_ptr<Backend> MakeCudaBackend(int local_rank, int local_size) {
         why, PackageFor(why));
   }
   auto* make = Symbol<decltype(PartitaMakeCudaBackend)>(library, "PartitaMakeCudaBackend");
-  return std::unique_ptr<Backend>(make(local_rank, local_size));
+  return std::unique_ptr<Backend>(make(local_rank, local_size, limits));
 }
 
 }  // namespace partita

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "runtime/backend.h"
+#include "runtime/comm/traffic_limits.h"
 
 namespace partita {
 
@@ -19,8 +20,10 @@ struct CudaProbe {
 // Asks the driver alone, so it is quick. Never throws.
 CudaProbe ProbeCuda();
 
-// Loads libpartita_cuda.so from the program's folder or from ../lib. A node's ranks take its GPUs
-// in turn, and share them if there are too few. Throws InputError if no GPU can be used.
-std::unique_ptr<Backend> MakeCudaBackend(int local_rank, int local_size);
+// Loads libpartita_cuda.so from the folder of the program or library that holds this code, or from
+// ../lib. A node's ranks take its GPUs in turn, and share them if there are too few. Throws
+// InputError if no GPU can be used.
+std::unique_ptr<Backend> MakeCudaBackend(int local_rank, int local_size,
+                                         const TrafficLimits& limits = {});
 
 }  // namespace partita

@@ -57,7 +57,7 @@ TEST(CudaLibrary, AsksForADriverWhereThereIsNone) {
   if (dlopen("libcuda.so.1", RTLD_NOW) != nullptr) GTEST_SKIP() << "there is a driver here";
   EXPECT_THAT(ProbeCuda().why_none, HasSubstr("no NVIDIA driver"));
   auto* make = LibraryFunction<decltype(PartitaMakeCudaBackend)>("PartitaMakeCudaBackend");
-  EXPECT_THAT([&] { make(0, 1); },
+  EXPECT_THAT([&] { make(0, 1, {}); },
               ThrowsMessage<std::runtime_error>(HasSubstr("install an NVIDIA driver")));
 }
 

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "api/session.h"
+#include "runtime/data/dataset.h"
+
+namespace partita {
+
+using Arrays = std::map<std::string, Array>;
+
+struct DataFiles {
+  std::vector<std::string> paths;
+  DataOptions options;
+};
+
+// What each row of the data must supply: the graph's inputs, with the labels that its loss added.
+std::vector<DataField> DataFieldsOf(const Job& job);
+
+// All ranks must call these together.
+
+// The options, with the dimensions that they leave open taken from the data.
+RunOptions WithShapesOf(const DataFiles& data, const Ranks& ranks, RunOptions options);
+Dataset OpenData(const DataFiles& data, const Session& session);
+Dataset OpenData(const Arrays& data, const Session& session);
+
+}  // namespace partita

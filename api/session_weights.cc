@@ -1,0 +1,160 @@
+// The part of Session that sets and reads weights and the optimizer's state.
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "api/session.h"
+#include "frontend/weights.h"
+#include "runtime/shard_overlap.h"
+
+namespace partita {
+
+WeightReader Session::ChooseWeights(const RunOptions& options) const {
+  if (options.weights.empty() && job_.model.weights) return job_.model.weights;
+  if (!options.weights.empty() && options.weights != "random")
+    return SafetensorsWeights(options.weights, job_.model);
+  if (options.weights.empty())
+    ranks_.Say(fmt::format("{} has no weights, so they start at random, from seed {}",
+                           job_.model.path, seed_));
+  return RandomWeights(job_.model, seed_);
+}
+
+void Session::LoadWeights(const WeightReader& weights) {
+  ranks_.Together([&] {
+    LoadState([weights](const Tensor& parameter, int,
+                        const Shard& shard) { return weights(parameter.name, shard); },
+              /*with_moments=*/false);
+  });
+}
+
+void Session::LoadWeights(const RunOptions& options) {
+  WeightReader weights;
+  ranks_.Together([&] { weights = ChooseWeights(options); });
+  LoadWeights(weights);
+}
+
+void Session::WriteState(const ParameterBuffers& buffers, const StateReader& state, int slots) {
+  const Tensor& tensor = job_.step.tensor(buffers.tensor);
+  const DType wide = AccumulatorOf(tensor.dtype);
+  std::optional<ShardValues> read;
+  const auto write = [&](BufferId buffer, int slot, const Shard& shard, DType dtype) {
+    if (NumElements(shard.LocalShape()) == 0) return;
+    if (!read || read->shard != shard || slot > 0) {
+      read.reset();
+      read = {shard, state(tensor, slot, shard)};
+    }
+    executor_->Write(buffer, read->values.CastTo(dtype));
+  };
+  write(buffers.storage, 0, buffers.storage_shard, tensor.dtype);
+  if (buffers.master != kNone && buffers.master != buffers.storage)
+    write(buffers.master, 0, buffers.state_shard, wide);
+  for (int slot = 1; slot < slots; ++slot)
+    write(buffers.moments[slot - 1], slot, buffers.state_shard, wide);
+}
+
+void Session::LoadState(StateReader state, bool with_moments) {
+  for (const ParameterBuffers& buffers : executor_->program().parameters) {
+    WriteState(buffers, state, 1 + (with_moments ? buffers.moments.size() : 0));
+    if (with_moments) continue;
+    for (const BufferId moment : buffers.moments) executor_->Clear(moment);
+  }
+  loaded_ = std::move(state);
+  replaced_.clear();
+}
+
+void Session::SetParameter(const std::string& name, const Array& values) {
+  const ParameterBuffers* own = nullptr;
+  ranks_.Together([&] {
+    const Tensor& tensor = job_.step.tensor(ParameterNamed(name));
+    if (values.shape() != tensor.shape || !IsFloat(values.dtype())) {
+      throw InputError("the parameter '{}' takes floats of shape {}, not {}", name,
+                       ToString(tensor.shape), ToString(TensorType{values.dtype(), values.shape()}));
+    }
+    own = BuffersOf(ParameterNamed(name));
+  });
+  if (own != nullptr)
+    WriteState(*own, [&](const Tensor&, int, const Shard& shard) { return ExtractShard(values, shard); }, 1);
+  if (ranks_.Largest(own != nullptr && own->master != kNone) == 0)
+    replaced_[name] = ExtractShard(values, Shard::Whole(values.shape()));
+}
+
+void Session::FollowWeightsOf(Session& trained) {
+  for (const std::string& name : unshared_) {
+    const Tensor& tensor = job_.step.tensor(ParameterNamed(name));
+    const std::optional<Array> on_first = trained.Parameter(name);
+    // The others add zeros.
+    const Array whole = on_first ? *on_first : Array(AccumulatorOf(tensor.dtype), tensor.shape);
+    ranks_.everyone().AllReduce(whole.data(), whole.size(), whole.dtype(), Reduction::kSum)->Wait();
+    const ParameterBuffers* own = BuffersOf(ParameterNamed(name));
+    if (own != nullptr)
+      executor_->Write(own->storage, ExtractShard(whole, own->storage_shard).CastTo(tensor.dtype));
+  }
+}
+
+std::vector<std::string> Session::ParameterNames() const {
+  const auto names = parameters_ | std::views::keys;
+  return {names.begin(), names.end()};
+}
+
+TensorId Session::ParameterNamed(const std::string& name) const {
+  const auto found = parameters_.find(name);
+  if (found == parameters_.end())
+    throw SharedError(2, fmt::format("{} has no parameter '{}'", job_.model.path, name));
+  return found->second;
+}
+
+// What no step changes and no rank holds in full precision is as it was given.
+Array Session::Given(const Tensor& parameter, int slot, const Shard& shard) const {
+  const auto replaced = replaced_.find(parameter.name);
+  const Array values = replaced != replaced_.end() ? ExtractShard(replaced->second, shard) : loaded_(parameter, slot, shard);
+  return values.CastTo(AccumulatorOf(parameter.dtype));
+}
+
+const ParameterBuffers* Session::BuffersOf(TensorId parameter) const {
+  const std::vector<ParameterBuffers>& all = executor_->program().parameters;
+  const auto own = std::ranges::lower_bound(all, parameter, {}, &ParameterBuffers::tensor);
+  return own != all.end() && own->tensor == parameter ? &*own : nullptr;
+}
+
+void Session::ReadState(TensorId parameter, int slot, const Shard& shard,
+                        const std::function<void(const Array&)>& take) const {
+  constexpr int64_t kElementsAtOnce = 1 << 20;
+  const Tensor& tensor = job_.step.tensor(parameter);
+  const DType wide = AccumulatorOf(tensor.dtype);
+  const ParameterBuffers* own = BuffersOf(parameter);
+  if (own == nullptr || own->master == kNone) return take(Given(tensor, slot, shard));
+  PARTITA_CHECK(shard == own->state_shard);
+  const BufferId buffer = slot == 0 ? own->master : own->moments[slot - 1];
+  const int64_t count = NumElements(shard.LocalShape());
+  for (int64_t first = 0; first < count; first += kElementsAtOnce)
+    take(executor_->Read(buffer, wide, {std::min(kElementsAtOnce, count - first)}, first));
+}
+
+std::optional<Array> Session::Parameter(const std::string& name, const std::optional<Span>& rows) {
+  const Tensor& tensor = job_.step.tensor(ParameterNamed(name));
+  Shard wanted = Shard::Whole(tensor.shape);
+  if (rows) wanted.dims[0] = {*rows};
+  const TensorType type{AccumulatorOf(tensor.dtype), wanted.LocalShape()};
+  const ParameterBuffers* own = BuffersOf(ParameterNamed(name));
+  std::vector<ShardValues> mine;
+  const auto add = [&](const Shard& shard, int64_t first_row) {
+    const Shape shape = shard.LocalShape();
+    const int64_t first = first_row == 0 ? 0 : first_row * (NumElements(shape) / shape[0]);
+    mine.push_back({shard, executor_->Read(own->master, type.dtype, shape, first)});
+  };
+  if (own != nullptr && own->owner && own->master != kNone) {
+    Shard shard = own->state_shard;
+    if (!rows) add(shard, 0);
+    for (const CommonRun& run :
+         rows ? CommonRuns(shard.dims[0], {*rows}) : std::vector<CommonRun>()) {
+      shard.dims[0] = {{rows->size, run.to, run.size}};
+      add(shard, run.from);
+    }
+  }
+  std::optional<Array> whole = GatherOnFirst(ranks_.everyone(), type, mine);
+  if (ranks_.is_first() && !whole) whole = Given(tensor, 0, wanted);
+  return whole;
+}
+
+}  // namespace partita
