@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "api/data_fields.h"
+#include "api/data.h"
 #include "api/trace.h"
 #include "cost_model/fit/median.h"
 #include "io/file.h"

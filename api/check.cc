@@ -9,7 +9,7 @@
 
 #include "api/check_branches.h"
 #include "api/check_comparison.h"
-#include "api/data_fields.h"
+#include "api/data.h"
 #include "frontend/weights.h"
 #include "runtime/comm/local_world.h"
 

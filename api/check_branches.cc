@@ -12,7 +12,7 @@
 namespace partita {
 namespace {
 
-using Arrays = std::vector<Array>;
+using Operands = std::vector<Array>;
 
 bool ValueJumps(const OperatorKind& kind) {
   constexpr std::array<std::string_view, 4> kSteps = {"Ceil", "Floor", "Round", "Sign"};
@@ -37,7 +37,7 @@ Array Sum(const Array& a, const Array& b, double factor = 1) {
 // The tensors of one operator with its gradient.
 class Locals {
  public:
-  Locals(const OperatorKind& kind, const Arrays& inputs) : graph_(kind.graph) {
+  Locals(const OperatorKind& kind, const Operands& inputs) : graph_(kind.graph) {
     for (const Tensor& tensor : graph_.tensors) arrays_.push_back(tensor.value);
     for (size_t i = 0; i < inputs.size(); ++i) Set(kind.node().inputs[i], inputs[i]);
     Evaluate(kind.node());
@@ -47,9 +47,9 @@ class Locals {
   void Set(TensorId t, const Array& array) { arrays_[t] = array.Reshaped(graph_.tensors[t].shape); }
 
   void Evaluate(const Node& node) {
-    Arrays inputs;
+    Operands inputs;
     for (const TensorId t : node.inputs) inputs.push_back(arrays_[t]);
-    const Arrays outputs =
+    const Operands outputs =
         InfoOf(node.op).IsView()
             ? inputs
             : EvaluateReference(WholeCall(node.op, TypesOf(graph_, node)), inputs);
@@ -58,7 +58,7 @@ class Locals {
 
  private:
   const Graph& graph_;
-  Arrays arrays_;
+  Operands arrays_;
 };
 
 // Evaluates the truth's graph once, forward and backward. Without a guide, it goes its own way.
@@ -83,8 +83,8 @@ class Replay {
   }
 
  private:
-  Arrays InputsOf(const Operator& op, bool guided) const {
-    Arrays inputs;
+  Operands InputsOf(const Operator& op, bool guided) const {
+    Operands inputs;
     for (const TensorId t : op.inputs) inputs.push_back(values_[t]);
     if (!guided || !guides_.contains(op.name)) return inputs;
     for (size_t i = 0; i < inputs.size(); ++i) {
@@ -122,7 +122,7 @@ class Replay {
   const StepGraph& step_;
   const Recording* guide_;
   std::map<std::string, const Operator*> guides_;
-  Arrays values_;
+  Operands values_;
   std::map<TensorId, Array> gradients_;
 };
 

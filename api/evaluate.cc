@@ -1,6 +1,7 @@
 #include "api/evaluate.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "io/safetensors.h"
@@ -58,6 +59,35 @@ class OutputsFile {
   std::optional<SafetensorsWriter> writer_;
 };
 
+// The totals of the batches so far.
+class Tally {
+ public:
+  // Evaluates `count` rows from `first` on.
+  void Add(Session& session, const Dataset& data, int64_t first, int64_t count) {
+    std::vector<int64_t> rows(count);
+    std::iota(rows.begin(), rows.end(), first);
+    const Executor::Totals totals = session.Run({data, rows});
+    loss_ = session.job().options.loss.kind;
+    // A model's own loss is taken to be a mean over its rows.
+    const double weight = loss_ == LossKind::kModel ? count / totals[kCount] : 1;
+    for (size_t total = 0; total < sums_.size(); ++total) sums_[total] += weight * totals[total];
+    rows_ += count;
+  }
+
+  // All ranks have the same totals, so all throw alike.
+  Evaluation Result(const std::string& source) const {
+    if (sums_[kCount] == 0) throw SharedError(2, source + ": it has no label to evaluate on");
+    Evaluation evaluation{rows_, std::llround(sums_[kCount]), sums_[kLossSum] / sums_[kCount]};
+    if (loss_ == LossKind::kCrossEntropy) evaluation.accuracy = sums_[kCorrect] / sums_[kCount];
+    return evaluation;
+  }
+
+ private:
+  LossKind loss_ = LossKind::kCrossEntropy;
+  Executor::Totals sums_{};
+  int64_t rows_ = 0;
+};
+
 }  // namespace
 
 Evaluation Evaluate(const Ranks& ranks, const RunOptions& run, const DataFiles& files,
@@ -68,38 +98,44 @@ Evaluation Evaluate(const Ranks& ranks, const RunOptions& run, const DataFiles& 
   auto session = std::make_unique<Session>(ranks, options, purpose);
   const Dataset data = OpenData(files, *session);
   const int64_t batch = session->job().batch;
-  const bool own_loss = run.job.loss.kind == LossKind::kModel;
   std::optional<OutputsFile> outputs;
   if (purpose.store_outputs) outputs.emplace(*session, outputs_file, data.rows());
 
-  Executor::Totals sums{};
+  Tally tally;
   for (int64_t first = 0; first < data.rows(); first += batch) {
-    std::vector<int64_t> rows(std::min(batch, data.rows() - first));
-    std::iota(rows.begin(), rows.end(), first);
-    if (std::ssize(rows) < batch && !session->job().step.row_coupling.empty()) {
+    const int64_t count = std::min(batch, data.rows() - first);
+    if (count < batch && !session->job().step.row_coupling.empty()) {
       // Padding would change the result, so the last rows get a graph of their own.
-      options.job.model.batch = rows.size();
+      options.job.model.batch = count;
       options.planning.plan_file.clear();
       options.planning.search.microbatches.reset();
       session.reset();
       session = std::make_unique<Session>(ranks, options, purpose);
     }
-    const Executor::Totals totals = session->Run({data, rows});
-    // A model's own loss is taken to be a mean over its rows.
-    const double weight = own_loss ? rows.size() / totals[kCount] : 1;
-    for (size_t total = 0; total < sums.size(); ++total) sums[total] += weight * totals[total];
-    if (outputs) outputs->Append(*session, rows.size());
-    if (ranks.is_first() && on_rows) on_rows(first + rows.size(), data.rows());
+    tally.Add(*session, data, first, count);
+    if (outputs) outputs->Append(*session, count);
+    if (ranks.is_first() && on_rows) on_rows(first + count, data.rows());
   }
+  const Evaluation evaluation = tally.Result(files.paths[0]);
   ranks.Together([&] {
-    if (sums[kCount] == 0) throw InputError("{}: it has no label to evaluate on", files.paths[0]);
     if (outputs) outputs->Commit();
   });
-  Evaluation evaluation{data.rows(), static_cast<int64_t>(sums[kCount]),
-                        sums[kLossSum] / sums[kCount]};
-  if (run.job.loss.kind == LossKind::kCrossEntropy)
-    evaluation.accuracy = sums[kCorrect] / sums[kCount];
   return evaluation;
+}
+
+int64_t Evaluator::RowsCounted(int64_t rows) const {
+  const Job& job = session_.job();
+  return job.step.row_coupling.empty() ? rows : rows - rows % job.batch;
+}
+
+Evaluation Evaluator::Run(const Dataset& data) {
+  session_.FollowWeightsOf(trained_);
+  const int64_t batch = session_.job().batch;
+  const int64_t rows = RowsCounted(data.rows());
+  Tally tally;
+  for (int64_t first = 0; first < rows; first += batch)
+    tally.Add(session_, data, first, std::min(batch, rows - first));
+  return tally.Result("the validation data");
 }
 
 }  // namespace partita

@@ -5,7 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "api/train.h"
+#include "api/data.h"
+#include "api/session.h"
 
 namespace partita {
 
@@ -22,5 +23,25 @@ struct Evaluation {
 Evaluation Evaluate(const Ranks& ranks, const RunOptions& run, const DataFiles& files,
                     const std::string& outputs_file = "",
                     const std::function<void(int64_t, int64_t)>& on_rows = {});
+
+// The same between training steps, on a session's present weights and in its memory. The session
+// must outlive it, and all ranks must make the same calls.
+class Evaluator {
+ public:
+  explicit Evaluator(Session& trained)
+      : trained_(trained), session_(Session::EvaluatorOf(trained)) {}
+
+  Dataset Open(const DataFiles& files) const { return OpenData(files, session_); }
+  // All, but a model that ties its rows together even in evaluation takes only whole batches.
+  int64_t RowsCounted(int64_t rows) const;
+
+  Evaluation Run(const Dataset& data);
+  // On any number of rows, which every rank gives whole.
+  Evaluation Run(const Arrays& rows) { return Run(OpenData(rows, session_)); }
+
+ private:
+  Session& trained_;
+  Session session_;
+};
 
 }  // namespace partita

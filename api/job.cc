@@ -49,10 +49,20 @@ std::function<Model(const ModelOptions&)> ModelFile(std::string path) {
   return [path = std::move(path)](const ModelOptions& options) { return LoadModel(path, options); };
 }
 
+std::function<Model(const ModelOptions&)> ModelBuiltBy(std::string name,
+                                                       std::function<void(ModelBuilder&)> build) {
+  return [name = std::move(name), build = std::move(build)](const ModelOptions& options) {
+    ModelBuilder builder(name, options);
+    build(builder);
+    return std::move(builder).FinishModel();
+  };
+}
+
 Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int> microbatches) {
   if (options.loss.label_smoothing != 0 && options.loss.kind != LossKind::kCrossEntropy) {
     throw InputError("--label-smoothing is for --loss cross_entropy");
   }
+  if (!options.load) throw InputError("the job has no model: set JobOptions::load");
   Job job{options};
   ModelOptions model_options = options.model;
   model_options.training = purpose.training;

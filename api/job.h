@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "frontend/model.h"
+#include "frontend/model_builder.h"
 #include "ops_info/step_graph.h"
 #include "program/lowering_options.h"
 
@@ -33,6 +34,9 @@ struct JobOptions {
 
 // For JobOptions::load: an ONNX file, or a Hugging Face config or folder.
 std::function<Model(const ModelOptions&)> ModelFile(std::string path);
+// For JobOptions::load: a model written in C++. `name` stands for it in messages and plans.
+std::function<Model(const ModelOptions&)> ModelBuiltBy(std::string name,
+                                                       std::function<void(ModelBuilder&)> build);
 
 // What the programs are for.
 struct Purpose {

@@ -4,6 +4,7 @@
 #include <absl/strings/strip.h>
 
 #include <cerrno>
+#include <cmath>
 #include <cstring>
 #include <filesystem>
 #include <system_error>
@@ -13,6 +14,10 @@ namespace partita {
 namespace {
 
 constexpr std::string_view kLineStart = R"({"step": )";
+
+std::string JsonNumber(double value) {
+  return std::isfinite(value) ? fmt::to_string(value) : "null";
+}
 
 // A killed run may have logged steps after its last checkpoint, and half a line.
 int64_t BytesUpTo(int64_t last_step, const std::string& path) {
@@ -35,12 +40,14 @@ MetricsFile::MetricsFile(std::string path, int64_t steps_done)
     std::filesystem::resize_file(path_, BytesUpTo(steps_done, path_));
 }
 
-void MetricsFile::Add(const StepReport& report) {
-  file_ << fmt::format(R"({}{}, "loss": {}, "grad_norm": {}, "lr": {}, "seconds": {}}})",
-                       kLineStart, report.step, report.loss,
-                       report.skipped ? "null" : fmt::format("{}", report.gradient_norm),
-                       report.learning_rate, report.seconds)
-        << std::endl;
+void MetricsFile::Add(const StepReport& report, const std::optional<Evaluation>& evaluation) {
+  std::string line = fmt::format(
+      R"({}{}, "loss": {}, "grad_norm": {}, "lr": {}, "seconds": {})", kLineStart, report.step,
+      report.loss, JsonNumber(report.gradient_norm), report.learning_rate, report.seconds);
+  if (evaluation) line += R"(, "eval_loss": )" + JsonNumber(evaluation->loss);
+  if (evaluation && evaluation->accuracy)
+    line += R"(, "eval_accuracy": )" + JsonNumber(*evaluation->accuracy);
+  file_ << line + "}" << std::endl;
   if (!file_) throw std::system_error(errno, std::generic_category(), "cannot write " + path_);
 }
 

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <string>
 
+#include "api/evaluate.h"
 #include "api/trainer.h"
 
 namespace partita {
@@ -14,7 +15,7 @@ class MetricsFile {
   // It keeps the file's lines up to `steps_done`, for a run that resumes. Throws InputError.
   MetricsFile(std::string path, int64_t steps_done);
 
-  void Add(const StepReport& report);
+  void Add(const StepReport& report, const std::optional<Evaluation>& evaluation);
 
  private:
   std::string path_;

@@ -2,10 +2,12 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <filesystem>
 
 #include "io/file.h"
 #include "planner/adapt_plan.h"
+#include "planner/summary.h"
 #include "program/lowering.h"
 #include "program/plan_file.h"
 #include "program/program_text.h"
@@ -87,6 +89,24 @@ PlanResult PlanJob(const Job& job, const PlanningOptions& options, const Cluster
   return options.plan_file.empty()
              ? FindPlan(request)
              : PredictPlan(request, StoredPlan(job, options.plan_file, cluster.devices));
+}
+
+std::string SummaryOf(const Job& job, const PlanningOptions& options, const Cluster& cluster,
+                      const PlanResult& result) {
+  return Summarize(MakeRequest(job, options, cluster), result);
+}
+
+std::vector<StrategyCost> StrategiesOf(const Job& job, const std::string& name,
+                                       const Cluster& cluster) {
+  const auto op = std::ranges::find(job.step.operators, name, &Operator::name);
+  if (op == job.step.operators.end())
+    throw InputError("{} has no operator '{}'; Inspect lists them", job.model.path, name);
+  std::vector<StrategyCost> costs = ListStrategyCosts(*job.step.kinds[op->kind], cluster,
+                                                      RankRange(cluster.devices), job.step.batch);
+  std::ranges::stable_sort(costs, {}, [](const StrategyCost& cost) {
+    return cost.compute_seconds + cost.traffic_seconds;
+  });
+  return costs;
 }
 
 std::string PlanText(const Job& job, const Plan& plan) {

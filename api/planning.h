@@ -4,6 +4,7 @@
 #include <string>
 
 #include "api/job.h"
+#include "cost_model/operator_cost.h"
 #include "planner/pins.h"
 #include "planner/planner.h"
 
@@ -32,6 +33,15 @@ PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cl
 
 // Searches, or reads the stored plan. Needs no MPI, GPU or weights.
 PlanResult PlanJob(const Job& job, const PlanningOptions& options, const Cluster& cluster);
+
+// For people: the step's time and memory, each stage, and the baselines.
+std::string SummaryOf(const Job& job, const PlanningOptions& options, const Cluster& cluster,
+                      const PlanResult& result);
+
+// Every strategy of the operator with this name on all of the cluster's devices, the cheapest
+// first.
+std::vector<StrategyCost> StrategiesOf(const Job& job, const std::string& name,
+                                       const Cluster& cluster);
 
 // In the stored format, and back.
 std::string PlanText(const Job& job, const Plan& plan);

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <sstream>
 
+#include "frontend/hf/save.h"
 #include "frontend/onnx/save.h"
 #include "io/file.h"
 #include "io/safetensors.h"
@@ -13,8 +14,18 @@ namespace {
 
 bool IsOnnx(const std::string& path) { return HasExtension(path, ".onnx"); }
 
-void Write(const Model& model, const std::string& path, DType dtype, const WeightReader& weights) {
-  if (IsOnnx(path)) return SaveOnnx(model, path, weights);
+bool IsHuggingFace(const Model& model) {
+  return std::filesystem::is_directory(model.path) || HasExtension(model.path, ".json");
+}
+
+bool IsFolder(const Model& model, const std::string& path) {
+  std::error_code ignored;
+  return IsHuggingFace(model) && !IsOnnx(path) && !HasExtension(path, ".safetensors") &&
+         (std::filesystem::is_directory(path, ignored) || !std::filesystem::exists(path, ignored));
+}
+
+void WriteTensors(const Model& model, const std::string& path, DType dtype,
+                  const WeightReader& weights) {
   std::vector<SafetensorsWriter::Entry> entries;
   for (const TensorId t : model.graph.TensorsOfKind(TensorKind::kParameter)) {
     entries.push_back({model.graph.tensors[t].name, dtype, model.graph.tensors[t].shape});
@@ -27,12 +38,20 @@ void Write(const Model& model, const std::string& path, DType dtype, const Weigh
   writer.Commit();
 }
 
+void Write(const Model& model, const std::string& path, DType dtype, const WeightReader& weights) {
+  if (IsOnnx(path)) return SaveOnnx(model, path, weights);
+  if (!IsFolder(model, path)) return WriteTensors(model, path, dtype, weights);
+  WriteTensors(model, PrepareHuggingFaceFolder(path), dtype, weights);
+  CopyHuggingFaceSettings(model.path, path, dtype);
+}
+
 }  // namespace
 
 void RequireSavable(const Job& job, const std::string& path, DType dtype) {
+  if (IsFolder(job.model, path)) return RequireWritable(PrepareHuggingFaceFolder(path));
   RequireWritable(path);
   if (!IsOnnx(path)) return;
-  if (!std::filesystem::is_regular_file(job.model.path) || HasExtension(job.model.path, ".json")) {
+  if (!std::filesystem::is_regular_file(job.model.path) || IsHuggingFace(job.model)) {
     throw InputError(
         "--save {}: only an ONNX model can be saved as one; end the name in .safetensors", path);
   }
@@ -54,6 +73,7 @@ void SaveWeights(Session& session, const std::string& path, DType dtype) {
   std::exception_ptr failure;
   if (ranks.is_first()) {
     try {
+      RequireSavable(session.job(), path, dtype);
       Write(session.job().model, path, dtype, [&](const std::string& name, const Shard& slab) {
         const Span rows = slab.dims.empty() ? Span() : slab.dims[0][0];
         return *gather(fmt::format("{} {} {} {}", rows.extent, rows.begin, rows.size, name));

@@ -1,14 +1,13 @@
 #include "api/session.h"
 
 #include <algorithm>
+#include <sstream>
 #include <utility>
 
 #include "api/agreement.h"
-#include "frontend/weights.h"
 #include "io/byte_size.h"
-#include "planner/summary.h"
+#include "planner/adapt_plan.h"
 #include "program/lowering.h"
-#include "runtime/shard_overlap.h"
 
 namespace partita {
 
@@ -20,30 +19,71 @@ Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& p
     job_ = LoadJob(options.job, purpose, FixedMicrobatches(options.planning));
     if (!options.defer_weights) weights = ChooseWeights(options);
   });
-  RequireAgreement(ranks, FactsOf(job_, options));
+  if (ranks.world().size() > 1) RequireAgreement(ranks, FactsOf(job_, options));
   for (const std::string& warning : job_.warnings) ranks.Warn(warning);
-  for (const TensorId t : job_.step.graph.TensorsOfKind(TensorKind::kParameter))
-    parameters_[job_.step.tensor(t).name] = t;
   device_ = device ? *device : OpenDevice(ranks, options.device, options.job.precision);
   MakePlan(options);
-  ranks.Together([&] {
-    Program program =
-        std::move(Lower(job_.step, plan_, cluster_, job_.lowering, {ranks.world().rank()})[0]);
-    executor_ = std::make_unique<Executor>(std::move(program), backend(),
-                                           job_.step.types[job_.step.loss_sum].dtype);
-  });
-  executor_->Connect(ranks.world());
+  Start(/*lender=*/nullptr);
   if (weights) LoadWeights(weights);
 }
 
-WeightReader Session::ChooseWeights(const RunOptions& options) const {
-  if (options.weights.empty() && job_.model.weights) return job_.model.weights;
-  if (!options.weights.empty() && options.weights != "random")
-    return SafetensorsWeights(options.weights, job_.model);
-  if (options.weights.empty())
-    ranks_.Say(fmt::format("{} has no weights, so they start at random, from seed {}",
-                           job_.model.path, seed_));
-  return RandomWeights(job_.model, seed_);
+Session::Session(Session& trained, const Purpose& purpose)
+    : ranks_(trained.ranks_),
+      seed_(trained.seed_),
+      device_(trained.device_),
+      cluster_(trained.cluster_) {
+  std::string obstacle;
+  ranks_.Together([&] {
+    job_ = LoadJob(trained.job_.options, purpose, trained.plan_.microbatches);
+    try {
+      plan_ = AdaptPlan(trained.plan_, trained.job_.step, job_.step);
+    } catch (const InputError&) {
+      obstacle = "a chunk of the plan only serves training";
+    }
+  });
+  if (!obstacle.empty()) {
+    ranks_.Warn("evaluation takes a plan and weights of its own, as " + obstacle);
+    MakePlan({.planning = {.search = {.microbatches = trained.plan_.microbatches}}});
+  }
+  Start(&trained);
+}
+
+void Session::Start(const Session* lender) {
+  for (const TensorId t : job_.step.graph.TensorsOfKind(TensorKind::kParameter))
+    parameters_[job_.step.tensor(t).name] = t;
+  std::string unshared;
+  ranks_.Together([&] {
+    Program program =
+        std::move(Lower(job_.step, plan_, cluster_, job_.lowering, {ranks_.world().rank()})[0]);
+    const Executor::Loan loan =
+        lender != nullptr ? lender->LoanFor(job_.step, program) : Executor::Loan();
+    for (const ParameterBuffers& buffers : program.parameters) {
+      if (lender != nullptr && !loan.persistent.contains(buffers.storage))
+        unshared += fmt::format("{} ", buffers.tensor);
+    }
+    executor_ = std::make_unique<Executor>(std::move(program), backend(),
+                                           job_.step.types[job_.step.loss_sum].dtype, loan);
+  });
+  executor_->Connect(ranks_.world());
+  for (const std::string& of_rank : ranks_.world().Exchange(unshared)) {
+    std::istringstream ids(of_rank);
+    for (TensorId t = 0; ids >> t;) unshared_.insert(job_.step.tensor(t).name);
+  }
+}
+
+Executor::Loan Session::LoanFor(const StepGraph& step, const Program& program) const {
+  Executor::Loan loan{.scratch = executor_->scratch()};
+  for (const ParameterBuffers& wanted : program.parameters) {
+    const Tensor& tensor = step.tensor(wanted.tensor);
+    const ParameterBuffers* own = BuffersOf(ParameterNamed(tensor.name));
+    if (own == nullptr || job_.step.tensor(own->tensor).type() != tensor.type()) continue;
+    const auto holds_the_same = [&](int dim) {
+      return own->storage_shard.GlobalIndices(dim) == wanted.storage_shard.GlobalIndices(dim);
+    };
+    if (std::ranges::all_of(RankRange(tensor.shape.size()), holds_the_same))
+      loan.persistent[wanted.storage] = executor_->AddressOf(own->storage);
+  }
+  return loan;
 }
 
 // One rank searches, since where a time limit stops a search differs from rank to rank.
@@ -51,7 +91,7 @@ void Session::MakePlan(const RunOptions& options) {
   ranks_.Together([&] { cluster_ = ChooseCluster(options.planning, device_.cluster); });
   const std::string text = ranks_.OnFirst([&] {
     planned_ = PlanJob(job_, options.planning, cluster_);
-    summary_ = Summarize(MakeRequest(job_, options.planning, cluster_), planned_);
+    summary_ = SummaryOf(job_, options.planning, cluster_, planned_);
     if (options.dump_folder.empty()) {
       ProvenPrograms(job_, planned_.plan, cluster_);
     } else {
@@ -64,66 +104,6 @@ void Session::MakePlan(const RunOptions& options) {
   });
   ranks_.Together(
       [&] { plan_ = ReadPlanText(job_, text, "the first rank's plan", cluster_.devices); });
-}
-
-void Session::LoadWeights(const WeightReader& weights) {
-  ranks_.Together([&] {
-    LoadState([weights](const Tensor& parameter, int,
-                        const Shard& shard) { return weights(parameter.name, shard); },
-              /*with_moments=*/false);
-  });
-}
-
-void Session::LoadWeights(const RunOptions& options) {
-  WeightReader weights;
-  ranks_.Together([&] { weights = ChooseWeights(options); });
-  LoadWeights(weights);
-}
-
-void Session::LoadState(StateReader state, bool with_moments) {
-  for (const ParameterBuffers& buffers : executor_->program().parameters) {
-    const Tensor& tensor = job_.step.tensor(buffers.tensor);
-    const DType wide = AccumulatorOf(tensor.dtype);
-    std::optional<ShardValues> read;
-    const auto write = [&](BufferId buffer, int slot, const Shard& shard, DType dtype) {
-      if (NumElements(shard.LocalShape()) == 0) return;
-      if (!read || read->shard != shard || slot > 0) {
-        read.reset();
-        read = {shard, state(tensor, slot, shard)};
-      }
-      executor_->Write(buffer, read->values.CastTo(dtype));
-    };
-    write(buffers.storage, 0, buffers.storage_shard, tensor.dtype);
-    if (buffers.master != kNone && buffers.master != buffers.storage)
-      write(buffers.master, 0, buffers.state_shard, wide);
-    for (int m = 0; m < std::ssize(buffers.moments); ++m) {
-      with_moments ? write(buffers.moments[m], 1 + m, buffers.state_shard, wide)
-                   : executor_->Clear(buffers.moments[m]);
-    }
-  }
-  loaded_ = std::move(state);
-}
-
-const ParameterBuffers* Session::BuffersOf(TensorId parameter) const {
-  const std::vector<ParameterBuffers>& all = executor_->program().parameters;
-  const auto own = std::ranges::lower_bound(all, parameter, {}, &ParameterBuffers::tensor);
-  return own != all.end() && own->tensor == parameter ? &*own : nullptr;
-}
-
-void Session::ReadState(TensorId parameter, int slot, const Shard& shard,
-                        const std::function<void(const Array&)>& take) const {
-  constexpr int64_t kElementsAtOnce = 1 << 20;
-  const Tensor& tensor = job_.step.tensor(parameter);
-  const DType wide = AccumulatorOf(tensor.dtype);
-  const ParameterBuffers* own = BuffersOf(parameter);
-  // What no step changes and no rank holds in full precision is as it was read.
-  if (own == nullptr || own->master == kNone)
-    return take(loaded_(tensor, slot, shard).CastTo(wide));
-  PARTITA_CHECK(shard == own->state_shard);
-  const BufferId buffer = slot == 0 ? own->master : own->moments[slot - 1];
-  const int64_t count = NumElements(shard.LocalShape());
-  for (int64_t first = 0; first < count; first += kElementsAtOnce)
-    take(executor_->Read(buffer, wide, {std::min(kElementsAtOnce, count - first)}, first));
 }
 
 Array Session::ReadLoad(const Executor::Load& load, const Batch& batch) const {
@@ -187,32 +167,6 @@ std::optional<Array> Session::TakeStored(TensorId tensor, bool is_gradient) {
   const TensorType type = job_.step.tensor(tensor).type();
   return GatherOnFirst(ranks_.everyone(), {AccumulatorOf(type.dtype), type.shape},
                        std::exchange(stored_[{tensor, is_gradient}], {}));
-}
-
-std::optional<Array> Session::Parameter(const std::string& name, const std::optional<Span>& rows) {
-  const Tensor& tensor = job_.step.tensor(parameters_.at(name));
-  Shard wanted = Shard::Whole(tensor.shape);
-  if (rows) wanted.dims[0] = {*rows};
-  const TensorType type{AccumulatorOf(tensor.dtype), wanted.LocalShape()};
-  const ParameterBuffers* own = BuffersOf(parameters_.at(name));
-  std::vector<ShardValues> mine;
-  const auto add = [&](const Shard& shard, int64_t first_row) {
-    const Shape shape = shard.LocalShape();
-    const int64_t first = first_row == 0 ? 0 : first_row * (NumElements(shape) / shape[0]);
-    mine.push_back({shard, executor_->Read(own->master, type.dtype, shape, first)});
-  };
-  if (own != nullptr && own->owner && own->master != kNone) {
-    Shard shard = own->state_shard;
-    if (!rows) add(shard, 0);
-    for (const CommonRun& run :
-         rows ? CommonRuns(shard.dims[0], {*rows}) : std::vector<CommonRun>()) {
-      shard.dims[0] = {{rows->size, run.to, run.size}};
-      add(shard, run.from);
-    }
-  }
-  std::optional<Array> whole = GatherOnFirst(ranks_.everyone(), type, mine);
-  if (ranks_.is_first() && !whole) whole = loaded_(tensor, 0, wanted).CastTo(type.dtype);
-  return whole;
 }
 
 }  // namespace partita

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,8 +36,10 @@ struct RunOptions {
 class Session {
  public:
   // The ranks must outlive it. `device` is one that is open already, in place of the options'.
-  Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose,
+  Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose = {},
           const std::optional<RunningDevice>& device = std::nullopt);
+  // Evaluates `trained`'s model, under its plan and in its memory. `trained` must outlive it.
+  static Session EvaluatorOf(Session& trained) { return Session(trained, {.training = false}); }
 
   const Ranks& ranks() const { return ranks_; }
   const Job& job() const { return job_; }
@@ -53,6 +56,11 @@ class Session {
   void LoadWeights(const WeightReader& weights);
   // The same, with those that the options name.
   void LoadWeights(const RunOptions& options);
+
+  // Sets one parameter, whole, from values that every rank gives. The optimizer's state stays.
+  void SetParameter(const std::string& name, const Array& values);
+  // For an evaluator, after steps: takes those weights that it does not share with `trained`.
+  void FollowWeightsOf(Session& trained);
 
   // These two involve no other rank. Slot 0 is a parameter's weights, and the optimizer's moments
   // follow. The reader must stay valid, as fixed 16-bit weights are not kept in full precision.
@@ -75,6 +83,8 @@ class Session {
   Executor::Totals Run(const Batch& batch, const Executor::Settings& settings = {},
                        double seed_gradient = 1, const std::optional<Batch>& next = {});
 
+  // Trained or not, in alphabetical order.
+  std::vector<std::string> ParameterNames() const;
   // These give a whole tensor on the first rank, and nothing on the others.
   // A parameter's master weights as they are now, or only some of their rows.
   std::optional<Array> Parameter(const std::string& name, const std::optional<Span>& rows = {});
@@ -83,8 +93,15 @@ class Session {
   std::optional<Array> TakeStored(TensorId tensor, bool is_gradient = false);
 
  private:
-  WeightReader ChooseWeights(const RunOptions& options) const;
+  Session(Session& trained, const Purpose& purpose);
+
   void MakePlan(const RunOptions& options);
+  void Start(const Session* lender);
+  Executor::Loan LoanFor(const StepGraph& step, const Program& program) const;
+  WeightReader ChooseWeights(const RunOptions& options) const;
+  TensorId ParameterNamed(const std::string& name) const;
+  Array Given(const Tensor& parameter, int slot, const Shard& shard) const;
+  void WriteState(const ParameterBuffers& buffers, const StateReader& state, int slots);
   const ParameterBuffers* BuffersOf(TensorId parameter) const;
   Array ReadLoad(const Executor::Load& load, const Batch& batch) const;
   void FeedBatch(const Batch& batch, bool same_rows);
@@ -98,9 +115,11 @@ class Session {
   PlanResult planned_;
   std::string summary_;
   StateReader loaded_;
+  std::map<std::string, Array> replaced_;  // What SetParameter put in the place of some of that.
   std::unique_ptr<Executor> executor_;
   bool next_is_fed_ = false;
   std::map<std::string, TensorId> parameters_;
+  std::set<std::string> unshared_;  // An evaluator's parameters of which any rank has its own copy.
   std::map<std::pair<TensorId, bool>, std::vector<ShardValues>> stored_;
 };
 

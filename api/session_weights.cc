@@ -69,12 +69,15 @@ void Session::SetParameter(const std::string& name, const Array& values) {
     const Tensor& tensor = job_.step.tensor(ParameterNamed(name));
     if (values.shape() != tensor.shape || !IsFloat(values.dtype())) {
       throw InputError("the parameter '{}' takes floats of shape {}, not {}", name,
-                       ToString(tensor.shape), ToString(TensorType{values.dtype(), values.shape()}));
+                       ToString(tensor.shape),
+                       ToString(TensorType{values.dtype(), values.shape()}));
     }
     own = BuffersOf(ParameterNamed(name));
   });
   if (own != nullptr)
-    WriteState(*own, [&](const Tensor&, int, const Shard& shard) { return ExtractShard(values, shard); }, 1);
+    WriteState(
+        *own, [&](const Tensor&, int, const Shard& shard) { return ExtractShard(values, shard); },
+        1);
   if (ranks_.Largest(own != nullptr && own->master != kNone) == 0)
     replaced_[name] = ExtractShard(values, Shard::Whole(values.shape()));
 }
@@ -107,7 +110,8 @@ TensorId Session::ParameterNamed(const std::string& name) const {
 // What no step changes and no rank holds in full precision is as it was given.
 Array Session::Given(const Tensor& parameter, int slot, const Shard& shard) const {
   const auto replaced = replaced_.find(parameter.name);
-  const Array values = replaced != replaced_.end() ? ExtractShard(replaced->second, shard) : loaded_(parameter, slot, shard);
+  const Array values = replaced != replaced_.end() ? ExtractShard(replaced->second, shard)
+                                                   : loaded_(parameter, slot, shard);
   return values.CastTo(AccumulatorOf(parameter.dtype));
 }
 

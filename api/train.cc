@@ -1,9 +1,10 @@
 #include "api/train.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "api/agreement.h"
-#include "api/data_fields.h"
 #include "api/metrics_file.h"
 #include "api/save.h"
 #include "api/trace.h"
@@ -34,6 +35,8 @@ Facts FactsOf(const TrainOptions& options, int64_t rows) {
           {"--weight-decay", fmt::to_string(numbers.weight_decay.value_or(-1))},
           {"--eps", fmt::to_string(numbers.epsilon)},
           {"--betas", fmt::format("{},{}", numbers.betas[0], numbers.betas[1])},
+          {"--eval-data", fmt::to_string(options.eval_paths)},
+          {"--eval-every", fmt::to_string(options.eval_every.value_or(0))},
           {"--save", options.save_file},
           {"--trace", options.trace_file},
           {"--checkpoint", checkpoints.folder},
@@ -41,19 +44,36 @@ Facts FactsOf(const TrainOptions& options, int64_t rows) {
           {"--resume", fmt::to_string(checkpoints.resume)}};
 }
 
+// The held-out data, with what evaluates it.
+class Validation {
+ public:
+  Validation(Session& session, const TrainOptions& options)
+      : evaluator_(session),
+        data_(evaluator_.Open(DataFiles{options.eval_paths, options.data.options})) {
+    RequireAgreement(session.ranks(), {{"the rows of --eval-data", fmt::to_string(data_.rows())}});
+    const int64_t left_out = data_.rows() - evaluator_.RowsCounted(data_.rows());
+    if (left_out == data_.rows()) {
+      throw SharedError(2, fmt::format("{}: its {} rows do not fill a batch, and the model ties a "
+                                       "batch's rows together; add rows, or lower --batch",
+                                       options.eval_paths[0], left_out));
+    }
+    if (left_out > 0) {
+      session.ranks().Warn(fmt::format(
+          "validation leaves out the last {} of {} rows, as the model ties a batch's rows together",
+          left_out, data_.rows()));
+    }
+  }
+
+  Evaluation Run() { return evaluator_.Run(data_); }
+
+ private:
+  Evaluator evaluator_;
+  Dataset data_;
+};
+
+bool IsDue(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
+
 }  // namespace
-
-RunOptions WithShapesOf(const DataFiles& data, const Ranks& ranks, RunOptions options) {
-  ranks.Together([&] { options.job.model.data_shapes = PeekDataShapes(data.paths); });
-  return options;
-}
-
-Dataset OpenData(const DataFiles& data, const Session& session) {
-  std::optional<Dataset> dataset;
-  session.ranks().Together(
-      [&] { dataset.emplace(data.paths, DataFieldsOf(session.job()), data.options); });
-  return *dataset;
-}
 
 TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions& options,
                   const std::function<void(const TrainProgress&)>& on_step) {
@@ -84,6 +104,8 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
     if (ranks.is_first() && !options.metrics_file.empty())
       metrics.emplace(options.metrics_file, first_step);
   });
+  std::optional<Validation> validation;
+  if (!options.eval_paths.empty()) validation.emplace(session, options);
   ranks.Say(session.summary());
   ranks.Say(fmt::format("Training on {} rows; each rank: {}", data.rows(),
                         session.backend().Description()));
@@ -107,14 +129,18 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
     result.seconds += report.seconds;
     result.step_seconds +=
         (report.seconds - result.step_seconds) / std::max<int64_t>(result.steps_taken++, 1);
-    if (metrics) metrics->Add(report);
+    std::optional<Evaluation> evaluation;
+    if (validation && (report.step == total || IsDue(options.eval_every, report.step)))
+      result.evaluation = evaluation = validation->Run();
+    if (metrics) metrics->Add(report, evaluation);
     if (ranks.is_first() && on_step)
-      on_step({report, total, job.batch, job.batch * job.step.TokensInRow()});
+      on_step({report, total, job.batch, job.batch * job.step.TokensInRow(), evaluation});
     result.stopped = step + 1 < total && ranks.Largest(options.should_stop() ? 1 : 0) > 0;
-    if (checkpoints && options.checkpoints.every && report.step % *options.checkpoints.every == 0)
+    if (checkpoints && IsDue(options.checkpoints.every, report.step))
       checkpoints->Save(trainer.state());
   }
   result.steps = trainer.state().steps;
+  if (validation && result.steps_taken == 0) result.evaluation = validation->Run();
   if (checkpoints) checkpoints->Save(trainer.state());
   if (!options.save_file.empty()) SaveWeights(session, options.save_file, options.save_dtype);
   if (traces && result.stopped) ranks.Warn("--trace shows the last step, which was not reached");

@@ -7,19 +7,12 @@
 #include <vector>
 
 #include "api/checkpoints.h"
+#include "api/data.h"
+#include "api/evaluate.h"
 #include "api/session.h"
 #include "api/trainer.h"
 
 namespace partita {
-
-struct DataFiles {
-  std::vector<std::string> paths;
-  DataOptions options;
-};
-
-// The options, with the dimensions that they leave open taken from the data.
-RunOptions WithShapesOf(const DataFiles& data, const Ranks& ranks, RunOptions options);
-Dataset OpenData(const DataFiles& data, const Session& session);
 
 struct TrainOptions {
   DataFiles data;
@@ -28,6 +21,9 @@ struct TrainOptions {
   std::optional<int64_t> epochs;
   bool shuffle = true;
   Hyperparameters hyperparameters;
+  // Held-out files, read as `data` is. They are evaluated after the last step, and every so many.
+  std::vector<std::string> eval_paths;
+  std::optional<int64_t> eval_every;
   std::string metrics_file;
   std::string trace_file;  // Of the last step.
   std::string save_file;
@@ -40,8 +36,9 @@ struct TrainOptions {
 struct TrainProgress {
   StepReport report;
   int64_t total_steps = 0;
-  int64_t rows = 0;    // In a step.
-  int64_t tokens = 0;  // In a step, or 0 if the model does not read tokens.
+  int64_t rows = 0;                      // In a step.
+  int64_t tokens = 0;                    // In a step, or 0 if the model does not read tokens.
+  std::optional<Evaluation> evaluation;  // After this step, if one was due.
 };
 
 struct TrainResult {
@@ -52,6 +49,7 @@ struct TrainResult {
   double seconds = 0;
   double step_seconds = 0;  // The mean, without the first step.
   double predicted_step_seconds = 0;
+  std::optional<Evaluation> evaluation;  // The latest.
 };
 
 // Plans, trains and saves. `on_step` is called on the first rank, which also has the whole result.

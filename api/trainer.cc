@@ -3,11 +3,24 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <numeric>
 
 namespace partita {
 
 // Gradients that overflow even at this scale are not finite in themselves.
 constexpr double kLeastLossScale = 1e-4;
+
+StepReport Trainer::Step(const Arrays& batch) {
+  const Dataset data = OpenData(batch, session_);
+  std::vector<int64_t> rows(session_.job().batch);
+  session_.ranks().Together([&] {
+    if (data.rows() != std::ssize(rows))
+      throw InputError("the batch has {} rows, but the job was planned for {}", data.rows(),
+                       rows.size());
+  });
+  std::iota(rows.begin(), rows.end(), 0);
+  return Step(data, rows);
+}
 
 StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows,
                          std::span<const int64_t> next_rows) {

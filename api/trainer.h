@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "api/data.h"
 #include "api/session.h"
 #include "runtime/learning_rate.h"
 #include "runtime/loss_scale.h"
@@ -48,6 +49,8 @@ class Trainer {
   // `next_rows`, if given, must be those of the next step, in the same data.
   StepReport Step(const Dataset& data, std::span<const int64_t> rows,
                   std::span<const int64_t> next_rows = {});
+  // On the caller's own batch, which every rank gives whole: an array for each input, and `labels`.
+  StepReport Step(const Arrays& batch);
 
   const State& state() const { return state_; }
   void set_state(const State& state) { state_ = state; }

@@ -31,16 +31,12 @@ Action SetUpEval(CLI::App& command) {
         Evaluate(ranks, flags->run, flags->data, flags->outputs, [&](int64_t done, int64_t all) {
           line.Show(fmt::format("row {}/{}", done, all), done == all);
         });
-    PrintResult(
-        ranks, flags->json,
-        {{"loss", result.loss},
-         {"accuracy", result.accuracy ? Json(*result.accuracy) : Json()},
-         {"rows", result.rows},
-         {"count", result.count}},
-        fmt::format(
-            "loss {:.4f}{} on {} rows\n", result.loss,
-            result.accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *result.accuracy) : "",
-            WithCommas(result.rows)));
+    PrintResult(ranks, flags->json,
+                {{"loss", result.loss},
+                 {"accuracy", result.accuracy ? Json(*result.accuracy) : Json()},
+                 {"rows", result.rows},
+                 {"count", result.count}},
+                Describe(result) + "\n");
     return 0;
   };
 }

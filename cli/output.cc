@@ -22,19 +22,26 @@ void PrintResult(const Ranks& ranks, bool as_json, const Json& json, const std::
 
 std::string WithCommas(int64_t count) { return fmt::format("{}", fmt::group_digits(count)); }
 
+std::string Describe(const Evaluation& evaluation) {
+  return fmt::format(
+      "loss {:.4f}{} on {} rows", evaluation.loss,
+      evaluation.accuracy ? fmt::format(", accuracy {:.2f}%", 100 * *evaluation.accuracy) : "",
+      WithCommas(evaluation.rows));
+}
+
 ProgressLine::~ProgressLine() {
   if (line_is_open_) std::cerr << '\n';
 }
 
-bool ProgressLine::IsDue(bool is_last) const {
-  return is_last || std::chrono::steady_clock::now() - shown_ >
-                        std::chrono::milliseconds(OnTerminal() ? 200 : 3000);
+bool ProgressLine::IsDue(bool stays) const {
+  return stays || std::chrono::steady_clock::now() - shown_ >
+                      std::chrono::milliseconds(OnTerminal() ? 200 : 3000);
 }
 
-void ProgressLine::Show(const std::string& line, bool is_last) {
-  if (!IsDue(is_last)) return;
+void ProgressLine::Show(const std::string& line, bool stays) {
+  if (!IsDue(stays)) return;
   shown_ = std::chrono::steady_clock::now();
-  line_is_open_ = OnTerminal() && !is_last;
+  line_is_open_ = OnTerminal() && !stays;
   std::cerr << (OnTerminal() ? "\r\033[K" : "") + line + (line_is_open_ ? "" : "\n");
 }
 
@@ -43,14 +50,17 @@ void ProgressLine::ShowStep(const TrainProgress& progress) {
   ++steps_;
   loss_sum_ += report.loss;
   seconds_ += report.seconds;
-  const bool is_last = report.step == progress.total_steps;
-  if (!IsDue(is_last)) return;
+  const bool stays = report.step == progress.total_steps || progress.evaluation;
+  if (!IsDue(stays)) return;
   const double seconds = seconds_ / steps_;
-  Show(fmt::format("step {}/{}  loss {:.4f}  {}/step  {} {}/s", report.step, progress.total_steps,
+  Show(fmt::format("step {}/{}  loss {:.4f}  {}/step  {} {}/s{}", report.step, progress.total_steps,
                    loss_sum_ / steps_, FormatSeconds(seconds),
                    WithCommas(std::max(progress.tokens, progress.rows) / seconds),
-                   progress.tokens > 0 ? "tokens" : "rows"),
-       is_last);
+                   progress.tokens > 0 ? "tokens" : "rows",
+                   progress.evaluation
+                       ? fmt::format("  validation loss {:.4f}", progress.evaluation->loss)
+                       : ""),
+       stays);
   steps_ = loss_sum_ = seconds_ = 0;
 }
 

@@ -16,17 +16,21 @@ void PrintResult(const Ranks& ranks, bool as_json, const Json& json, const std::
 // Such as "1,234,567".
 std::string WithCommas(int64_t count);
 
+// Such as "loss 0.2871, accuracy 90.23% on 10,000 rows".
+std::string Describe(const Evaluation& evaluation);
+
 // Progress on standard error: one line that is redrawn on a terminal, and elsewhere a new line
 // every few seconds.
 class ProgressLine {
  public:
   ~ProgressLine();
 
-  void Show(const std::string& line, bool is_last);
+  // A line that `stays` is always shown, and never drawn over.
+  void Show(const std::string& line, bool stays);
   void ShowStep(const TrainProgress& progress);
 
  private:
-  bool IsDue(bool is_last) const;
+  bool IsDue(bool stays) const;
 
   std::chrono::steady_clock::time_point shown_;
   bool line_is_open_ = false;

@@ -98,10 +98,16 @@ Action SetUpTrain(CLI::App& command) {
   command.add_option("--epochs", train.epochs, "Stop after this many epochs; 1 without --steps")
       ->check(Between(0, 1e6));
   command.add_flag("!--no-shuffle", train.shuffle, "Read the rows in order");
+  CLI::Option* held_out = command.add_option("--eval-data", train.eval_paths,
+                                             "Held-out files, evaluated after the last step");
+  command.add_option("--eval-every", train.eval_every, "Also evaluate them every so many steps")
+      ->check(Between(1, kHuge))
+      ->needs(held_out);
   command.add_option("--metrics", train.metrics_file,
                      "Write a line of JSON for each step to this file");
-  command.add_option("--save", train.save_file,
-                     "Write the final weights to this .safetensors or .onnx file");
+  command.add_option(
+      "--save", train.save_file,
+      "Write the final weights to this .safetensors or .onnx file, or Hugging Face folder");
   AddChoice(command, "--save-dtype", train.save_dtype,
             std::map<std::string, DType>{
                 {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}},
@@ -117,15 +123,21 @@ Action SetUpTrain(CLI::App& command) {
     const TrainResult result =
         Train(ranks, flags->run, flags->train,
               [&](const TrainProgress& progress) { line.ShowStep(progress); });
-    PrintResult(ranks, flags->json,
-                {{"steps", result.steps},
-                 {"steps_taken", result.steps_taken},
-                 {"stopped", result.stopped},
-                 {"loss", result.steps_taken > 0 ? Json(result.loss) : Json()},
-                 {"seconds", result.seconds},
-                 {"step_seconds", result.step_seconds},
-                 {"predicted_step_seconds", result.predicted_step_seconds}},
-                Describe(result));
+    PrintResult(
+        ranks, flags->json,
+        {{"steps", result.steps},
+         {"steps_taken", result.steps_taken},
+         {"stopped", result.stopped},
+         {"loss", result.steps_taken > 0 ? Json(result.loss) : Json()},
+         {"seconds", result.seconds},
+         {"step_seconds", result.step_seconds},
+         {"predicted_step_seconds", result.predicted_step_seconds},
+         {"eval_loss", result.evaluation ? Json(result.evaluation->loss) : Json()},
+         {"eval_accuracy", result.evaluation && result.evaluation->accuracy
+                               ? Json(*result.evaluation->accuracy)
+                               : Json()}},
+        Describe(result) +
+            (result.evaluation ? "Validation: " + Describe(*result.evaluation) + ".\n" : ""));
     // The first step also warms up.
     if (result.steps_taken > 1)
       ranks.Say(CalibrationAdvice(result.step_seconds, result.predicted_step_seconds));

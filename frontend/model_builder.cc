@@ -17,7 +17,8 @@ int64_t ModelBuilder::batch() const {
   throw InputError("{}: the job gives no batch size; set ModelOptions::batch", model_.path);
 }
 
-Value ModelBuilder::Parameter(const std::string& name, Shape shape, Initialization start, bool trainable) {
+Value ModelBuilder::Parameter(const std::string& name, Shape shape, Initialization start,
+                              bool trainable) {
   const Value parameter = GraphBuilder::Parameter(name, shape, trainable);
   model_.initializations[name] = start;
   model_.stored.push_back({name, std::move(shape), trainable, "as the model was built"});

@@ -19,7 +19,8 @@ class ModelBuilder : public GraphBuilder {
   int64_t batch() const;
 
   // Unless weights are given, it starts from the normal distribution `start`.
-  Value Parameter(const std::string& name, Shape shape, Initialization start, bool trainable = true);
+  Value Parameter(const std::string& name, Shape shape, Initialization start,
+                  bool trainable = true);
   // Follows the job: its rate may be overridden, and in evaluation it returns `x`.
   Value Dropout(Value x, double rate);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "ops_info/op_info.h"
+
 namespace partita {
 
 void ProgramBuilder::StartSegment(Phase phase, int chunk, int variant) {
@@ -36,6 +38,16 @@ BufferId ProgramBuilder::Constant(const Array& value, const Shard& shard) {
 void ProgramBuilder::Kernel(std::shared_ptr<const Call> call, std::vector<BufferId> reads,
                             std::vector<BufferId> writes) {
   Add({KernelStep{std::move(call)}, std::move(reads), std::move(writes)});
+}
+
+void ProgramBuilder::Operate(std::shared_ptr<const Call> call, std::vector<BufferId> inputs,
+                             std::vector<BufferId> outputs) {
+  const std::optional<Movement> movement = InfoOf(call->op).Moves(*call);
+  if (!movement) return Kernel(std::move(call), std::move(inputs), std::move(outputs));
+  for (size_t i = 0; movement->zero_first && i < outputs.size(); ++i)
+    Fill({outputs[i], call->outputs[i].dtype}, 0);
+  for (const auto& [input, output, copy] : movement->parts)
+    Copy(copy, call->outputs[output].dtype, inputs[input], outputs[output]);
 }
 
 void ProgramBuilder::FlatKernel(std::string op, Attributes attributes,

@@ -36,6 +36,9 @@ class ProgramBuilder {
 
   void Kernel(std::shared_ptr<const Call> call, std::vector<BufferId> reads,
               std::vector<BufferId> writes);
+  // An operator that is no view: its kernel, or copies if it only moves elements.
+  void Operate(std::shared_ptr<const Call> call, std::vector<BufferId> inputs,
+               std::vector<BufferId> outputs);
   void FlatKernel(std::string op, Attributes attributes, const std::vector<Flat>& inputs,
                   const std::vector<Flat>& outputs);
   void Copy(const StridedCopy& copy, DType dtype, BufferId from, BufferId to);

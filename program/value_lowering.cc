@@ -127,19 +127,12 @@ std::vector<Held> ValueLowering::EmitNode(const OperatorKind& kind, NodeId n, La
     results.push_back(
         {outputs.back(), factors.OutputLayout(strategy, results.size()), factors.reduction});
   }
-  const auto fill = [&](double value) {
-    for (size_t i = 0; i < outputs.size(); ++i)
-      builder_.Fill({outputs[i], call->outputs[i].dtype}, value);
-  };
   if (AnyEmpty(call->inputs) || AnyEmpty(call->outputs)) {
-    fill(IdentityOf(factors.reduction));  // An output with elements is then a partial one.
-  } else if (const std::optional<Movement> movement = info.Moves(*call)) {
-    if (movement->zero_first) fill(0);
-    for (const auto& [input, output, copy] : movement->parts) {
-      builder_.Copy(copy, call->outputs[output].dtype, inputs[input], outputs[output]);
-    }
+    // An output with elements is then a partial one.
+    for (size_t i = 0; i < outputs.size(); ++i)
+      builder_.Fill({outputs[i], call->outputs[i].dtype}, IdentityOf(factors.reduction));
   } else {
-    builder_.Kernel(call, std::move(inputs), std::move(outputs));
+    builder_.Operate(call, std::move(inputs), std::move(outputs));
   }
   return results;
 }

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "cost_model/device_manager.h"
+#include "graph/arithmetic.h"
+#include "program/arena.h"
 
 namespace partita {
 
@@ -27,20 +29,19 @@ struct Executor::Pass {
   std::chrono::steady_clock::time_point polled;
 };
 
-Executor::Executor(Program program, Backend& backend, DType seed_type)
+Executor::Executor(Program program, Backend& backend, DType seed_type, const Loan& loan)
     : program_(std::move(program)),
       backend_(backend),
       seed_type_(seed_type),
       requests_(program_.requests) {
   for (const Segment& segment : program_.segments) {
     std::vector<Prepared>& steps = segments_.emplace_back();
-    for (const Step& step : segment.steps) steps.push_back({&step, Prepare(step)});
+    for (const Step& step : segment.steps)
+      steps.push_back({&step, kernels_.Prepare(step, backend)});
   }
   // Only now, as preparing may time algorithms on memory of its own.
-  arena_ = backend.Allocate(program_.arena_bytes);
-  for (const auto& kernel : kernels_)
-    workspace_bytes_ = std::max(workspace_bytes_, kernel->WorkspaceBytes());
-  if (workspace_bytes_ > 0) workspace_ = backend.Allocate(workspace_bytes_);
+  PlaceBuffers(loan);
+  if (workspace_bytes() > 0) workspace_ = backend.Allocate(workspace_bytes());
   for (const auto& [buffer, value, shard] : program_.constants)
     Write(buffer, ExtractShard(value, shard));
   std::vector<int64_t> load_bytes;
@@ -63,19 +64,31 @@ Executor::~Executor() {
   for (const int g : GroupsInOrder(program_)) communicators_[g].reset();
 }
 
-Kernel* Executor::Prepare(const Step& step) {
-  const auto keep = [&](std::unique_ptr<Kernel> kernel) {
-    return kernels_.emplace_back(std::move(kernel)).get();
-  };
-  if (const auto* kernel = std::get_if<KernelStep>(&step.action)) {
-    Kernel*& known = kernel_of_call_[kernel->call.get()];
-    return known != nullptr ? known : known = keep(backend_.Prepare(*kernel->call));
+// The arena holds the persistent buffers one after the other, and then the rest.
+void Executor::PlaceBuffers(const Loan& loan) {
+  int64_t scratch_offset = 0;
+  int64_t own_bytes = 0;
+  std::vector<int64_t> own_offsets(program_.buffers.size());
+  for (BufferId b = 0; b < std::ssize(program_.buffers); ++b) {
+    if (!program_.buffers[b].persistent) continue;
+    const int64_t bytes = RoundUp(program_.buffers[b].bytes, kArenaAlignment);
+    scratch_offset += bytes;
+    if (!loan.persistent.contains(b)) own_offsets[b] = std::exchange(own_bytes, own_bytes + bytes);
   }
-  if (const auto* copy = std::get_if<CopyStep>(&step.action))
-    return keep(backend_.PrepareCopy(copy->copy, copy->dtype));
-  if (const auto* fill = std::get_if<FillStep>(&step.action))
-    return keep(backend_.PrepareFill(fill->value, fill->dtype, fill->count));
-  return nullptr;
+  const int64_t scratch_bytes = program_.arena_bytes - scratch_offset;
+  const bool borrows = std::ssize(loan.scratch) >= std::max<int64_t>(scratch_bytes, 1);
+  arena_bytes_ = own_bytes + (borrows ? 0 : scratch_bytes);
+  arena_ = backend_.Allocate(arena_bytes_);
+  scratch_ = borrows ? loan.scratch : std::span(arena_.get() + own_bytes, scratch_bytes);
+  for (BufferId b = 0; b < std::ssize(program_.buffers); ++b) {
+    const Buffer& buffer = program_.buffers[b];
+    // A buffer that no step uses has no offset.
+    addresses_.push_back(loan.persistent.contains(b) ? loan.persistent.at(b)
+                         : buffer.persistent
+                             ? arena_.get() + own_offsets[b]
+                             : scratch_.data() +
+                                   std::max<int64_t>(buffer.offset - scratch_offset, 0));
+  }
 }
 
 void Executor::Connect(World& world) {
@@ -114,7 +127,8 @@ std::string Executor::RecordingObstacle() const {
 }
 
 std::byte* Executor::AddressOf(BufferId buffer, int microbatch) const {
-  return arena_.get() + program_.buffers[buffer].OffsetFor(microbatch);
+  const Buffer& place = program_.buffers[buffer];
+  return addresses_[buffer] + (place.OffsetFor(microbatch) - place.offset);
 }
 
 void Executor::Write(BufferId buffer, const Array& values) {

@@ -13,6 +13,7 @@
 #include "program/program.h"
 #include "runtime/backend.h"
 #include "runtime/comm/world.h"
+#include "runtime/step_kernels.h"
 
 namespace partita {
 
@@ -42,18 +43,30 @@ class Executor {
   };
   using StoreHandler = std::function<void(const StoreStep& store, int64_t first_row, Array values)>;
 
+  // Memory of another executor's, which outlives this one and never runs at the same time.
+  struct Loan {
+    std::map<BufferId, std::byte*> persistent;  // Buffers of this program that lie there.
+    std::span<std::byte> scratch;               // Used if it is large enough.
+  };
+
   // Allocates the arena and prepares the kernels. `seed_type` is that of the summed loss.
-  Executor(Program program, Backend& backend, DType seed_type);
+  Executor(Program program, Backend& backend, DType seed_type, const Loan& loan = {});
   ~Executor();
   // Makes the communicators. All ranks must call it together, before any step.
   void Connect(World& world);
 
   const Program& program() const { return program_; }
-  int64_t workspace_bytes() const { return workspace_bytes_; }
+  int64_t workspace_bytes() const { return kernels_.workspace_bytes(); }
   // In the order in which a step takes them.
   const std::vector<Load>& loads() const { return loads_; }
   // For people: why steps are not recorded on a back end that would. Empty otherwise.
   const std::string& recording_notice() const { return recording_notice_; }
+
+  // What it allocated for buffers, which without a loan is the program's arena.
+  int64_t arena_bytes() const { return arena_bytes_; }
+  // The part of the arena that holds nothing between steps.
+  std::span<std::byte> scratch() const { return scratch_; }
+  std::byte* AddressOf(BufferId buffer, int microbatch = 0) const;
 
   // Between steps, for persistent buffers.
   void Write(BufferId buffer, const Array& values);
@@ -80,24 +93,24 @@ class Executor {
   };
   struct Pass;
 
-  Kernel* Prepare(const Step& step);
+  void PlaceBuffers(const Loan& loan);
   std::string RecordingObstacle() const;
   void QueueStep(const StoreHandler& on_store);
   void RunStep(const Prepared& prepared, Pass& pass);
   void ReadTimings();
   void PollIfDue(Pass& pass);
   std::unique_ptr<Request> StartTraffic(const TrafficStep& traffic);
-  std::byte* AddressOf(BufferId buffer, int microbatch = 0) const;
 
   const Program program_;
   Backend& backend_;
   World* world_ = nullptr;
   const DType seed_type_;
   DeviceMemory arena_;
+  int64_t arena_bytes_ = 0;
+  std::span<std::byte> scratch_;
+  std::vector<std::byte*> addresses_;  // Of each buffer's first slot.
   DeviceMemory workspace_;
-  int64_t workspace_bytes_ = 0;
-  std::vector<std::unique_ptr<Kernel>> kernels_;
-  std::map<const Call*, Kernel*> kernel_of_call_;
+  StepKernels kernels_;
   std::vector<std::vector<Prepared>> segments_;
   std::vector<Load> loads_;
   std::unique_ptr<Feed> feed_;

@@ -6,7 +6,7 @@
 #include <optional>
 #include <utility>
 
-#include "api/data_fields.h"
+#include "api/data.h"
 #include "api/trainer.h"
 #include "cost_model/fit/median.h"
 #include "program/step_work.h"

@@ -5,7 +5,7 @@
 #include <list>
 #include <numeric>
 
-#include "api/data_fields.h"
+#include "api/data.h"
 #include "api/trainer.h"
 #include "cost_model/fit/median.h"
 #include "io/byte_size.h"

@@ -35,7 +35,8 @@ std::string PrepareHuggingFaceFolder(const std::string& folder) {
 }
 
 void CopyHuggingFaceSettings(const std::string& model, const std::string& folder, DType dtype) {
-  const fs::path config = fs::is_directory(model) ? fs::path(model) / "config.json" : fs::path(model);
+  const fs::path config =
+      fs::is_directory(model) ? fs::path(model) / "config.json" : fs::path(model);
   const fs::path source = fs::absolute(config).parent_path();
   if (!fs::equivalent(source, folder)) {
     for (const fs::directory_entry& file : fs::directory_iterator(source)) {

@@ -11,6 +11,7 @@
 #include "ops_info/fused/parts.h"
 #include "runtime/cpu/host_backend.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/outside_kernels.h"
 #include "runtime/from_parts.h"
 
 namespace partita {
@@ -100,6 +101,7 @@ class CpuBackend final : public HostBackend {
   std::unique_ptr<Kernel> Prepare(const Call& call) override {
     const Entry* entry = std::ranges::find(kKernels, call.op, &Entry::op);
     if (entry == std::end(kKernels)) {
+      if (HasOutsideKernel(call.op)) return PrepareOutside(call, context_);
       return HasParts(call.op) ? PrepareFromParts(*this, call) : PrepareElementwise(call, context_);
     }
     if (!IsServed(call.inputs[0].dtype, entry->serves)) RefuseTypes(call);

@@ -10,7 +10,7 @@
 namespace partita::cpu {
 namespace {
 
-constexpr size_t kMaxOperands = 4;
+constexpr size_t kMaxOperands = 32;
 
 // An operand of 16-bit floats, and its f32 twin in the workspace.
 struct Twin {

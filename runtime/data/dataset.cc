@@ -9,6 +9,7 @@
 
 #include "io/safetensors.h"
 #include "runtime/data/data_file.h"
+#include "runtime/data/field_checks.h"
 #include "runtime/data/synthetic.h"
 
 namespace partita {
@@ -27,7 +28,8 @@ class Concatenation {
   void Read(size_t index, const DataField& field, std::span<const int64_t> rows,
             const Array& target) const {
     const int64_t row_bytes = NumElements(field.row_shape) * SizeOf(field.dtype);
-    // Files are opened for each read, as there may be more of them than descriptors.
+    // Files are opened for each read, as there may be more of them than descriptors. They are not
+    // mapped, since a mapping of a file that is then cut short ends the process by SIGBUS.
     std::optional<InputFile> open_file;
     for (size_t first = 0, count = 0; first < rows.size(); first += count) {
       const size_t f = std::ranges::upper_bound(ends_, rows[first]) - ends_.begin();
@@ -82,6 +84,38 @@ Dataset Dataset::Synthetic(std::vector<DataField> fields, int64_t rows, uint64_t
   dataset.source_ = [fields = std::move(fields), seed](size_t index, auto rows,
                                                        const Array& target) {
     DrawRows(fields[index], seed, index, rows, target);
+  };
+  return dataset;
+}
+
+Dataset Dataset::InMemory(const std::map<std::string, Array>& arrays,
+                          std::vector<DataField> fields) {
+  constexpr const char* kSource = "the data in memory";
+  std::vector<Array> columns;
+  for (const DataField& field : fields) {
+    if (!arrays.contains(field.name))
+      throw InputError("{}: has no array '{}'; give one under that name", kSource, field.name);
+    const Array& column = columns.emplace_back(arrays.at(field.name));
+    RequireFit(kSource, {column.dtype(), column.shape()}, field);
+    if (column.shape()[0] != columns[0].shape()[0]) {
+      throw InputError("{}: '{}' has {} rows and '{}' has {}; give as many of each", kSource,
+                       fields[0].name, columns[0].shape()[0], field.name, column.shape()[0]);
+    }
+  }
+  Dataset dataset;
+  dataset.fields_ = fields;
+  dataset.rows_ = columns.at(0).shape()[0];
+  dataset.source_ = [fields = std::move(fields), columns](size_t index, auto rows,
+                                                          const Array& target) {
+    const Array& column = columns[index];
+    const int64_t size = NumElements(fields[index].row_shape);
+    std::byte* next = target.data();
+    for (const int64_t row : rows) {
+      ConvertElements(column.data() + row * size * SizeOf(column.dtype()), column.dtype(), next,
+                      target.dtype(), size);
+      RequireInRange(kSource, fields[index], row, 1, next);
+      next += size * SizeOf(target.dtype());
+    }
   };
   return dataset;
 }

@@ -41,6 +41,11 @@ class Dataset {
   // floats, and 1 for other integers and booleans, which are usually masks.
   static Dataset Synthetic(std::vector<DataField> fields, int64_t rows, uint64_t seed);
 
+  // Rows that are in memory: an array for each field, under its name, as a file would hold them.
+  // It shares their storage.
+  static Dataset InMemory(const std::map<std::string, Array>& arrays,
+                          std::vector<DataField> fields);
+
   int64_t rows() const { return rows_; }
   const std::vector<DataField>& fields() const { return fields_; }
 

@@ -23,7 +23,8 @@ bool Serves(DType stored, DType wanted) {
 }  // namespace
 
 void RequireFit(const std::string& source, const TensorType& array, const DataField& field) {
-  const std::string place = fmt::format("{}: tensor '{}' is {}", source, field.name, ToString(array));
+  const std::string place =
+      fmt::format("{}: tensor '{}' is {}", source, field.name, ToString(array));
   if (!Serves(array.dtype, field.dtype)) {
     throw InputError("{}, but {} are needed; save it as {}{}", place,
                      IsFloat(field.dtype) ? "floats" : "integers", NameOf(field.dtype),
@@ -36,9 +37,11 @@ void RequireFit(const std::string& source, const TensorType& array, const DataFi
   }
 }
 
-void RequireInRange(const std::string& source, const DataField& field, int64_t first_row, int64_t rows, const std::byte* elements) {
+void RequireInRange(const std::string& source, const DataField& field, int64_t first_row,
+                    int64_t rows, const std::byte* elements) {
   if (!field.limit || field.dtype != DType::kInt64) return;
-  const std::span values(reinterpret_cast<const int64_t*>(elements), rows * NumElements(field.row_shape));
+  const std::span values(reinterpret_cast<const int64_t*>(elements),
+                         rows * NumElements(field.row_shape));
   const auto bad = std::ranges::find_if(values, [&](int64_t value) {
     return (value < 0 || value >= *field.limit) && !(field.is_labels && value == kNoLabel);
   });

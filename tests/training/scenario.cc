@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "api/data_fields.h"
+#include "api/data.h"
 #include "frontend/weights.h"
 #include "io/safetensors.h"
 #include "runtime/comm/local_world.h"

@@ -13,8 +13,6 @@
 
 namespace partita {
 
-using Arrays = std::map<std::string, Array>;
-
 // A job for ranks that are threads. By default it takes one step of SGD at rate 1 in float64, so
 // each weight falls by its gradient.
 struct Scenario {
