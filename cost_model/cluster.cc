@@ -15,6 +15,7 @@ namespace partita {
 namespace {
 
 constexpr uint32_t kClusterVersion = 1;
+constexpr double kMostMemoryBytes = 1e18;  // It fits an int64.
 
 struct Preset {
   std::string_view name;
@@ -25,20 +26,30 @@ constexpr Preset kPresets[] = {
 #include "configs/clusters/presets.inc"
 };
 
+// Within these bounds, no time that is computed from the figures can overflow.
+double Bounded(double value, std::string_view field, double most = 1e30) {
+  constexpr double kLeast = 1e-30;
+  if (value != 0 && (value < kLeast || value > most)) {
+    throw InputError("{} is {:g}, outside the limits of {:g} to {:g}; check its unit", field, value,
+                     kLeast, most);
+  }
+  return value;
+}
+
 double Positive(double value, std::string_view field) {
   if (!(value > 0) || std::isinf(value)) throw InputError("{} must be a number above 0", field);
-  return value;
+  return Bounded(value, field);
 }
 
 double NotNegative(double value, std::string_view field) {
   if (!(value >= 0) || std::isinf(value)) throw InputError("{} must be a number from 0 up", field);
-  return value;
+  return Bounded(value, field);
 }
 
 double Share(bool given, double value, std::string_view field) {
   if (!given) return 1;
   if (!(value > 0 && value <= 1)) throw InputError("{} must be above 0 and at most 1", field);
-  return value;
+  return Bounded(value, field);
 }
 
 double Fraction(double value, std::string_view field) {
@@ -85,6 +96,7 @@ Device ReadDevice(const proto::Device& stored) {
                 Fraction(stored.stall_share(), "device.stall_share")};
   for (const proto::OperatorSpeed& speed : stored.operators())
     device.operators[speed.op()] = ReadSpeed(speed);
+  Bounded(device.memory_bytes, "device.memory_bytes", kMostMemoryBytes);
   if (device.reserved_bytes >= device.memory_bytes) {
     throw InputError("device.reserved_bytes must be less than device.memory_bytes");
   }

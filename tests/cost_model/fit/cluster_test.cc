@@ -53,6 +53,9 @@ TEST(ClusterFile, RefusesBadValuesByName) {
     EXPECT_REFUSED(Edited("0.9", bad), "between_nodes.efficiency must be above 0 and at most 1");
   }
   EXPECT_REFUSED(Edited("0.5", "50"), "attention_efficiency must be above 0 and at most 1");
+  EXPECT_REFUSED(Edited("800e9", "1e-300"), "memory_bandwidth is 1e-300, outside the limits");
+  EXPECT_REFUSED(Edited("4e-6", "1e308"), "kernel_seconds is 1e+308, outside the limits");
+  EXPECT_REFUSED(Edited("24e9", "1e19"), "memory_bytes is 1e+19, outside the limits");
   EXPECT_REFUSED(Edited("4e-6", "-4e-6"), "kernel_seconds must be a number from 0 up");
   EXPECT_REFUSED(Edited("24e9", "24e9 reserved_bytes: 13e9"), "reserved_bytes must be less");
   EXPECT_REFUSED(Edited("between_nodes", "#"), "between_nodes.bandwidth must be");
