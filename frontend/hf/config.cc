@@ -1,6 +1,7 @@
 #include "frontend/hf/config.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -15,6 +16,14 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int64_t kMaxConfigBytes = 16 << 20;
+
+// The keys for which transformers takes None to mean that they are not set.
+constexpr auto kMayBeNull = std::to_array<std::string_view>(
+    {"add_cross_attention", "architectures", "attention_dropout", "auto_map", "head_dim",
+     "is_causal", "is_encoder_decoder", "n_inner", "num_key_value_heads",
+     "original_max_position_embeddings", "pad_token_id", "partial_rotary_factor",
+     "per_layer_config", "pruned_heads", "quantization_config", "rope_interleaved",
+     "rope_parameters", "rope_scaling", "sliding_window"});
 
 }  // namespace
 
@@ -94,10 +103,9 @@ void Config::RefuseAsLacking(const char* key) const {
 
 const Json* Config::Find(const char* key) const {
   const auto found = values_->find(key);
-  if (found == values_->end() || found->is_null() || (found->is_object() && found->empty())) {
-    return nullptr;
-  }
-  return &*found;
+  if (found == values_->end()) return nullptr;
+  const bool is_blank = found->is_null() || (found->is_object() && found->empty());
+  return is_blank && std::ranges::count(kMayBeNull, std::string_view(key)) > 0 ? nullptr : &*found;
 }
 
 double Config::Number(const char* key, double fallback) const {

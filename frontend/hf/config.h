@@ -14,8 +14,9 @@ namespace partita::hf {
 inline constexpr int64_t kMaxWidth = 1 << 24;
 inline constexpr int64_t kMaxLayers = 10'000;
 
-// A config.json, or an object within one. A key that is absent, null or an empty object takes
-// the fallback; a value of the wrong kind throws InputError, naming the file and the key.
+// A config.json, or an object within one. A key that is absent takes the fallback, and so does one
+// that is null or an empty object where transformers allows that. A value of the wrong kind throws
+// InputError, naming the file and the key.
 class Config {
  public:
   explicit Config(std::string path);

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "graph/error.h"
+
 namespace partita::hf {
 namespace {
 
@@ -50,6 +52,10 @@ std::vector<float> RotaryFrequencies(const Config& config, int64_t width, int64_
     ScaleAsLlama3(config, rope, positions, frequencies);
   } else if (type != "default") {
     rope.Refuse(type_key, "partita builds default, linear and llama3; export others to ONNX");
+  }
+  if (!std::ranges::all_of(frequencies, [](float frequency) { return std::isfinite(frequency); })) {
+    throw InputError("{}: the rotary frequencies overflow; raise \"rope_theta\" or \"factor\"",
+                     config.path());
   }
   return frequencies;
 }

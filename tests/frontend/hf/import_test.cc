@@ -170,6 +170,9 @@ TEST_F(HuggingFaceTest, ReadsConfigsAsPeopleSaveThem) {
       "\xEF\xBB\xBF// mine\r\n" +
       Gpt2(R"("n_inner": null, "pruned_heads": {}, "n_embd": 8.0, "notes": [{"a": 1}])") + "\r\n";
   EXPECT_EQ(Load(untidy).fingerprint, Load(Gpt2()).fingerprint);
+  const std::string unset = Llama(R"("head_dim": null, "num_key_value_heads": null,
+      "rope_scaling": null, "pad_token_id": null, "sliding_window": null, "architectures": null)");
+  EXPECT_EQ(Load(unset).fingerprint, Load(Llama()).fingerprint);
 }
 
 TEST_F(HuggingFaceTest, TakesTheSequenceFromTheFlagTheDataOrTheModel) {
@@ -196,6 +199,11 @@ TEST_F(HuggingFaceTest, RefusesSettingsByName) {
       {Gpt2(R"("n_head": 3)"), "3 heads do not divide"},
       {Gpt2(R"("n_head": 0)"), R"("n_head" is 0)"},
       {Gpt2(R"("n_embd": "8")"), "must be a number"},
+      {Gpt2(R"("vocab_size": null)"), R"("vocab_size" is null)"},
+      {Gpt2(R"("n_layer": {})"), R"("n_layer" is {})"},
+      {Llama(R"("tie_word_embeddings": null)"), R"("tie_word_embeddings" is null)"},
+      {Llama(R"("hidden_act": null)"), R"("hidden_act" is null)"},
+      {Llama(R"("rope_theta": 1e-300)"), "frequencies overflow"},
       {Gpt2(R"("n_layer": 1e9)"), "from 1 to 10000"},
       {Gpt2(R"("resid_pdrop": 1)"), "below 1"},
       {Llama(R"("num_key_value_heads": 3)"), "num_key_value_heads"},
