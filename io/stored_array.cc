@@ -66,6 +66,10 @@ Array ReadShard(const StoredArray& stored, const Shard& shard) {
   Array local(stored.dtype, shard.LocalShape());
   std::vector<std::byte> window;
   if (local.size() > 0) ReadBox(stored, file, CopyOut(shard), window, local.data());
+  // A file's booleans may be any byte, and an Array's are 0 or 1.
+  if (stored.dtype == DType::kBool) {
+    ConvertElements(local.data(), DType::kBool, local.data(), DType::kBool, local.size());
+  }
   return local;
 }
 

@@ -57,6 +57,10 @@ class Converter {
           "model in eval mode or with a rate of 0, so export it in training mode");
     }
     Graph graph = rewriter.Finish();
+    // A statistic may reach its BatchNorm by way of nodes that vanish, such as a Cast.
+    for (const StateUpdate& update : graph.updates) {
+      verdicts_[graph.tensors[update.parameter].name].MakeStatistic();
+    }
     FixPresumedParameters(graph);
     model_.graph = Optimize(std::move(graph), options_.fuse_attention);
     NameOutputs();

@@ -13,7 +13,7 @@ namespace partita::frontend {
 namespace {
 
 // Lowering makes a few primitives of each node.
-constexpr int64_t kMaxPrimitives = 4 * kMaxOnnxNodes;
+constexpr int64_t kMaxTensors = 4 * kMaxOnnxNodes;
 constexpr int64_t kMaxIterations = 10'000;
 constexpr int64_t kMaxConstantBytes = int64_t{1} << 32;
 
@@ -106,6 +106,8 @@ class GraphLowerer {
     if (const auto known = values_.find(name); known != values_.end()) return known->second;
     if (const auto stored = initializers_.find(name); stored != initializers_.end()) {
       const Value constant = state_.builder.Constant(stored->second->ReadWhole());
+      // A Loop reads those of its body again in each iteration.
+      if (outer_ != nullptr) CountConstant(constant.tensor());
       return values_[name] = {{state_.rewriter.Settled(constant)}};
     }
     if (outer_ == nullptr) throw InputError("'{}' is read, but nothing before defines it", name);
@@ -135,19 +137,23 @@ class GraphLowerer {
     Values results = Apply(lowering, node, std::move(inputs));
     for (size_t t = first_new; t < graph.tensors.size(); ++t) {
       RequireSaneShape(graph.tensors[t].shape);
-      state_.constant_bytes += graph.tensors[t].value.bytes();
+      CountConstant(graph.tensors[t]);
     }
-    if (state_.constant_bytes > kMaxConstantBytes) {
-      throw InputError("the model computes more than the limit of 4 GiB of constants");
-    }
-    if (graph.nodes.size() > kMaxPrimitives) {
-      throw InputError("the model needs more than the limit of {} operators", kMaxPrimitives);
+    if (graph.tensors.size() > kMaxTensors) {
+      throw InputError("the model needs more than the limit of {} tensors", kMaxTensors);
     }
     for (Value& result : results) result = state_.rewriter.Settled(result);
     if (lowering.makes_sequence) return {{results, true}};
     std::vector<OnnxValue> outputs;
     for (const Value& result : results) outputs.push_back({{result}});
     return outputs;
+  }
+
+  void CountConstant(const Tensor& tensor) {
+    state_.constant_bytes += tensor.value.bytes();
+    if (state_.constant_bytes > kMaxConstantBytes) {
+      throw InputError("the model computes more than the limit of 4 GiB of constants");
+    }
   }
 
   void CountStep() {

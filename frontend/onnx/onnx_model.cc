@@ -1,21 +1,19 @@
 #include "frontend/onnx/onnx_model.h"
 
 #include <onnx/defs/schema.h>
-#include <onnx/inliner/inliner.h>
 
 #include <algorithm>
 #include <set>
 #include <string_view>
 #include <unordered_map>
 
+#include "frontend/onnx/inline_functions.h"
 #include "frontend/onnx/proto_file.h"
-#include "frontend/onnx/size_limits.h"
 
 namespace partita::frontend {
 namespace {
 
 constexpr int kBaseOpset = 13;
-constexpr int kMaxFunctionDepth = 64;
 
 using Names = std::set<std::string>;
 
@@ -39,54 +37,6 @@ std::vector<std::string> Quoted(std::string_view text, std::string_view opening 
     found.emplace_back(text.substr(begin, at - begin));
   }
   return found;
-}
-
-// Counts the nodes that inlining would give, since a few small functions can make billions.
-class InlinedSize {
- public:
-  explicit InlinedSize(const onnx::ModelProto& model) {
-    for (const onnx::FunctionProto& function : model.functions()) {
-      functions_[{function.domain(), function.name(), function.overload()}] = &function;
-    }
-  }
-
-  int64_t Of(const google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes, int depth) {
-    if (depth > kMaxFunctionDepth) {
-      throw InputError("its functions are recursive, or nested more than {} deep",
-                       kMaxFunctionDepth);
-    }
-    int64_t count = 0;
-    for (const onnx::NodeProto& node : nodes) {
-      ++count;
-      for (const onnx::AttributeProto& attribute : node.attribute()) {
-        if (attribute.has_g()) count += Of(attribute.g().node(), depth + 1);
-      }
-      const auto called = functions_.find({node.domain(), node.op_type(), node.overload()});
-      if (called != functions_.end()) {
-        const onnx::FunctionProto* function = called->second;
-        if (!sizes_.contains(function)) sizes_[function] = Of(function->node(), depth + 1);
-        count += sizes_[function];
-      }
-      if (count > kMaxOnnxNodes) {
-        throw InputError("it has more than the limit of {} nodes", kMaxOnnxNodes);
-      }
-    }
-    return count;
-  }
-
- private:
-  std::map<std::array<std::string, 3>, const onnx::FunctionProto*> functions_;
-  std::map<const onnx::FunctionProto*, int64_t> sizes_;
-};
-
-void InlineFunctions(onnx::ModelProto& model) {
-  InlinedSize(model).Of(model.graph().node(), 0);
-  if (model.functions().empty()) return;
-  try {
-    onnx::inliner::InlineLocalFunctions(model);
-  } catch (const std::exception& error) {
-    throw InputError("its functions cannot be inlined: {}", error.what());
-  }
 }
 
 int OpsetOf(const onnx::ModelProto& model) {

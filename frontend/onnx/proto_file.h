@@ -2,19 +2,13 @@
 
 #include <onnx/onnx_pb.h>
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "frontend/onnx/onnx_model.h"
+#include "frontend/onnx/tensor_proto.h"
 
 namespace partita::frontend {
-
-struct ByteRange {
-  int64_t offset = 0;
-  int64_t size = 0;
-};
 
 // An ONNX file, parsed without the bytes of its large initializers.
 struct ProtoFile {
@@ -26,9 +20,5 @@ struct ProtoFile {
 
 // Throws InputError, naming the file, if it is not an ONNX model.
 ProtoFile ReadProtoFile(const std::string& path);
-
-// Where the values of a tensor of the file at `path` are. Throws InputError, naming the tensor.
-OnnxTensor TensorFromProto(const onnx::TensorProto& proto, const std::string& path,
-                           std::optional<ByteRange> skipped = std::nullopt);
 
 }  // namespace partita::frontend

@@ -83,8 +83,7 @@ Verdicts JudgeInitializers(const OnnxModel& model, const std::vector<std::string
     Verdict verdict =
         model.listed_parameters ? JudgeByList(tensor, listed, uses) : JudgeByShape(tensor, uses);
     if (uses.statistics.contains(stored.name)) {
-      verdict.role = Role::kStatistic;
-      verdict.reason = "a running statistic of BatchNorm";
+      verdict.MakeStatistic();
     } else if (verdict.role == Role::kConstant && IsUnfrozen(stored, unfreeze)) {
       verdict = {Role::kParameter, "--unfreeze"};
     }

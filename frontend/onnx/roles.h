@@ -23,6 +23,11 @@ struct Verdict {
   std::string reason;
   // The PyTorch parameters that it stands for, which exporters may have renamed or merged.
   std::vector<std::string> origins;
+
+  void MakeStatistic() {
+    role = Role::kStatistic;
+    reason = "a running statistic of BatchNorm";
+  }
 };
 
 // For each float initializer that has elements, by name.

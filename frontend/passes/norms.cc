@@ -54,8 +54,9 @@ Value Centered(Value value) {
   return x && x.id() == site->inputs[0].id() ? x : Value();
 }
 
-// x / sqrt(radicand) as a norm with a scale of 1.
-Replacement Normalize(Value x, Value radicand) {
+// x / sqrt(radicand), which is the output of `site`, as a norm with a scale of 1.
+Replacement Normalize(const Site& site, Value x, Value radicand) {
+  if (x.shape() != site.outputs[0].shape()) return {};
   const std::optional<Site> sum = radicand ? ProducerOf(radicand, "Add") : std::nullopt;
   for (int i = 0; sum && i < 2; ++i) {
     const std::optional<double> epsilon = ScalarOf(sum->inputs[1 - i]);
@@ -91,12 +92,12 @@ Replacement Absorb(Rewriter& rewriter, const Site& site, Value normalized, Value
 
 Replacement RecognizeNorms(Rewriter& rewriter, const Site& site) {
   if (!IsFloat(site.outputs[0].dtype())) return {};
-  if (site.op == "Div") return Normalize(site.inputs[0], Root(site.inputs[1]));
+  if (site.op == "Div") return Normalize(site, site.inputs[0], Root(site.inputs[1]));
   if (site.op != "Mul" && site.op != "Add") return {};
   for (int i = 0; i < 2; ++i) {
     Replacement norm = Absorb(rewriter, site, site.inputs[i], site.inputs[1 - i]);
     if (norm.empty() && site.op == "Mul") {
-      norm = Normalize(site.inputs[i], InverseRoot(site.inputs[1 - i]));
+      norm = Normalize(site, site.inputs[i], InverseRoot(site.inputs[1 - i]));
     }
     if (!norm.empty()) return norm;
   }

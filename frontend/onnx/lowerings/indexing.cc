@@ -49,7 +49,7 @@ Tuples ReadTuples(const NodeContext& node, int64_t batch_dims) {
   const int64_t length = indices.dim(-1);
   if (batch_dims < 0 || batch_dims > rank || batch_dims + length > data.rank() ||
       DimsOf(data, 0, batch_dims) != DimsOf(indices, 0, batch_dims) ||
-      indices.dtype() != DType::kInt64) {
+      indices.dtype() != DType::kInt64 || NumElements(DimsOf(indices, 0, rank)) == 0) {
     throw InputError("indices {} do not fit data {}", ToString(indices.tensor().type()),
                      ToString(data.shape()));
   }
@@ -139,11 +139,11 @@ Values LowerOneHot(NodeContext& node) {
 Values LowerNonZero(NodeContext& node) {
   const Array x = node.Known(0).CastTo(DType::kBool);
   const int64_t rank = x.shape().size();
+  const int64_t count = std::ranges::count(x.values<uint8_t>(), 1);
+  RequireTableSize(rank * count);
   std::vector<std::vector<int64_t>> rows(rank);
   Shape index(rank, 0);
-  int64_t count = 0;
   for (const uint8_t set : x.values<uint8_t>()) {
-    count += set;
     for (int d = 0; set != 0 && d < rank; ++d) rows[d].push_back(index[d]);
     NextIndex(index, x.shape());
   }

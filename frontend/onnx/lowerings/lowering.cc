@@ -60,6 +60,14 @@ Array NodeContext::Known(int input) const {
   return *array;
 }
 
+std::vector<int64_t> NodeContext::KnownInts(int input) const {
+  if (SizeOf(In(input)) > kMaxOnnxParts) {
+    throw InputError("input {} lists {} numbers, over the limit of {}", input, SizeOf(In(input)),
+                     kMaxOnnxParts);
+  }
+  return Known(input).ToInts();
+}
+
 int64_t NodeContext::KnownInt(int input) const {
   if (SizeOf(In(input)) != 1) throw InputError("input {} must be one number", input);
   return KnownInts(input)[0];
@@ -161,16 +169,23 @@ Value AlongAxis(Value vector, int axis, int rank) {
 }
 
 Value Join(const NodeContext& node, const Values& parts, int axis) {
+  const Value widest = std::ranges::max(parts, {}, &Value::rank);
   Values filled;
   int64_t extent = 0;
   for (const Value& part : parts) {
     // PyTorch joins a tensor of shape [0] to any other.
-    if (part.shape() != Shape{0}) extent += part.dim(axis);
+    if (part.shape() == Shape{0}) continue;
+    if (part.rank() != widest.rank() ||
+        part.shape() != WithExtent(widest.shape(), axis, part.dim(axis))) {
+      throw InputError("{} and {} cannot be joined along axis {}", ToString(widest.shape()),
+                       ToString(part.shape()), axis);
+    }
+    extent += part.dim(axis);
+    RequireSaneShape({extent});
     if (SizeOf(part) > 0) filled.push_back(part);
   }
   if (filled.size() == 1) return filled[0];
   if (!filled.empty()) return Concat(filled, axis);
-  const Value widest = std::ranges::max(parts, {}, &Value::rank);
   return node.Empty(widest.dtype(), WithExtent(widest.shape(), axis, extent));
 }
 

@@ -58,7 +58,7 @@ class NodeContext {
 
   // An input that must be known before the model runs.
   Array Known(int input) const;
-  std::vector<int64_t> KnownInts(int input) const { return Known(input).ToInts(); }
+  std::vector<int64_t> KnownInts(int input) const;
   int64_t KnownInt(int input) const;
   double KnownFloat(int input) const;
   // A list that newer opsets pass as an input, and older ones as an attribute. Empty if absent.

@@ -89,7 +89,12 @@ Values LowerArgBest(const NodeContext& node, bool largest) {
 Values LowerTopK(NodeContext& node) {
   const Value x = node.In(0);
   const int axis = node.Axis(-1, x.rank());
-  const Value indices = TopIndices(x, axis, node.KnownInt(1), node.Int("largest", 1) != 0);
+  const int64_t k = node.KnownInt(1);
+  if (k == 0) {
+    const Shape shape = WithExtent(x.shape(), axis, 0);
+    return {node.Empty(x.dtype(), shape), node.Empty(DType::kInt64, shape)};
+  }
+  const Value indices = TopIndices(x, axis, k, node.Int("largest", 1) != 0);
   return {GatherElements(x, indices, axis), indices};
 }
 

@@ -26,7 +26,7 @@ struct Tap {
 double SourceOf(const std::string& mode, const AxisResize& resize, int64_t output) {
   const double length = resize.scale * resize.from;
   if (mode == "asymmetric") return output / resize.scale;
-  if (mode == "align_corners") return length == 1 ? 0 : output * (resize.from - 1) / (length - 1);
+  if (mode == "align_corners") return length == 1 ? 0 : output * (resize.from - 1.0) / (length - 1);
   if (mode == "pytorch_half_pixel" && resize.to == 1) return 0;
   const double centered = (output + 0.5) / resize.scale - 0.5;
   if (mode != "half_pixel_symmetric") return centered;

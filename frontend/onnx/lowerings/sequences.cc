@@ -22,8 +22,9 @@ Values LowerSplitToSequence(NodeContext& node) {
   const int axis = node.Axis(0, x.rank());
   if (node.Has(1) && node.In(1).rank() > 0) return Cut(node, x, axis, node.KnownInts(1));
   const int64_t size = node.Has(1) ? node.KnownInt(1) : 1;
-  if (size < 1 || x.dim(axis) / size > kMaxOnnxNodes) {
-    throw InputError("parts of {} do not fit shape {}", size, ToString(x.shape()));
+  if (size < 1 || x.dim(axis) / size > kMaxOnnxParts) {
+    throw InputError("parts of {} do not cut shape {} into 1 to {} pieces", size,
+                     ToString(x.shape()), kMaxOnnxParts);
   }
   std::vector<int64_t> sizes;
   for (int64_t rest = x.dim(axis); rest > 0; rest -= size) sizes.push_back(std::min(size, rest));

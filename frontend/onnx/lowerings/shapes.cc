@@ -118,8 +118,8 @@ Values LowerSpaceToDepth(NodeContext& node) {
   const int64_t b = BlockSize(node);
   const Value x = node.In(0);
   const auto [n, c, h, w] = std::array{x.dim(0), x.dim(1), x.dim(2) / b, x.dim(3) / b};
-  return {
-      Reshape(Transpose(Reshape(x, {n, c, h, b, w, b}), {0, 3, 5, 1, 2, 4}), {n, c * b * b, h, w})};
+  const Value moved = Transpose(Reshape(x, {n, c, h, b, w, b}), {0, 3, 5, 1, 2, 4});
+  return {Reshape(moved, {n, c * b * b, h, w})};
 }
 
 }  // namespace

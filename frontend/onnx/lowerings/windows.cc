@@ -9,6 +9,8 @@ namespace partita::frontend {
 namespace {
 
 constexpr int64_t kMaxWindowSetting = int64_t{1} << 24;
+// Keeps the product of an extent and a setting well inside an int64.
+constexpr int64_t kMaxSpatialExtent = int64_t{1} << 32;
 
 Shape SpatialOf(Value x) { return DimsOf(x, 2, x.rank()); }
 
@@ -55,6 +57,11 @@ Geometry ReadGeometry(const NodeContext& node, Value weight) {
   if (weight && weight.rank() != x.rank()) {
     throw InputError("weight {} does not fit input {}", ToString(weight.shape()),
                      ToString(x.shape()));
+  }
+  for (const Value operand : {x, weight}) {
+    if (operand && std::ranges::max(SpatialOf(operand)) > kMaxSpatialExtent) {
+      throw InputError("{} has a spatial extent over the limit of 2^32", ToString(operand.shape()));
+    }
   }
   const Shape pads = Settings(node, "pads", 2 * count, 0);
   return {SpatialOf(x),
@@ -109,6 +116,7 @@ Values LowerConv(NodeContext& node) {
 Value FitAxis(Value y, int axis, int64_t before, int64_t after) {
   const int64_t skipped = std::max<int64_t>(before, 0);
   const int64_t kept = y.dim(axis) - skipped - std::max<int64_t>(after, 0);
+  if (kept < 1) throw InputError("its pads leave nothing of axis {}", axis);
   const Value cut = Slice(y, axis, skipped, kept);
   if (before >= 0 && after >= 0) return cut;
   return Unslice(cut, axis, skipped - before, y.dim(axis) - before - after);
@@ -130,6 +138,7 @@ Values LowerConvTranspose(NodeContext& node) {
       geometry.SharePadding(d, whole[d] + extra[d] - output[d]);
     }
     output[d] = whole[d] + extra[d] - window.pads_before[d] - window.pads_after[d];
+    if (output[d] < 1) throw InputError("its pads leave nothing of axis {}", d + 2);
     is_direct &= window.pads_before[d] >= 0 && window.pads_after[d] >= 0;
     is_direct &= extra[d] < window.strides[d];
   }

@@ -201,5 +201,103 @@ TEST_F(ImportTest, EachDropoutHasItsOwnStreamAndTheOptionSetsItsRate) {
               Contains(HasSubstr("--dropout has no effect")));
 }
 
+TEST_F(ImportTest, FunctionsThatWouldCopyTooMuchAreRefused) {
+  onnx::ModelProto proto = ParseModel(R"(
+    g (float[1] x) => (float[] y) { y = local.F(x) }
+    <domain: "local", opset_import: ["": 20]>
+    F (a) => (b) { b = Relu(a) })");
+  onnx::ModelProto twice = proto;
+  *twice.add_functions() = proto.functions(0);
+  EXPECT_THAT([&] { Load(twice); }, IsRefusedWith("two functions", "local::F"));
+
+  onnx::ModelProto with_graph = proto;
+  onnx::AttributeProto& argument = *with_graph.mutable_graph()->mutable_node(0)->add_attribute();
+  argument.set_name("body");
+  *argument.mutable_g() = proto.graph();
+  EXPECT_THAT([&] { Load(with_graph); }, IsRefusedWith("graph 'body'"));
+
+  proto.mutable_functions(0)->mutable_node(0)->set_doc_string(std::string(1 << 20, 'x'));
+  const onnx::NodeProto call = proto.graph().node(0);
+  for (int i = 0; i < 3000; ++i) *proto.mutable_graph()->add_node() = call;
+  EXPECT_THAT([&] { Load(proto); }, IsRefusedWith("limit of 2 GiB"));
+}
+
+TEST_F(ImportTest, ShapesAtTheEdgesAreRefusedAtTheNode) {
+  const auto loading = [&](const std::string& nodes) {
+    return [=, this] {
+      Load(R"(g (float[2, 2, 2] x) => (float[] y)
+              <float[0, 3] wide = {}, float[3, 0] tall = {}, float[5, 0, 2] none = {},
+               float[2, 2, 1] w = {1, 2, 3, 4}, int64[3] far = {1, 1, 1000000000000},
+               int64[1] many = {200000}, float one = {1}, int64 zero = {0}> {)" +
+           nodes + "}");
+    };
+  };
+  EXPECT_THAT(loading("y = Concat<axis = 0>(wide, tall)"), IsRefusedWith("cannot be joined"));
+  EXPECT_THAT(loading("y = Concat<axis = 0>(x, none)"), IsRefusedWith("cannot be joined"));
+  EXPECT_THAT(loading("y = ConvTranspose<pads = [1, 1]>(x, w)"), IsRefusedWith("leave nothing"));
+  EXPECT_THAT(loading("a = Expand(one, far) y = MaxPool<kernel_shape = [1]>(a)"),
+              IsRefusedWith("limit of 2^32"));
+  EXPECT_THAT(loading("a = Expand(zero, many) y = Reshape(x, a)"),
+              IsRefusedWith("limit of 100000"));
+}
+
+TEST_F(ImportTest, TheTopNoneHaveNoElements) {
+  const Model model = Load(R"(
+    g (float[1, 2] x) => (float[] y) <int64[1] k = {0}> {
+      none, at = TopK(x, k)
+      y = Concat<axis = 1>(none, x)
+    })");
+  EXPECT_THAT(FirstOutput(model, {{"x", Floats({1, 2}, {3, 4})}}), ElementsAre(3, 4));
+}
+
+TEST_F(ImportTest, AStatisticBehindACastIsStillTracked) {
+  const Model model = Load(R"(
+    g (float[2, 2] x) => (float[] y)
+      <float[2] s = {1, 2}, float[2] b = {0, 1}, float[2] mean = {0, 1}, float[2] var = {4, 5}> {
+      m = Cast<to = 1>(mean)
+      v = Cast<to = 1>(var)
+      y, m2, v2 = BatchNormalization<training_mode = 1>(x, s, b, m, v)
+    })");
+  std::vector<std::string> tracked;
+  for (const StateUpdate& update : model.graph.updates) {
+    const Tensor& statistic = model.graph.tensors.at(update.parameter);
+    EXPECT_EQ(statistic.kind, TensorKind::kParameter);
+    EXPECT_FALSE(statistic.trainable);
+    tracked.push_back(statistic.name);
+  }
+  EXPECT_THAT(tracked, ElementsAre("mean", "var"));
+}
+
+TEST_F(ImportTest, ANormThatGainsADimensionKeepsIt) {
+  const Model model = Load(R"(
+    g (float[1, 2] x) => (float[] y)
+      <int64[1] last = {1}, float epsilon = {0.5}, float[1, 1, 1] power = {-0.5}> {
+      squares = Mul(x, x)
+      mean = ReduceMean(squares, last)
+      sum = Add(mean, epsilon)
+      factor = Pow(sum, power)
+      y = Mul(x, factor)
+    })");
+  EXPECT_EQ(model.graph.tensors[model.graph.outputs[0]].shape, (Shape{1, 1, 2}));
+}
+
+TEST_F(ImportTest, AnyByteButZeroIsTrue) {
+  onnx::ModelProto proto = ParseModel(R"(
+    g (float[1, 1] x) => (float[] y) {
+      places = NonZero(mask)
+      reals = Cast<to = 1>(places)
+      y = Add(x, reals)
+    })");
+  std::string bytes(2000, '\0');  // Enough to be read from the file, not from its message.
+  bytes[5] = 2;
+  bytes[7] = 1;
+  onnx::TensorProto& mask = *proto.mutable_graph()->add_initializer();
+  mask.set_name("mask");
+  mask.set_data_type(onnx::TensorProto::BOOL);
+  mask.add_dims(bytes.size());
+  mask.set_raw_data(bytes);
+  EXPECT_THAT(FirstOutput(Load(proto), {{"x", Floats({1, 1}, {0})}}), ElementsAre(5, 7));
+}
+
 }  // namespace
 }  // namespace partita
