@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <string>
 #include <utility>
 
 #include "graph/arithmetic.h"
 #include "graph/error.h"
+#include "ops_info/product_letters.h"
 #include "program/gpu/workspace.h"
 
 namespace partita {
@@ -18,39 +18,6 @@ using Letters = std::string;
 // Below this extent in any of m, n and k, the copies cost more than aligned kernels save.
 constexpr int64_t kLeastExtentToPad = 128;
 constexpr int64_t kAlignedElements = 8;
-
-// An equation without its letters of extent 1, which do not affect the layout.
-struct Einsum {
-  explicit Einsum(const Call& call) {
-    std::string equation = call.attributes.String("equation");
-    std::erase(equation, ' ');
-    const size_t comma = equation.find(',');
-    const size_t arrow = equation.find("->");
-    a = Read(equation.substr(0, comma), call.inputs[0].shape);
-    b = Read(equation.substr(comma + 1, arrow - comma - 1), call.inputs[1].shape);
-    c = Read(equation.substr(arrow + 2), call.outputs[0].shape);
-  }
-
-  Letters Read(const Letters& letters, const Shape& shape) {
-    Letters kept;
-    for (size_t d = 0; d < letters.size(); ++d) {
-      extents[letters[d]] = shape[d];
-      if (shape[d] > 1) kept += letters[d];
-    }
-    return kept;
-  }
-
-  Shape ShapeOf(const Letters& letters) const {
-    Shape shape;
-    for (const char letter : letters) shape.push_back(extents.at(letter));
-    return shape;
-  }
-
-  int64_t SizeOf(const Letters& letters) const { return NumElements(ShapeOf(letters)); }
-
-  std::map<char, int64_t> extents;
-  Letters a, b, c;
-};
 
 // Those of `letters` that are in `other`, and those that are not.
 Letters Among(Letters letters, const Letters& other) {
@@ -75,7 +42,7 @@ struct Group {
 using Form = std::array<Group, 3>;
 
 // Nothing if an operand with these letters has the form already.
-std::optional<ProductLayout::Staged> Stage(const Einsum& sum, const Letters& letters,
+std::optional<ProductLayout::Staged> Stage(const ProductLetters& sum, const Letters& letters,
                                            const Form& form, DType dtype, int64_t& used_bytes) {
   const bool padded = std::ranges::any_of(form, [](const Group& g) { return g.size != g.padded; });
   if (!padded && letters == form[0].letters + form[1].letters + form[2].letters) return {};
@@ -103,7 +70,7 @@ std::optional<ProductLayout::Staged> Stage(const Einsum& sum, const Letters& let
 }  // namespace
 
 ProductLayout::ProductLayout(const Call& call) {
-  Einsum sum(call);
+  ProductLetters sum(call);
   const Letters items = Among(Among(sum.c, sum.a), sum.b);
   Letters rows = Outside(sum.c, sum.b);
   Letters columns = Outside(sum.c, sum.a);

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <array>
-#include <map>
 #include <optional>
 #include <string>
 
 #include "ops_info/ops/scalar_functions.h"
+#include "ops_info/product_letters.h"
 #include "runtime/cpu/gemm.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/onednn.h"
@@ -15,15 +15,9 @@ namespace {
 
 constexpr size_t kMostInputs = 4;  // FusedMatMul's.
 
-// An einsum as a batch of matrix products. Letters of extent 1 are left out.
-struct Einsum {
-  explicit Einsum(const Call& call) {
-    const std::string& equation = call.attributes.String("equation");
-    const size_t comma = equation.find(',');
-    const size_t arrow = equation.find("->");
-    a = Read(equation.substr(0, comma), call.inputs[0].shape);
-    b = Read(equation.substr(comma + 1, arrow - comma - 1), call.inputs[1].shape);
-    c = Read(equation.substr(arrow + 2), call.outputs[0].shape);
+// An einsum as a batch of matrix products.
+struct Einsum : ProductLetters {
+  explicit Einsum(const Call& call) : ProductLetters(call) {
     // oneDNN wants its output untransposed; the transpose of a product swaps its factors.
     const size_t last_free = c.find_last_not_of(Group(true, true, true));
     swapped = last_free != std::string::npos && Has(a, c[last_free]);
@@ -34,13 +28,6 @@ struct Einsum {
     k = Group(true, true, false);
   }
 
-  Shape ShapeOf(const std::string& letters) const {
-    Shape shape;
-    for (const char letter : letters) shape.push_back(extents.at(letter));
-    return shape;
-  }
-  int64_t SizeOf(const std::string& letters) const { return NumElements(ShapeOf(letters)); }
-
   // The copy of an operand from one order of its letters to another.
   StridedCopy Permutation(const std::string& from, const std::string& to) const {
     const Shape strides = RowMajorStrides(ShapeOf(from));
@@ -49,24 +36,12 @@ struct Einsum {
     return copy;
   }
 
-  std::map<char, int64_t> extents;
   bool swapped;  // `a` is the call's second input.
-  std::string a, b, c;
   std::string batch, m, n, k;
 
  private:
   static bool Has(const std::string& letters, char letter) {
     return letters.find(letter) != std::string::npos;
-  }
-
-  std::string Read(const std::string& letters, const Shape& shape) {
-    std::string kept;
-    for (size_t d = 0; d < shape.size(); ++d) {
-      if (shape[d] == 1) continue;
-      extents[letters[d]] = shape[d];
-      kept += letters[d];
-    }
-    return kept;
   }
 
   // The letters that are in just these operands, in the order of the largest: it is the one that

@@ -132,7 +132,9 @@ TEST_P(KernelConformance, RandomEinsums) {
       for (const char letter : letters) shape.push_back(extents[letter - 'a']);
       return RandomArray({kFloatTypes[round % 3], shape}, random());
     };
-    const std::string equation = operands[0] + "," + operands[1] + "->" + operands[2];
+    const std::string space(round % 2, ' ');
+    const std::string equation =
+        operands[0] + "," + space + operands[1] + space + "->" + space + operands[2];
     ExpectMatchesReference(*backend_, MakeTrial("MatMul", {{"equation", equation}},
                                                 {draw(operands[0]), draw(operands[1])}));
   }
