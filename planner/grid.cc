@@ -7,37 +7,6 @@
 namespace partita {
 namespace {
 
-std::vector<int> WithRole(const std::vector<Role>& roles, Role role) {
-  std::vector<int> factors;
-  for (int f = 0; f < std::ssize(roles); ++f) {
-    if (roles[f] == role) factors.push_back(f);
-  }
-  return factors;
-}
-
-std::vector<int> OperatorUses(const OperatorKind& kind, Role axis, bool sequence_parallel) {
-  std::vector<int> uses = WithRole(kind.roles, axis);
-  if (uses.empty() && axis == Role::kModel && sequence_parallel) {
-    uses = WithRole(kind.roles, Role::kSequence);
-    // Only what has the model's width is worth a collective to split.
-    if (!kind.OutputType(0).Has(Role::kOther)) uses.push_back(Layout::kReplicated);
-  }
-  return uses.empty() ? std::vector{Layout::kReplicated} : uses;
-}
-
-std::vector<int> TensorUses(const TensorClass& tensor, Role axis, bool sequence_parallel) {
-  std::vector<Role> roles;
-  for (const auto& factor : tensor.type.factors) roles.push_back(factor.role);
-  std::vector<int> uses = WithRole(roles, axis);
-  if (axis == Role::kModel && sequence_parallel && !tensor.is_parameter) {
-    std::ranges::copy(WithRole(roles, Role::kSequence), std::back_inserter(uses));
-  }
-  if (axis == Role::kBatch && !uses.empty()) return uses;
-  uses.push_back(Layout::kReplicated);
-  if (tensor.has_gradient) uses.push_back(Layout::kPartial);
-  return uses;
-}
-
 // The ways to make tp two axes, for operators that have no one factor that it divides.
 std::set<int> OuterSizes(const StepGraph& step, int tp) {
   std::set<int> sizes;
@@ -66,15 +35,9 @@ MeshOption MakeOption(const StepGraph& step, const Grid& grid, int outer_tp) {
     shape.push_back(size);
     axes.push_back(role);
   }
-  const bool sp = grid.sp;
-  return {Mesh(shape), std::make_shared<Restrictions>(
-                           [&step, axes, sp](int kind, int axis) {
-                             return OperatorUses(*step.kinds[kind], axes[axis], sp);
-                           },
-                           [axes, sp](const TensorClass& tensor, int axis) {
-                             return TensorUses(tensor, axes[axis], sp);
-                           },
-                           sharding)};
+  Restrictions restrictions = RestrictToRoles(step, axes, grid.sp);
+  restrictions.sharding = sharding;
+  return {Mesh(shape), std::make_shared<Restrictions>(std::move(restrictions))};
 }
 
 }  // namespace

@@ -24,7 +24,9 @@ MeshTables::MeshTables(const PieceCatalog& catalog, Resharder& resharder,
                        std::shared_ptr<const Restrictions> restrictions, Setting setting)
     : catalog_(catalog),
       resharder_(resharder),
-      restrictions_(restrictions ? std::move(restrictions) : std::make_shared<Restrictions>()),
+      restrictions_(restrictions ? std::move(restrictions)
+                                 : std::make_shared<Restrictions>(DefaultRestrictions(
+                                       catalog.step(), resharder.links().mesh))),
       setting_(setting),
       shardings_{restrictions_->sharding.value_or(Sharding())} {
   for (int level = 1; level <= 3 && !restrictions_->sharding && mesh().axes() > 0; ++level) {

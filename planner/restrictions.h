@@ -30,10 +30,22 @@ struct Restrictions {
   std::optional<Sharding> sharding;
 };
 
+// The places in `roles` that have this one.
+std::vector<int> WithRole(const std::vector<Role>& roles, Role role);
+
+// Each of the first axes splits only factors of its role, and any further axes are free. With
+// `sequence_parallel`, an axis of the model splits the sequence between the weights.
+Restrictions RestrictToRoles(const StepGraph& step, const std::vector<Role>& axes,
+                             bool sequence_parallel);
+
+// None, for up to three axes. Only a pin calls for more, and free tables would then take minutes,
+// so all axes but the last split the batch.
+Restrictions DefaultRestrictions(const StepGraph& step, const Mesh& mesh);
+
 // A mesh that a stage may take.
 struct MeshOption {
   Mesh mesh;
-  std::shared_ptr<const Restrictions> restrictions;  // May be null.
+  std::shared_ptr<const Restrictions> restrictions;  // Null for the default ones.
 };
 
 }  // namespace partita

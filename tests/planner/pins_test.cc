@@ -101,6 +101,26 @@ TEST(Pins, HoldWhereTheyPartABlockOrRunAgainstTheRanksOrder) {
   EXPECT_THAT(StageOf(step, plan, "layer2.down/MatMul").ranks, ElementsAre(1));
 }
 
+TEST(Pins, OnFourAxesLeaveOtherOperatorsOneToChooseFor) {
+  const StepGraph step = Perceptron(64, {32, 64, 64, 16});
+  PlanRequest request = RequestFor(step, "h100", 16);
+  request.options.stages = 1;
+  request.pins = ResolvePins({"pins", {{{"layer1/MatMul"}, {}, "(2,2),(2,2)"}}}, step, 16);
+  const Plan plan = FindPlan(request).plan;
+  CheckPlan(step, plan);
+  const Mesh& mesh = plan.devices.stages()[0].mesh;
+  EXPECT_EQ(ToString(CutsOfInputs(step.KindOf(0), plan.operators[0].strategy, mesh)),
+            "(2,2),(2,2)");
+  ASSERT_EQ(mesh.axes(), 4);
+  for (OperatorId op = 1; op < std::ssize(step.operators); ++op) {
+    for (int axis = 0; axis < 3; ++axis) {
+      const int factor = plan.operators[op].strategy.At(axis);
+      EXPECT_TRUE(factor < 0 || step.KindOf(op).roles[factor] == Role::kBatch)
+          << step.operators[op].name;
+    }
+  }
+}
+
 TEST(PinScope, PinsWhatIsBuiltInIt) {
   GraphBuilder builder;
   PinRules rules;
