@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 #include "io/glob.h"
 #include "proto/pins.pb.h"
@@ -21,28 +22,32 @@ class Resolver {
   std::vector<int> Group(std::vector<int> ranks, const std::string& name) {
     std::ranges::sort(ranks);
     ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+    if (ranks.empty() || !groups_.insert(ranks).second) return ranks;
     for (const int rank : ranks) {
       if (rank < 0 || rank >= ranks_)
         throw InputError("{} names rank {}, but the ranks are 0 to {}", name, rank, ranks_ - 1);
-      const auto& [other, other_name] = group_of_rank_.try_emplace(rank, ranks, name).first->second;
-      if (other != ranks) {
+      const auto [owner, is_new] = owner_of_rank_.try_emplace(rank, group_names_.size());
+      if (!is_new) {
         throw InputError(
             "{} and {} contradict each other: they share rank {}, but not all their ranks",
-            other_name, name, rank);
+            group_names_[owner->second], name, rank);
       }
     }
+    group_names_.push_back(name);
     return ranks;
   }
 
-  void Add(const PinRule& rule) {
+  void Add(const PinRule& rule, size_t number) {
     if (rule.patterns.empty() || (rule.ranks.empty() && rule.strategy.empty())) {
-      throw InputError("a pin needs `match`, and `ranks` or `strategy`");
+      throw InputError("a pin needs `match`, and `ranks` or `strategy`, but pin {} lacks one",
+                       number);
     }
+    const std::vector<int> ranks = Group(rule.ranks, fmt::format("'{}'", rule.patterns[0]));
+    const Cuts cuts = rule.strategy.empty() ? Cuts() : ParseCuts(rule.strategy);
     for (const std::string& pattern : rule.patterns) {
-      const std::vector<int> ranks = Group(rule.ranks, fmt::format("'{}'", pattern));
       for (const OperatorId op : OperatorsMatching(pattern, step_)) {
         if (!ranks.empty()) Set(op, ranks, pattern, pins_.ranks, placed_by_);
-        if (!rule.strategy.empty()) Set(op, ParseCuts(rule.strategy), pattern, pins_.cuts, cut_by_);
+        if (!rule.strategy.empty()) Set(op, cuts, pattern, pins_.cuts, cut_by_);
       }
     }
   }
@@ -82,7 +87,9 @@ class Resolver {
   Pins pins_;
   std::map<OperatorId, std::string> placed_by_;
   std::map<OperatorId, std::string> cut_by_;
-  std::map<int, std::pair<std::vector<int>, std::string>> group_of_rank_;
+  std::set<std::vector<int>> groups_;
+  std::vector<std::string> group_names_;
+  std::map<int, size_t> owner_of_rank_;  // An index into those names.
 };
 
 }  // namespace
@@ -120,7 +127,7 @@ PinRules ParsePins(const std::string& text, const std::string& source) {
 Pins ResolvePins(const PinRules& rules, const StepGraph& step, int ranks) {
   try {
     Resolver resolver(step, ranks);
-    for (const PinRule& rule : rules.rules) resolver.Add(rule);
+    for (size_t i = 0; i < rules.rules.size(); ++i) resolver.Add(rules.rules[i], i + 1);
     Pins pins = resolver.Finish(rules.default_ranks);
     pins.source = rules.source;
     return pins;

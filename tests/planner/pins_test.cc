@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "io/file.h"
 #include "ops_info/ops/functions.h"
 #include "planner/pin_scope.h"
 #include "planner/planner.h"
@@ -55,6 +56,23 @@ TEST_F(PinsFile, FixesAStrategy) {
   EXPECT_EQ(ToString(CutsOfInputs(step_.KindOf(0), plan.operators[0].strategy,
                                   StageOf(step_, plan, "layer1/MatMul").mesh)),
             "(1,2),(2,2)");
+}
+
+TEST_F(PinsFile, OfVersion1Opens) {
+  const std::string path = "tests/planner/pins_version_1.textproto";
+  const Plan plan = PlanUnder(step_, ParsePins(ReadTextFile(path, 1 << 20), path));
+  const Stage& first = StageOf(step_, plan, "layer1/MatMul");
+  EXPECT_THAT(first.ranks, ElementsAre(2, 3));
+  EXPECT_EQ(ToString(CutsOfInputs(step_.KindOf(0), plan.operators[0].strategy, first.mesh)),
+            "(1,1),(1,2)");
+  EXPECT_THAT(StageOf(step_, plan, "layer2/MatMul").ranks, ElementsAre(2, 3));
+  EXPECT_THAT(StageOf(step_, plan, "layer3/MatMul").ranks, ElementsAre(0, 1));
+}
+
+TEST_F(PinsFile, MayNameEveryRankOfTheLargestCluster) {
+  const std::vector<int> all = RankRange(kMaxDevices);
+  EXPECT_EQ(ResolvePins({"pins", {{{"layer1/MatMul"}, all}}, all}, step_, kMaxDevices).ranks.at(0),
+            all);
 }
 
 TEST_F(PinsFile, NamesWhatIsWrong) {
