@@ -6,11 +6,18 @@
 namespace partita {
 namespace {
 
+// A schedule has several entries for each micro-batch in each chunk.
+constexpr int64_t kMostPasses = int64_t{1} << 24;
+
 void CheckBatch(const StepGraph& step, const Plan& plan) {
   if (plan.microbatches < 1 ||
       plan.microbatches > std::min<int64_t>(plan.batch, kMaxMicrobatches)) {
     throw InputError("it needs from 1 to {} micro-batches, not {}",
                      std::min<int64_t>(plan.batch, kMaxMicrobatches), plan.microbatches);
+  }
+  if (int64_t{plan.microbatches} * plan.chunks() > kMostPasses) {
+    throw InputError("its {} micro-batches in {} chunks make more than {} passes",
+                     plan.microbatches, plan.chunks(), kMostPasses);
   }
   if (plan.batch != step.batch * (step.row_coupling.empty() ? 1 : plan.microbatches)) {
     throw InputError("{} micro-batches do not suit this model, in which '{}' ties rows together",
@@ -28,8 +35,9 @@ void CheckStages(const Plan& plan) {
   }
   std::set<int> chunks;
   for (const OperatorPlan& op : plan.operators) chunks.insert(op.chunk);
-  if (std::ssize(chunks) != plan.chunks())
-    throw InputError("one of its {} chunks has no operator", plan.chunks());
+  for (int chunk = 0; chunk < plan.chunks(); ++chunk) {
+    if (!chunks.contains(chunk)) throw InputError("chunk {} has no operator", chunk);
+  }
 }
 
 void CheckOperator(const StepGraph& step, const Plan& plan, OperatorId id) {

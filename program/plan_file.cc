@@ -94,18 +94,20 @@ class PlanReader {
     for (const int axis : stored.mesh()) size *= axis < 2 ? 0 : axis;
     if (stored.mesh_size() > kMaxAxes || size != stored.ranks_size() || size == 0) {
       throw InputError(
-          "a stage's mesh needs at most {} axes, each of 2 or more, that multiply to its {} ranks",
-          kMaxAxes, stored.ranks_size());
+          "stage {}'s mesh needs at most {} axes, each of 2 or more, that multiply to its {} ranks",
+          plan_.layouts.size(), kMaxAxes, stored.ranks_size());
     }
     Stage stage{{stored.ranks().begin(), stored.ranks().end()},
                 Mesh({stored.mesh().begin(), stored.mesh().end()})};
     StageLayouts& layouts = plan_.layouts.emplace_back();
     for (const proto::SharedTensor& shared : stored.shared()) {
       const TensorId t = TensorNamed(shared.name(), /*is_parameter=*/false);
+      RequireNew(layouts.shared, t);
       layouts.shared[t] = LayoutOf(t, shared.layout(), stage.mesh);
     }
     for (const proto::ParameterPlan& parameter : stored.parameters()) {
       const TensorId t = TensorNamed(parameter.name(), /*is_parameter=*/true);
+      RequireNew(layouts.parameters, t);
       layouts.parameters[t] = {LayoutOf(t, parameter.use(), stage.mesh),
                                LayoutOf(t, parameter.storage(), stage.mesh),
                                LayoutOf(t, parameter.gradient(), stage.mesh),
@@ -114,10 +116,15 @@ class PlanReader {
     return stage;
   }
 
+  void RequireNew(const auto& of_stage, TensorId t) const {
+    if (of_stage.contains(t))
+      throw InputError("stage {} has '{}' twice", plan_.layouts.size() - 1, step_.tensor(t).name);
+  }
+
   TensorId TensorNamed(const std::string& name, bool is_parameter) const {
     const auto found = tensors_.find(name);
     if (found == tensors_.end() || step_.IsParameter(found->second) != is_parameter) {
-      throw InputError("it names the {} '{}', which this job lacks: plan again",
+      throw InputError("it names the {} '{}', which this job lacks",
                        is_parameter ? "parameter" : "tensor", name);
     }
     return found->second;
@@ -138,8 +145,7 @@ class PlanReader {
     for (OperatorId id = 0; id < std::ssize(step_.operators); ++id) {
       const std::string& name = step_.operators[id].name;
       const auto entry = by_name.extract(name);
-      if (entry.empty())
-        throw InputError("it omits the operator '{}': plan again, with this job's flags", name);
+      if (entry.empty()) throw InputError("it omits the operator '{}'", name);
       const proto::OperatorPlan& op = *entry.mapped();
       const auto recompute = std::ranges::find(kRecomputeNames, op.recompute());
       if (op.chunk() < 0 || op.chunk() >= plan_.chunks() || recompute == kRecomputeNames.end()) {
@@ -153,9 +159,7 @@ class PlanReader {
            static_cast<Recompute>(recompute - kRecomputeNames.begin())});
     }
     if (!by_name.empty()) {
-      throw InputError(
-          "it names the operator '{}', which this job lacks: plan again, with this job's flags",
-          by_name.begin()->first);
+      throw InputError("it names the operator '{}', which this job lacks", by_name.begin()->first);
     }
   }
 
@@ -212,7 +216,11 @@ Plan ParsePlan(const std::string& text, const std::string& source, const StepGra
   return NamingSource(source, [&] {
     const proto::Plan stored = ParseText(text);
     CheckSubject(stored, step, subject);
-    return PlanReader(stored, step).Read();
+    try {
+      return PlanReader(stored, step).Read();
+    } catch (const InputError& error) {
+      throw InputError("{}. Correct it, or plan again with this job's flags", error.what());
+    }
   });
 }
 

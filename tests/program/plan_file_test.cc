@@ -4,6 +4,7 @@
 #include "ops_info/ops/functions.h"
 #include "planner/planner.h"
 #include "program/lowering.h"
+#include "program/plan_check.h"
 #include "program/program_text.h"
 #include "tests/support/refusal.h"
 #include "tests/training/random_model.h"
@@ -82,7 +83,18 @@ TEST_F(StoredPlan, IsRefusedIfItIsNotLegal) {
   EXPECT_REFUSED(Open("[2, 0]", "[2, 3]"), "rank 3, outside 0 to 2");
   EXPECT_REFUSED(Open("mesh: [2]", "mesh: [3]"), "multiply to its 2 ranks");
   EXPECT_REFUSED(Open("microbatches: 2", "microbatches: 5"), "from 1 to 4 micro-batches");
-  EXPECT_REFUSED(Open("(a)", "(+)"), "cannot be partial");
+  EXPECT_REFUSED(Open("(a)", "(+)"), "cannot be partial. Correct it, or plan again");
+  EXPECT_REFUSED(Open("ranks: [1]", "ranks: [1] mesh: [1]"), "stage 1's mesh");
+  EXPECT_REFUSED(Open("[0, 1]", "[0, 1, 1]"), "chunk 2 has no operator");
+  EXPECT_REFUSED(Open("shared", "shared { name: 'MatMul' layout: '(-)' } shared"),
+                 "stage 0 has 'MatMul' twice");
+}
+
+TEST_F(StoredPlan, IsRefusedIfItsScheduleWouldFillMemory) {
+  Plan plan = Open();
+  plan.batch = plan.microbatches = kMaxMicrobatches;
+  plan.chunk_stages.resize(257);
+  EXPECT_REFUSED(CheckPlan(step_, plan), "65536 micro-batches in 257 chunks");
 }
 
 }  // namespace
