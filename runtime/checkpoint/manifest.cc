@@ -14,12 +14,16 @@ namespace {
 constexpr uint32_t kCheckpointVersion = 1;
 // A trillion parameters with their moments take a thirtieth of this.
 constexpr int64_t kMostManifestBytes = int64_t{1} << 30;
+// Far past any run, and low enough that counting on from them cannot overflow.
+constexpr int64_t kMostSteps = int64_t{1} << 40;
+constexpr int32_t kMostStepsAtScale = 1 << 30;
 
 std::string PathIn(const std::string& folder) { return folder + "/manifest.textproto"; }
 
 std::string FaultOf(const Manifest& manifest) {
-  if (manifest.updates() < 0 || manifest.updates() > manifest.step() ||
-      !(manifest.loss_scale() > 0) || manifest.steps_at_loss_scale() < 0) {
+  if (manifest.step() > kMostSteps || manifest.updates() < 0 ||
+      manifest.updates() > manifest.step() || !(manifest.loss_scale() > 0) ||
+      manifest.steps_at_loss_scale() < 0 || manifest.steps_at_loss_scale() > kMostStepsAtScale) {
     return "its step, updates or loss scale are out of range";
   }
   for (const Manifest::File& file : manifest.files()) {
@@ -30,6 +34,7 @@ std::string FaultOf(const Manifest& manifest) {
   }
   for (const Manifest::Tiling& tiling : manifest.tilings()) {
     if (!IsSound(tiling, manifest.files_size())) return "a tile lies outside its tensor";
+    if (!IsGrid(tiling)) return "a tensor's tiles overlap, or form no grid";
   }
   for (const Manifest::Parameter& parameter : manifest.parameters()) {
     if (parameter.tiling() < 0 || parameter.tiling() >= manifest.tilings_size() ||

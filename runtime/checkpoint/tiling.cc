@@ -1,6 +1,8 @@
 #include "runtime/checkpoint/tiling.h"
 
 #include <algorithm>
+#include <set>
+#include <utility>
 
 namespace partita {
 
@@ -41,6 +43,20 @@ bool IsSound(const Tiling& tiling, int files) {
     }
     return sound;
   });
+}
+
+bool IsGrid(const Tiling& tiling) {
+  for (int f = 0; f < tiling.factors_size(); ++f) {
+    std::set<std::pair<int64_t, int64_t>> spans;
+    for (const Tiling::Tile& tile : tiling.tiles())
+      spans.emplace(tile.begin(f), tile.begin(f) + tile.size(f));
+    const auto overlap = [](const auto& a, const auto& b) { return b.first < a.second; };
+    if (std::ranges::adjacent_find(spans, overlap) != spans.end()) return false;
+  }
+  std::set<Shape> corners;
+  for (const Tiling::Tile& tile : tiling.tiles())
+    corners.emplace(tile.begin().begin(), tile.begin().end());
+  return std::ssize(corners) == tiling.tiles_size();
 }
 
 bool IsFor(const Tiling& tiling, const Shape& shape) {

@@ -96,6 +96,16 @@ TEST(Checkpoint, AManifestMustHoldTogether) {
               IsDamaged("outside its tensor"));
   EXPECT_THAT(with([](Manifest& m) { m.mutable_tilings(0)->mutable_tiles()->RemoveLast(); }),
               IsDamaged("do not make up"));
+  // These two have as many elements as the tensor, but leave some out.
+  for (const int64_t begin : {0, 1}) {
+    const auto move = [=](Manifest& m) {
+      m.mutable_tilings(0)->mutable_tiles(1)->set_begin(0, begin);
+    };
+    EXPECT_THAT(with(move), IsDamaged("tiles overlap"));
+  }
+  EXPECT_THAT(with([](Manifest& m) { m.set_step(INT64_MAX); }), IsDamaged("out of range"));
+  EXPECT_THAT(with([](Manifest& m) { m.set_steps_at_loss_scale(INT32_MAX); }),
+              IsDamaged("out of range"));
   EXPECT_THAT(with([](Manifest& m) { m.mutable_parameters(0)->set_shape(0, 8); }),
               IsDamaged("no tiling of its shape"));
 }
