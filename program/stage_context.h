@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "cost_model/cluster.h"
 #include "ops_info/step_graph.h"
 #include "program/lowering_options.h"

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <string_view>
 #include <unordered_map>
 
 #include "ops_info/ops/equation.h"

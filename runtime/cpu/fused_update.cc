@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <vector>
 
 #include "graph/arithmetic.h"
 #include "graph/error.h"

@@ -7,7 +7,6 @@
 
 #include "graph/arithmetic.h"
 #include "ops_info/fused/parts.h"
-#include "program/gpu/workspace.h"
 #include "runtime/cuda/geometry.h"
 
 namespace partita::cuda {
