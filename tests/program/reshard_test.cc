@@ -8,6 +8,7 @@
 #include "runtime/comm/local_world.h"
 #include "runtime/executor.h"
 #include "runtime/reference/backend.h"
+#include "tests/program/one_segment.h"
 #include "tests/training/placement.h"
 
 namespace partita {
@@ -75,14 +76,8 @@ class Resharding {
   }
 
   Program Lower(const std::vector<Change>& changes, int member, bool overlap) {
-    ProgramBuilder builder(member);
+    ProgramBuilder builder = StartOneSegment(member);
     Program& program = builder.program();
-    program.settings = builder.NewPersistent(sizeof(Executor::Settings), MemoryKind::kOptimizer);
-    program.totals = builder.NewPersistent(sizeof(Executor::Totals), MemoryKind::kOptimizer);
-    program.seed = builder.NewPersistent(sizeof(double), MemoryKind::kOptimizer);
-    program.first_rows = {0};
-    program.schedule = {{0, 0}};
-    builder.StartSegment(Phase::kForward);
     ReshardLowering lowering(builder, resharder_, stage_, member, overlap);
     ReshardQueue queue(lowering);
     for (TensorId i = 0; i < std::ssize(changes); ++i) {

@@ -6,6 +6,7 @@
 #include "program/arena.h"
 #include "program/program_builder.h"
 #include "runtime/executor.h"
+#include "tests/program/one_segment.h"
 
 namespace partita {
 namespace {
@@ -14,14 +15,8 @@ constexpr DType kType = DType::kFloat64;
 
 // totals = the sum over ranks of a * b + settings, where a and b are loaded.
 Program MakeProgram(const World& world, StepExtra extra) {
-  ProgramBuilder builder(world.rank());
+  ProgramBuilder builder = StartOneSegment(world.rank());
   Program& program = builder.program();
-  program.settings = builder.NewPersistent(sizeof(Executor::Settings), MemoryKind::kOptimizer);
-  program.totals = builder.NewPersistent(sizeof(Executor::Totals), MemoryKind::kOptimizer);
-  program.seed = builder.NewPersistent(sizeof(double), MemoryKind::kOptimizer);
-  program.first_rows = {0};
-  program.schedule = {{0, 0}};
-  builder.StartSegment(Phase::kForward);
   const Shard whole = Shard::Whole({kTotalCount});
   const ProgramBuilder::Flat totals = {program.totals, kType};
   const ProgramBuilder::Flat a = {builder.Load(0, kType, whole), kType};
