@@ -162,6 +162,7 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
       verdict.skipped = error.what();
       continue;
     }
+    const Ranks::Activity activity = ranks.Doing("Comparing with float64");
     const Job& job = session->job();
     const int batches = job.batch / job.step.batch;
     const Recording tried =

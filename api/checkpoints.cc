@@ -123,6 +123,7 @@ class Checkpoints::Impl {
   }
 
   void Write(const Trainer::State& state) {
+    const Ranks::Activity activity = ranks_.Doing("Writing a checkpoint");
     const std::string draft = ranks_.OnFirst([&] { return folder_->NewDraft(); });
     Manifest::File own_file;
     ranks_.Together([&] { own_file = WriteOwnShards(session_, own_, draft); });

@@ -129,6 +129,7 @@ int64_t Evaluator::RowsCounted(int64_t rows) const {
 }
 
 Evaluation Evaluator::Run(const Dataset& data) {
+  const Ranks::Activity activity = session_.ranks().Doing("Validating");
   session_.FollowWeightsOf(trained_);
   const int64_t batch = session_.job().batch;
   const int64_t rows = RowsCounted(data.rows());

@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "io/file.h"
+#include "io/suggestion.h"
 #include "planner/adapt_plan.h"
 #include "planner/summary.h"
 #include "program/lowering.h"
@@ -26,8 +27,8 @@ Cluster NamedCluster(const std::string& name, std::optional<int> devices) {
   }
   std::error_code ignored;
   if (!std::filesystem::exists(name, ignored)) {
-    throw InputError("--cluster: '{}' is neither a file nor one of the presets {}", name,
-                     fmt::join(PresetNames(), ", "));
+    throw InputError("--cluster: '{}' is neither a file nor one of the presets {}{}", name,
+                     fmt::join(PresetNames(), ", "), Suggestion(name, PresetNames()));
   }
   Cluster cluster = ParseCluster(ReadTextFile(name, kMostSettingsBytes), name);
   if (devices > cluster.devices)

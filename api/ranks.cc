@@ -1,5 +1,8 @@
 #include "api/ranks.h"
 
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
 #include <utility>
 
 #include "planner/planner.h"
@@ -16,7 +19,26 @@ Ranks::Ranks(World& world, Log log)
     : world_(world), log_(std::move(log)), everyone_(world.Group(RankRange(world.size()))) {}
 
 void Ranks::Say(const std::string& line) const {
+  const std::scoped_lock lock(log_mutex_);
   if (is_first() && log_ && !line.empty()) log_(line);
+}
+
+Ranks::Activity Ranks::Doing(std::string work) const {
+  if (!is_first() || !log_) return {};
+  return Activity([this, work = std::move(work)](const std::stop_token& stop) {
+    constexpr int kLeastSeconds = 5;
+    constexpr int kMostSeconds = 60;
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any ended;
+    for (int seconds = 0;;) {
+      const int pause = std::clamp(seconds, kLeastSeconds, kMostSeconds);
+      if (ended.wait_for(lock, stop, std::chrono::seconds(pause),
+                         [&] { return stop.stop_requested(); }))
+        return;
+      Say(fmt::format("{}: {} s so far", work, seconds += pause));
+    }
+  });
 }
 
 void Ranks::Together(const std::function<void()>& work) const {

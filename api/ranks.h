@@ -4,9 +4,12 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
+#include "graph/error.h"
 #include "runtime/comm/world.h"
 
 namespace partita {
@@ -28,7 +31,7 @@ class SharedError : public std::runtime_error {
 // The running ranks, as one of them sees them. All ranks must make the same calls.
 class Ranks {
  public:
-  // Takes progress and warnings, one line at a time.
+  // Takes progress and warnings, one line at a time, though not always on one thread.
   using Log = std::function<void(const std::string&)>;
 
   // The world must outlive it. Only the first rank's log is used.
@@ -41,6 +44,9 @@ class Ranks {
 
   void Say(const std::string& line) const;
   void Warn(const std::string& line) const { Say("warning: " + line); }
+  // While the result lives, says every so often that `work` goes on. Quick work stays silent.
+  using Activity = std::jthread;
+  [[nodiscard]] Activity Doing(std::string work) const;
 
   // Runs work that involves no other rank. If it throws on any, all throw the first one's error.
   void Together(const std::function<void()>& work) const;
@@ -51,6 +57,7 @@ class Ranks {
  private:
   World& world_;
   Log log_;
+  mutable std::mutex log_mutex_;
   std::unique_ptr<Communicator> everyone_;
 };
 

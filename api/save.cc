@@ -61,6 +61,7 @@ void RequireSavable(const Job& job, const std::string& path, DType dtype) {
 
 void SaveWeights(Session& session, const std::string& path, DType dtype) {
   const Ranks& ranks = session.ranks();
+  const Ranks::Activity activity = ranks.Doing("Saving " + path);
   // The first rank calls for each slab as it comes to write it, and then for none.
   const auto gather = [&](const std::string& own_call) -> std::optional<Array> {
     std::istringstream call(ranks.world().Exchange(own_call)[0]);

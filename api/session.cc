@@ -16,6 +16,7 @@ Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& p
     : ranks_(ranks), seed_(options.seed) {
   WeightReader weights;
   ranks.Together([&] {
+    const Ranks::Activity activity = ranks.Doing("Reading the model");
     job_ = LoadJob(options.job, purpose, FixedMicrobatches(options.planning));
     if (!options.defer_weights) weights = ChooseWeights(options);
   });
@@ -51,6 +52,7 @@ Session::Session(Session& trained, const Purpose& purpose)
 void Session::Start(const Session* lender) {
   for (const TensorId t : job_.step.graph.TensorsOfKind(TensorKind::kParameter))
     parameters_[job_.step.tensor(t).name] = t;
+  const Ranks::Activity activity = ranks_.Doing("Preparing kernels and communicators");
   std::string unshared;
   ranks_.Together([&] {
     Program program =
@@ -90,6 +92,7 @@ Executor::Loan Session::LoanFor(const StepGraph& step, const Program& program) c
 void Session::MakePlan(const RunOptions& options) {
   ranks_.Together([&] { cluster_ = ChooseCluster(options.planning, device_.cluster); });
   const std::string text = ranks_.OnFirst([&] {
+    const Ranks::Activity activity = ranks_.Doing("Planning");
     planned_ = PlanJob(job_, options.planning, cluster_);
     summary_ = SummaryOf(job_, options.planning, cluster_, planned_);
     if (options.dump_folder.empty()) {

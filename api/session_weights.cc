@@ -54,6 +54,7 @@ void Session::WriteState(const ParameterBuffers& buffers, const StateReader& sta
 }
 
 void Session::LoadState(StateReader state, bool with_moments) {
+  const Ranks::Activity activity = ranks_.Doing("Loading weights");
   for (const ParameterBuffers& buffers : executor_->program().parameters) {
     WriteState(buffers, state, 1 + (with_moments ? buffers.moments.size() : 0));
     if (with_moments) continue;

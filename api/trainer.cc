@@ -33,7 +33,7 @@ StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows,
   const double seed = (scales ? loss_scale.value : 1) / job.step.slots;
   const bool is_adamw = job.options.optimizer == JobOptions::Optimizer::kAdamW;
   Executor::Settings settings{};
-  settings[kLearningRate] = hyperparameters_.learning_rate.At(++steps, total_steps_);
+  settings[kLearningRate] = hyperparameters_.learning_rate.At(steps + 1, total_steps_);
   settings[kWeightDecay] = hyperparameters_.weight_decay.value_or(is_adamw ? 0.01 : 0);
   settings[kMomentum] = job.options.momentum;
   settings[kBeta1] = hyperparameters_.betas[0];
@@ -44,10 +44,10 @@ StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows,
   settings[kGradientUnit] = 1 / seed;
 
   std::optional<Session::Batch> next;
-  if (!next_rows.empty()) next.emplace(data, next_rows, steps + 1);
-  const Executor::Totals totals = session_.Run({data, rows, steps}, settings, seed, next);
+  if (!next_rows.empty()) next.emplace(data, next_rows, steps + 2);
+  const Executor::Totals totals = session_.Run({data, rows, steps + 1}, settings, seed, next);
   StepReport report{
-      .step = steps,
+      .step = steps + 1,
       .loss = totals[kLossSum] / std::max(totals[kCount], 1.0),
       .gradient_norm = GradientNorm(settings.data(), totals.data()),
       .learning_rate = settings[kLearningRate],
@@ -56,10 +56,12 @@ StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows,
   report.skipped = !std::isfinite(report.gradient_norm);
   if (!std::isfinite(report.loss) ||
       (report.skipped && (!scales || loss_scale.value < kLeastLossScale))) {
-    throw SharedError(1, fmt::format("step {}: the {} is not finite. Try a lower --lr, --clip or a "
-                                     "wider --precision, and check the data",
-                                     steps, std::isfinite(report.loss) ? "gradient" : "loss"));
+    throw SharedError(1,
+                      fmt::format("step {}: the {} is not finite. Try a lower --lr, --clip or a "
+                                  "wider --precision, and check the data",
+                                  report.step, std::isfinite(report.loss) ? "gradient" : "loss"));
   }
+  ++steps;
   if (scales) loss_scale.Update(report.skipped);
   if (!report.skipped) ++updates;
   return report;

@@ -1,12 +1,11 @@
 #include "api/bench.h"
 
 #include "api/calibration/calibrate.h"
+#include "api/text.h"
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
 #include "cli/profile.h"
-#include "io/byte_size.h"
-#include "planner/summary.h"
 
 namespace partita {
 namespace {

@@ -3,14 +3,12 @@
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
-#include "io/file.h"
 
 namespace partita {
 namespace {
 
 struct CalibrateFlags {
   CalibrationOptions calibration;
-  std::string output;
   bool json = false;
 };
 
@@ -25,7 +23,8 @@ Json ToJson(const std::vector<Calibration::Measurement>& measurements) {
 
 Action SetUpCalibrate(CLI::App& command) {
   auto flags = std::make_shared<CalibrateFlags>();
-  command.add_option("-o,--output", flags->output, "The cluster file to write")->required();
+  command.add_option("-o,--output", flags->calibration.file, "The cluster file to write")
+      ->required();
   AddDeviceFlags(command, flags->calibration.device);
   AddChoice(command, "--precision", flags->calibration.precision,
             std::map<std::string, DType>{
@@ -38,13 +37,7 @@ Action SetUpCalibrate(CLI::App& command) {
   AddJsonFlag(command, flags->json);
   command.footer("Example: mpirun -np 8 partita calibrate --precision bf16 -o cluster.textproto");
   return [flags](const Ranks& ranks) {
-    ranks.Together([&] {
-      if (ranks.is_first()) RequireWritable(flags->output);
-    });
     const Calibration result = Calibrate(ranks, flags->calibration);
-    ranks.Together([&] {
-      if (ranks.is_first()) WriteFileAtomically(flags->output, FileText(result));
-    });
     PrintResult(ranks, flags->json,
                 {{"devices", result.cluster.devices},
                  {"step_error", ErrorOf(result.steps)},

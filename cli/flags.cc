@@ -2,8 +2,7 @@
 
 #include <absl/strings/numbers.h>
 
-#include "io/byte_size.h"
-#include "program/plan_check.h"
+#include "api/text.h"
 
 namespace partita {
 namespace {

@@ -3,16 +3,41 @@
 #include <iostream>
 #include <map>
 
+#include "api/text.h"
+#include "api/world.h"
 #include "cli/command.h"
-#include "graph/error.h"
-#include "runtime/comm/mpi_world.h"
+#include "cli/output.h"
 
 namespace partita {
 namespace {
 
+// A mistyped word is the cause, even where the parser misses a required one first.
+std::string Complaint(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<CLI::App*> chosen = app.get_subcommands();
+  const CLI::App& command = chosen.empty() ? app : *chosen.front();
+  std::vector<std::string> known;
+  for (const CLI::App* subcommand : command.get_subcommands({}))
+    known.push_back(subcommand->get_name());
+  for (const CLI::Option* option : command.get_options()) {
+    for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
+  }
+  for (const std::string& word : command.remaining()) {
+    if (!chosen.empty() && !word.starts_with('-')) continue;
+    const std::string typed = word.substr(0, word.find('='));
+    const std::string suggestion = Suggestion(typed, known);
+    return fmt::format("{} has no {} {}{}", command.get_name(),
+                       word.starts_with('-') ? "flag" : "subcommand", typed,
+                       suggestion.empty() ? "; see --help" : suggestion);
+  }
+  return fmt::format("{}; see --help", error.what());
+}
+
 int Dispatch(const Ranks& ranks, int argc, char** argv) {
   CLI::App app("Plans how to split a model over devices, and trains it there.", "partita");
-  app.set_version_flag("--version", "partita 0.1.0");
+  app.set_version_flag("--version", fmt::format("partita {}", kVersion));
+  app.footer(
+      "Example: partita plan model.onnx --batch 64 --devices 4\nEach subcommand's --help has its "
+      "flags and an example.");
   app.require_subcommand(1);
   std::map<const CLI::App*, Action> actions;
   const auto add = [&](const char* name, const char* about, Action (*set_up)(CLI::App&)) {
@@ -36,7 +61,7 @@ int Dispatch(const Ranks& ranks, int argc, char** argv) {
       if (ranks.is_first()) app.exit(request);
       answered = true;
     } catch (const CLI::ParseError& error) {
-      throw InputError("{}; see --help", error.what());
+      throw InputError("{}", Complaint(app, error));
     }
   });
   return answered ? 0 : actions.at(app.get_subcommands().front())(ranks);
@@ -49,11 +74,7 @@ int Main(int argc, char** argv) {
   std::unique_ptr<World> world;
   try {
     world = JoinMpiWorld();
-    return Dispatch(Ranks(*world,
-                          [](const std::string& line) {
-                            std::cerr << line + (line.ends_with('\n') ? "" : "\n");
-                          }),
-                    argc, argv);
+    return Dispatch(Ranks(*world, PrintNotice), argc, argv);
   } catch (const SharedError& error) {
     if (world->rank() == 0) std::cerr << fmt::format("partita: {}\n", error.what());
     return error.status();

@@ -4,12 +4,14 @@
 
 #include <iostream>
 
-#include "planner/summary.h"
+#include "api/text.h"
 
 namespace partita {
 namespace {
 
 bool OnTerminal() { return isatty(STDERR_FILENO) == 1; }
+
+std::string ClearLine() { return OnTerminal() ? "\r\033[K" : ""; }
 
 }  // namespace
 
@@ -18,6 +20,10 @@ void PrintResult(const Ranks& ranks, bool as_json, const Json& json, const std::
   std::cout << (as_json ? json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n" : text)
             << std::flush;
   if (!std::cout) throw std::runtime_error("cannot write to standard output");
+}
+
+void PrintNotice(const std::string& text) {
+  std::cerr << ClearLine() + text + (text.ends_with('\n') ? "" : "\n");
 }
 
 std::string WithCommas(int64_t count) { return fmt::format("{}", fmt::group_digits(count)); }
@@ -42,7 +48,7 @@ void ProgressLine::Show(const std::string& line, bool stays) {
   if (!IsDue(stays)) return;
   shown_ = std::chrono::steady_clock::now();
   line_is_open_ = OnTerminal() && !stays;
-  std::cerr << (OnTerminal() ? "\r\033[K" : "") + line + (line_is_open_ ? "" : "\n");
+  std::cerr << ClearLine() + line + (line_is_open_ ? "" : "\n");
 }
 
 void ProgressLine::ShowStep(const TrainProgress& progress) {

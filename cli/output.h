@@ -13,6 +13,9 @@ using Json = nlohmann::ordered_json;
 // Prints a command's result on the first rank's standard output.
 void PrintResult(const Ranks& ranks, bool as_json, const Json& json, const std::string& text);
 
+// On standard error, in place of any progress line.
+void PrintNotice(const std::string& text);
+
 // Such as "1,234,567".
 std::string WithCommas(int64_t count);
 

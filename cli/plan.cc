@@ -1,11 +1,7 @@
-#include "api/planning.h"
-#include "api/report/report.h"
-#include "api/trace.h"
+#include "api/plan_files.h"
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
-#include "io/file.h"
-#include "planner/summary.h"
 
 namespace partita {
 namespace {
@@ -13,11 +9,7 @@ namespace {
 struct PlanFlags {
   JobOptions job;
   PlanningOptions planning;
-  std::string output;
-  std::string dump_folder;
-  std::string trace_file;
-  std::string report_file;
-  std::string explain;
+  PlanOutputs outputs;
   bool json = false;
 };
 
@@ -70,49 +62,30 @@ Json ToJson(const PlanResult& result) {
           {"baselines", baselines}};
 }
 
-void Run(const Ranks& ranks, const PlanFlags& flags) {
-  if (!flags.output.empty()) RequireWritable(flags.output);
-  if (!flags.trace_file.empty()) RequireWritable(flags.trace_file);
-  if (!flags.report_file.empty()) RequireWritable(flags.report_file);
-  const Cluster cluster = ChooseCluster(flags.planning);
-  const Job job = LoadJob(flags.job, {}, FixedMicrobatches(flags.planning));
-  for (const std::string& warning : job.warnings) ranks.Warn(warning);
-  const PlanResult result = PlanJob(job, flags.planning, cluster);
-  if (!flags.output.empty()) WriteFileAtomically(flags.output, PlanText(job, result.plan));
-  if (!flags.dump_folder.empty()) Dump(job, result.plan, cluster, flags.dump_folder);
-  if (!flags.trace_file.empty()) WriteSimulatedTrace(job, result.plan, cluster, flags.trace_file);
-  const PlanRequest request = MakeRequest(job, flags.planning, cluster);
-  if (!flags.report_file.empty())
-    WriteFileAtomically(flags.report_file, ReportPage(job, request, result));
-  const std::string explanation =
-      flags.explain.empty() ? "" : Explain(request, result.plan, flags.explain);
-  Json json = ToJson(result);
-  if (!explanation.empty()) json["explanation"] = explanation;
-  PrintResult(ranks, flags.json, json, Summarize(request, result) + explanation);
-}
-
 }  // namespace
 
 Action SetUpPlan(CLI::App& command) {
   auto flags = std::make_shared<PlanFlags>();
   AddJobFlags(command, flags->job);
   AddPlanningFlags(command, flags->planning, flags->job);
-  command.add_option("-o,--output", flags->output, "Store the plan in this file");
-  command.add_option("--report", flags->report_file,
+  command.add_option("-o,--output", flags->outputs.plan_file, "Store the plan in this file");
+  command.add_option("--report", flags->outputs.report_file,
                      "Draw the plan in this HTML file, which needs no network");
-  command.add_option("--dump", flags->dump_folder,
+  command.add_option("--dump", flags->outputs.dump_folder,
                      "A folder for the graph, the plan and the programs as text");
-  command.add_option("--explain", flags->explain,
+  command.add_option("--explain", flags->outputs.explain,
                      "List the strategies of the operators that match this glob, with their costs");
-  AddTraceFlag(command, flags->trace_file, "the predicted step");
+  AddTraceFlag(command, flags->outputs.trace_file, "the predicted step");
   AddJsonFlag(command, flags->json);
   command.footer(
       "Example: partita plan config.json --seq 4096 --batch 128 --precision bf16 --cluster h100 "
       "--devices 64");
   return [flags](const Ranks& ranks) {
-    ranks.Together([&] {
-      if (ranks.is_first()) Run(ranks, *flags);
-    });
+    const ExplainedPlan plan = PlanToFiles(ranks, flags->job, flags->planning, flags->outputs);
+    if (!ranks.is_first()) return 0;
+    Json json = ToJson(plan.result);
+    if (!plan.explanation.empty()) json["explanation"] = plan.explanation;
+    PrintResult(ranks, flags->json, json, plan.summary + plan.explanation);
     return 0;
   };
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/summary.h"
+#include "api/text.h"
 
 namespace partita {
 namespace {

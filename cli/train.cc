@@ -4,10 +4,10 @@
 #include <csignal>
 
 #include "api/calibration/calibrate.h"
+#include "api/text.h"
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
-#include "planner/summary.h"
 
 namespace partita {
 namespace {

@@ -10,6 +10,7 @@
 #include "cost_model/fit/median.h"
 #include "cost_model/kernel_cost.h"
 #include "io/byte_size.h"
+#include "io/file.h"
 #include "planner/summary.h"
 
 namespace partita {
@@ -150,6 +151,11 @@ void SetDevices(const Device& mean, const std::vector<double>& slowness, double 
 }
 
 Calibration Calibrate(const Ranks& ranks, const CalibrationOptions& options) {
+  const bool writes = ranks.is_first() && !options.file.empty();
+  ranks.Together([&] {
+    if (writes) RequireWritable(options.file);
+  });
+  const Ranks::Activity activity = ranks.Doing("Calibrating");
   const RunningDevice running = OpenDevice(ranks, options.device, options.precision);
   Calibration result{running.cluster};
   Cluster& cluster = result.cluster;
@@ -169,6 +175,9 @@ Calibration Calibrate(const Ranks& ranks, const CalibrationOptions& options) {
     result.inside_node = fit_link(cluster.devices_per_node, &Cluster::inside_node);
   if (cluster.devices > cluster.devices_per_node)
     result.between_nodes = fit_link(cluster.devices, &Cluster::between_nodes);
+  ranks.Together([&] {
+    if (writes) WriteFileAtomically(options.file, FileText(result));
+  });
   return result;
 }
 

@@ -12,6 +12,7 @@ struct CalibrationOptions {
   // The operators' own speeds are fitted in this one. Of the other width, only the matrix rate is.
   DType precision = DType::kFloat32;
   double seconds = 15;  // About how long it takes. With 0, all is measured at its smallest.
+  std::string file;     // If given, the cluster is written there.
 };
 
 struct Calibration {

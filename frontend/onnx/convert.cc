@@ -113,7 +113,7 @@ class Converter {
   // An operator needs the tensor's values to be built, as Resize does its scales.
   std::optional<Array> TakeAsSetting(const std::string& name) {
     const Role role = RoleOf(name);
-    if (role == Role::kParameter || role == Role::kStatistic) return std::nullopt;
+    if (role != Role::kConstant && role != Role::kPresumedParameter) return std::nullopt;
     if (role == Role::kPresumedParameter) verdicts_[name] = {Role::kConstant, "a setting"};
     return initializers_.at(name).ReadWhole().CastTo(DType::kFloat32);
   }

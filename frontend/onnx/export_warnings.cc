@@ -79,7 +79,7 @@ void CheckPrecomputed(const OnnxModel& model, const Verdicts& verdicts, Strings&
 void CheckMergedByIdentity(const OnnxModel& model, const Verdicts& verdicts, Strings& warnings) {
   Strings merged;
   for (const OnnxNode& node : model.graph.nodes) {
-    if (node.op != "Identity") continue;
+    if (node.op != "Identity" || node.attributes.Has(kStopsGradient)) continue;
     const auto source = verdicts.find(node.inputs[0]);
     if (source != verdicts.end() && source->second.role != Role::kConstant) {
       merged.push_back(node.outputs[0]);

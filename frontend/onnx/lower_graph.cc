@@ -126,7 +126,13 @@ class GraphLowerer {
     CountStep();
     std::vector<OnnxValue> inputs = LookUpAll(node.inputs);
     if (node.op == "Loop") return Unroll(node, inputs);
-    if (node.op == "Identity") return inputs;
+    if (node.op == "Identity") {
+      for (Value& tensor : inputs[0].tensors) {
+        if (node.attributes.Has(kStopsGradient) && IsFloat(tensor.dtype()))
+          tensor = state_.rewriter.Settled(StopGradient(tensor));
+      }
+      return inputs;
+    }
     if (node.op == "If") {
       const char* branch = IsTrue(inputs[0]) ? "then_branch" : "else_branch";
       return GraphLowerer(state_, this).Lower(node.graphs.at(branch));

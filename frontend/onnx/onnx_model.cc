@@ -107,6 +107,7 @@ class GraphReader {
       node.op = proto.domain() + "." + node.op;
     }
     if (node.definition == 0) return node;
+    if (Metadata(proto, kStopsGradient)) node.attributes.Set(kStopsGradient, 1);
     for (const onnx::AttributeProto& attribute : proto.attribute()) {
       ReadAttribute(attribute, node, needed);
     }
@@ -193,6 +194,7 @@ void ReadExporterNotes(const onnx::GraphProto& proto, OnnxModel& model) {
     model.listed_parameters = Quoted(*signature, "PARAMETER target='");
     model.listed_buffers = Quoted(*signature, "BUFFER target='");
   }
+  model.listed_frozen = Quoted(Metadata(proto, "partita.frozen").value_or(""));
   std::unordered_map<std::string, std::string_view> origins;
   for (const onnx::ValueInfoProto& info : proto.value_info()) {
     if (const auto names = Metadata(info, "pkg.onnxscript.optimizer.folded_from")) {

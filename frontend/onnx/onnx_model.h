@@ -36,6 +36,9 @@ struct OnnxTensor {
   }
 };
 
+// As metadata and then as an attribute, it makes an Identity stand for PyTorch's detach.
+inline constexpr const char* kStopsGradient = "partita.stop_gradient";
+
 struct OnnxNode;
 
 struct OnnxGraph {
@@ -73,6 +76,7 @@ struct OnnxModel {
   // What PyTorch's default exporter lists as parameters, and as buffers.
   std::optional<std::vector<std::string>> listed_parameters;
   std::vector<std::string> listed_buffers;
+  std::vector<std::string> listed_frozen;  // By partita's own export: they have no requires_grad.
 };
 
 // Reads and checks the file, but none of its large tensors. Local functions are inlined.

@@ -76,6 +76,7 @@ Verdicts JudgeInitializers(const OnnxModel& model, const std::vector<std::string
   if (model.listed_parameters) {
     listed.insert(model.listed_parameters->begin(), model.listed_parameters->end());
   }
+  const Names frozen(model.listed_frozen.begin(), model.listed_frozen.end());
   Verdicts verdicts;
   for (const OnnxTensor& tensor : model.graph.initializers) {
     const StoredArray& stored = tensor.stored;
@@ -84,6 +85,10 @@ Verdicts JudgeInitializers(const OnnxModel& model, const std::vector<std::string
         model.listed_parameters ? JudgeByList(tensor, listed, uses) : JudgeByShape(tensor, uses);
     if (uses.statistics.contains(stored.name)) {
       verdict.MakeStatistic();
+    } else if (frozen.contains(stored.name)) {
+      verdict = MatchesAnyGlob(unfreeze, stored.name)
+                    ? Verdict{Role::kParameter, "--unfreeze"}
+                    : Verdict{Role::kFrozen, "it was exported without requires_grad"};
     } else if (verdict.role == Role::kConstant && IsUnfrozen(stored, unfreeze)) {
       verdict = {Role::kParameter, "--unfreeze"};
     }

@@ -14,6 +14,7 @@ namespace partita::frontend {
 enum class Role : uint8_t {
   kParameter,  // The exporter or the user says so.
   kPresumedParameter,
+  kFrozen,  // A parameter that does not train. Unlike a constant, it is read shard by shard.
   kStatistic,
   kConstant,
 };

@@ -1,6 +1,10 @@
 #include "runtime/cpu/parallel.h"
 
-#include "runtime/cpu/make_kernel.h"
+#ifdef PARTITA_THREAD_SANITIZER
+#include <sanitizer/tsan_interface.h>
+#endif
+
+#include "graph/arithmetic.h"
 
 namespace partita::cpu {
 namespace {
@@ -9,6 +13,14 @@ namespace {
 constexpr double kLeastCostOfWorker = 16384;
 // Shares of single elements are whole cache lines and vectors.
 constexpr int64_t kElementGrain = 64;
+
+#ifdef PARTITA_THREAD_SANITIZER
+void Precede(void* point) { __tsan_release(point); }
+void Follow(void* point) { __tsan_acquire(point); }
+#else
+void Precede(void*) {}
+void Follow(void*) {}
+#endif
 
 }  // namespace
 
@@ -20,13 +32,24 @@ Parallel::Parallel(int threads, int64_t items, int64_t cost) : threads_(threads)
   workers_ = static_cast<int>(CeilDiv(items, share_));
 }
 
-void Parallel::Launch(void (*call)(const void* body, int worker), const void* body) const {
+// ThreadSanitizer cannot see libgomp's barriers, so it is told of them, and kept out of the code
+// that the compiler makes to pass them.
+__attribute__((no_sanitize_thread)) void Parallel::Launch(void (*call)(const void* body,
+                                                                       int worker),
+                                                          const void* body) const {
   if (workers_ == 1) call(body, 0);
   if (workers_ <= 1) return;
+  char begun = 0, ended = 0;
+  Precede(&begun);
   // The team keeps its size even if some have no work: libgomp ends the threads that a smaller
   // team leaves out, and would have to start them again.
 #pragma omp parallel for num_threads(threads_) schedule(static, 1)
-  for (int worker = 0; worker < workers_; ++worker) call(body, worker);
+  for (int worker = 0; worker < workers_; ++worker) {
+    Follow(&begun);
+    call(body, worker);
+    Precede(&ended);
+  }
+  Follow(&ended);
 }
 
 }  // namespace partita::cpu

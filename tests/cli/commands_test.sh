@@ -1,55 +1,6 @@
 #!/usr/bin/env bash
-# Runs the program as a user does, alone and under mpirun.
-set -euo pipefail
-
-PATH=$PWD/bin:$PATH
-cp -RL tests/cli/checkpoint_version_* "$TEST_TMPDIR"
-cd "$TEST_TMPDIR"
-
-fail() {
-  echo "FAILED at line ${BASH_LINENO[-2]}: $*"
-  tail -n 30 out err
-  exit 1
-}
-
-# usage: run STATUS RANKS ARG...   It leaves the two streams in the files `out` and `err`.
-run() {
-  local status=0 launcher=()
-  (($2 == 1)) || launcher=(mpirun --allow-run-as-root --oversubscribe -np "$2")
-  timeout 100 "${launcher[@]}" partita "${@:3}" >out 2>err </dev/null || status=$?
-  ((status == $1)) || fail "the status is $status, not $1"
-}
-
-lines() { [[ $(grep -c -e "$2" "$3") == "$1" ]] || fail "$3 should have $1 lines with: $2"; }
-one_message() { lines 1 '^partita:' err && lines 1 "^partita:.*$1" err; }
-one_object() {
-  [[ $(head -n 1 out) == '{' && $(tail -n 1 out) == '}' ]] || fail "there is more than JSON"
-  for key in "$@"; do lines 1 "^  \"$key\": [0-9]" out; done
-}
-number() { sed -n "s/^  \"$1\": \([^,]*\),\?$/\1/p" out; }
-holds() { awk "BEGIN { exit !($1) }" || fail "it is not so that $1"; }
-near() { holds "($1 - $2) ^ 2 < 1e-10"; }
-
-# Five rows of two bytes, whose label says which is the larger. The last label is the argument.
-write_data() {
-  printf '\0\1\0\0\0\0\0\0%-256s' '{"x": {"dtype": "U8", "shape": [5, 2], "data_offsets": [0, 10]},
-    "labels": {"dtype": "U8", "shape": [5], "data_offsets": [10, 15]}}'
-  printf '\1\0\0\1\2\0\2\1\0\2\0\1\0\0%b' "\\0$1"
-}
-write_data 1 >data.safetensors
-write_data 7 >bad.safetensors
-cat >model.onnxtxt <<'END'
-<ir_version: 10, opset_import: ["" : 18]>
-small (float[batch, 2] x) => (float[batch, 2] logits)
-<float[2, 3] w1 = {0.1, -0.2, 0.3, 0.4, 0.5, -0.6}, float[3, 2] w2 = {0.3, 0.2, -0.1, 0.6, 0.1, 0.4}>
-{
-  product = MatMul (x, w1)
-  hidden = Tanh (product)
-  logits = MatMul (hidden, w2)
-}
-END
-job=(model.onnxtxt --batch 4 --device cpu)
-data=(--data data.safetensors)
+# Runs each subcommand as a user does, alone and under mpirun.
+source tests/cli/common.sh
 
 run 0 1 eval "${job[@]}" "${data[@]}" --json
 untrained=$(number loss)
@@ -113,31 +64,6 @@ one_message absent/trace.json
 run 2 1 train "${job[@]}" "${data[@]}" --steps 0 --trace none.json
 one_message 'at least one'
 
-# Ranks that were given different flags find out before a step.
-run 2 2 train "${job[@]}" "${data[@]}" : -np 1 partita train "${job[@]}" "${data[@]}" --lr 0.5
-one_message 'disagree on --lr: 0.001 on rank 0, but 0.5 on rank 2'
-
-# A signal ends the run at a step's end, from which another rank count goes on.
-saving=(--checkpoint saved --resume --metrics resumed.jsonl --json)
-stopped_at=0
-for signal in USR1 TERM; do
-  partita train "${job[@]}" "${data[@]}" "${saving[@]}" --steps 100000000 >out 2>err &
-  until grep -qs "\"step\": $((stopped_at + 1))," resumed.jsonl; do kill -0 $! && sleep 0.05; done
-  kill -s "$signal" $!
-  wait $! || fail "SIG$signal did not end the run with status 0"
-  lines 1 '"stopped": true' out
-  stopped_at=$(number steps)
-done
-run 0 2 train "${job[@]}" "${data[@]}" "${saving[@]}" --steps $((stopped_at + 2))
-holds "$(number steps_taken) == 2 && $(wc -l <resumed.jsonl) == $stopped_at + 2"
-
-# Every later release must open this checkpoint, of two ranks after three steps.
-run 0 1 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --json
-unbroken=$(number loss)
-run 0 1 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --json --checkpoint checkpoint_version_1 --resume
-holds "$(number steps_taken) == 2"
-near "$(number loss)" "$unbroken"
-
 # Only the second rank reads the last row.
 run 2 2 train model.onnxtxt --batch 5 --device cpu --data bad.safetensors --strategy data \
   --no-shuffle --json
@@ -161,3 +87,34 @@ run 1 2 train "${job[@]}" "${data[@]}" --optimizer sgd --lr 1e9 --weight-decay 1
 one_message 'not finite'
 run 1 2 train "${job[@]}" "${data[@]}" --steps 1000000 --metrics /dev/full
 one_message 'cannot write /dev/full'
+
+run 2 1 trian
+one_message 'no subcommand trian; did you mean train?'
+run 2 2 train "${job[@]}" --dta data.safetensors
+one_message 'no flag --dta; did you mean --data?'
+run 2 1 plan "${job[@]:0:3}" --cluster h200
+one_message 'did you mean h100?'
+run 0 1 --version
+lines 1 '^partita [0-9.]*$' out
+for command in inspect plan train eval bench check calibrate; do
+  run 0 1 "$command" --help
+  lines 1 "^Example: .*partita $command " out
+done
+
+# A Hugging Face model is saved as a folder, with what its tokenizer needs.
+mkdir source
+printf '\xef\xbb\xbf%s\r\n' '{"model_type": "gpt2", "vocab_size": 256, "n_embd": 8, /* small */
+  "n_layer": 1, "n_head": 2, "dtype": "float16"}' >source/config.json
+echo 'a b' >source/merges.txt
+echo old >source/README.md
+seq 100 >text.txt
+text=(--data text.txt --batch 4 --seq 8 --device cpu --json)
+run 0 2 train source "${text[@]}" --steps 3 --eval-data text.txt --save runs/tuned-v1.5
+validated=$(number eval_loss)
+lines 0 $'[\r\e]' err
+[[ $(ls runs/tuned-v1.5 | xargs) == 'config.json merges.txt model.safetensors' ]] || fail "wrong files"
+lines 2 '^  "[a-z_]*dtype": "float32"' runs/tuned-v1.5/config.json
+run 0 1 eval runs/tuned-v1.5 "${text[@]}"
+near "$(number loss)" "$validated"
+run 2 1 train source "${text[@]}" --save text.txt/folder
+one_message 'text.txt/folder: the folder cannot be made'

@@ -81,6 +81,31 @@ TEST_F(WeightsTest, WithoutAListWhatAGradientReachesTrains) {
   EXPECT_THAT(model.warnings, IsEmpty());
 }
 
+TEST_F(WeightsTest, WhatTheExportFrozeStaysAParameterThatCanBeUnfrozen) {
+  onnx::ModelProto proto = ListedMixed();
+  onnx::StringStringEntryProto& note = *proto.mutable_graph()->add_metadata_props();
+  note.set_key("partita.frozen");
+  note.set_value("'table'");
+  const Model model = Load(proto);
+  EXPECT_THAT(Trained(model), ElementsAre("val_1", "bias"));
+  EXPECT_THAT(Parameters(model, false), Contains("table"));
+  EXPECT_THAT(Trained(Load(proto, {.unfreeze = {"t*"}})), ElementsAre("val_1", "bias", "table"));
+}
+
+TEST_F(WeightsTest, AMarkedIdentityStopsTheGradient) {
+  onnx::ModelProto proto = ParseModel(R"(
+    g (float[1, 2] x) => (float[] y) <float[2] a = {1, 2}, float[2] b = {3, 4}> {
+      scaled = Mul(x, a)
+      detached = Identity(scaled)
+      y = Mul(detached, b)
+    })");
+  EXPECT_THAT(Trained(Load(proto)), ElementsAre("a", "b"));
+  proto.mutable_graph()->mutable_node(1)->add_metadata_props()->set_key("partita.stop_gradient");
+  const Model model = Load(proto);
+  EXPECT_THAT(Trained(model), ElementsAre("b"));
+  EXPECT_THAT(FirstOutput(model, {{"x", Floats({1, 2}, {1, 1})}}), ElementsAre(3, 8));
+}
+
 TEST_F(WeightsTest, OneElementTrainsIfItIsNamedAsAParameter) {
   onnx::ModelProto proto = ParseModel(R"(
     g (float[1, 3, 2] x) => (float[] y) <float[2, 1] w = {1, 2}, float[1] b = {3}, float[1] s = {2}> {

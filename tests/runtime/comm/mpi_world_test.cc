@@ -1,17 +1,14 @@
 // Each test starts this program again under mpirun, where it runs one of the MpiRank cases.
 #include "runtime/comm/mpi_world.h"
 
-#include <fmt/format.h>
 #include <gmock/gmock.h>
 #include <mpi.h>
 #include <sys/resource.h>
-#include <sys/wait.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <filesystem>
 #include <stdexcept>
 
+#include "tests/runtime/comm/launch.h"
 #include "tests/runtime/comm/traffic_checks.h"
 
 namespace partita {
@@ -19,16 +16,6 @@ namespace {
 
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
-
-// Returns mpirun's exit status.
-int Launch(int ranks, std::string_view name) {
-  const std::string command = fmt::format(
-      "env -u XML_OUTPUT_FILE -u TEST_PREMATURE_EXIT_FILE mpirun --allow-run-as-root "
-      "--oversubscribe -np {} '{}' --gtest_brief=1 --gtest_filter=MpiRank.{}",
-      ranks, std::filesystem::read_symlink("/proc/self/exe").string(), name);
-  const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)
-  return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-}
 
 int64_t PeakResidentBytes() {
   rusage usage{};
@@ -44,17 +31,17 @@ TEST(MpiRank, Traffic) {
   for (const int64_t count : {0, 1, 70001}) CheckTraffic(*world, count);
 }
 
-TEST(MpiWorld, CarriesUnevenAndEmptyParts) { EXPECT_EQ(Launch(4, "Traffic"), 0); }
+TEST(MpiWorld, CarriesUnevenAndEmptyParts) { EXPECT_EQ(LaunchMpiRanks(4, "Traffic"), 0); }
 
 TEST(MpiRank, Chunks) { CheckTraffic(*JoinMpiWorld({.chunk_bytes = 1001}), 1201); }
 
 TEST(MpiWorld, CollectivesOverTheChunkLimitAreRightAtEverySeam) {
-  EXPECT_EQ(Launch(3, "Chunks"), 0);
+  EXPECT_EQ(LaunchMpiRanks(3, "Chunks"), 0);
 }
 
 TEST(MpiRank, Networked) { CheckTraffic(*JoinMpiWorld({.networked = true}), 70001); }
 
-TEST(MpiWorld, CarriesTrafficAsOverANetwork) { EXPECT_EQ(Launch(3, "Networked"), 0); }
+TEST(MpiWorld, CarriesTrafficAsOverANetwork) { EXPECT_EQ(LaunchMpiRanks(3, "Networked"), 0); }
 
 TEST(MpiRank, Memory) {
   const auto world = JoinMpiWorld();
@@ -67,7 +54,7 @@ TEST(MpiRank, Memory) {
   EXPECT_EQ(std::ranges::count(data, 2.0F), data.size());
 }
 
-TEST(MpiWorld, ALargeReductionTakesLittleMemory) { EXPECT_EQ(Launch(2, "Memory"), 0); }
+TEST(MpiWorld, ALargeReductionTakesLittleMemory) { EXPECT_EQ(LaunchMpiRanks(2, "Memory"), 0); }
 
 TEST(MpiRank, Abort) {
   const auto world = JoinMpiWorld();
@@ -75,7 +62,7 @@ TEST(MpiRank, Abort) {
   world->Exchange("never answered");
 }
 
-TEST(MpiWorld, AbortEndsEveryRankWithItsStatus) { EXPECT_EQ(Launch(2, "Abort"), 3); }
+TEST(MpiWorld, AbortEndsEveryRankWithItsStatus) { EXPECT_EQ(LaunchMpiRanks(2, "Abort"), 3); }
 
 TEST(MpiRank, Timeout) {
   const auto world = JoinMpiWorld({.timeout = std::chrono::milliseconds(50)});
@@ -86,7 +73,7 @@ TEST(MpiRank, Timeout) {
   world->Abort(testing::Test::HasFailure() ? 1 : 7);
 }
 
-TEST(MpiWorld, ASilentRankIsReportedAfterTheTimeout) { EXPECT_EQ(Launch(2, "Timeout"), 7); }
+TEST(MpiWorld, ASilentRankIsReportedAfterTheTimeout) { EXPECT_EQ(LaunchMpiRanks(2, "Timeout"), 7); }
 
 TEST(MpiRank, Error) {
   const auto world = JoinMpiWorld();
@@ -101,7 +88,7 @@ TEST(MpiRank, Error) {
   world->Abort(testing::Test::HasFailure() ? 1 : 7);
 }
 
-TEST(MpiWorld, AnMpiErrorIsAnException) { EXPECT_EQ(Launch(2, "Error"), 7); }
+TEST(MpiWorld, AnMpiErrorIsAnException) { EXPECT_EQ(LaunchMpiRanks(2, "Error"), 7); }
 
 TEST(MpiWorld, WithoutALauncherIsOneRankAndNeverStartsMpi) {
   const auto world = JoinMpiWorld();

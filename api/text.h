@@ -1,0 +1,16 @@
+#pragma once
+
+// Reading what people type, and writing for them: ParseByteSize, FormatByteSize, FormatSeconds and
+// Suggestion.
+
+#include <string_view>
+
+#include "io/byte_size.h"
+#include "io/suggestion.h"
+#include "planner/summary.h"
+
+namespace partita {
+
+inline constexpr std::string_view kVersion = "0.1.0";
+
+}  // namespace partita

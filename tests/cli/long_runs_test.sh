@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# What a long run needs: agreement, signals, stored checkpoints, validation and the timeout.
+cp -RL tests/cli/checkpoint_version_* "$TEST_TMPDIR"
+source tests/cli/common.sh
+
+# Ranks that were given different flags find out before a step.
+run 2 2 train "${job[@]}" "${data[@]}" : -np 1 partita train "${job[@]}" "${data[@]}" --lr 0.5
+one_message 'disagree on --lr: 0.001 on rank 0, but 0.5 on rank 2'
+
+# A signal ends the run at a step's end, from which another rank count goes on.
+saving=(--checkpoint saved --resume --metrics resumed.jsonl --json)
+stopped_at=0
+for signal in USR1 TERM; do
+  partita train "${job[@]}" "${data[@]}" "${saving[@]}" --steps 100000000 >out 2>err &
+  until grep -qs "\"step\": $((stopped_at + 1))," resumed.jsonl; do kill -0 $! && sleep 0.05; done
+  kill -s "$signal" $!
+  wait $! || fail "SIG$signal did not end the run with status 0"
+  lines 1 '"stopped": true' out
+  stopped_at=$(number steps)
+done
+run 0 2 train "${job[@]}" "${data[@]}" "${saving[@]}" --steps $((stopped_at + 2))
+holds "$(number steps_taken) == 2 && $(wc -l <resumed.jsonl) == $stopped_at + 2"
+
+# Every later release must open this checkpoint, of two ranks after three steps.
+run 0 1 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --json
+unbroken=$(number loss)
+run 0 1 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --json --checkpoint checkpoint_version_1 --resume
+holds "$(number steps_taken) == 2"
+near "$(number loss)" "$unbroken"
+
+# Validation comes when it is due and after the last step, and gives what `eval` would.
+run 0 3 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --stages 2 --json --metrics validated.jsonl \
+  --eval-data data.safetensors data.safetensors --eval-every 2 --save weights.safetensors
+near "$(number loss)" "$unbroken"
+validated=$(number eval_loss)
+lines 3 '"step": [245], .*"eval_loss": [0-9].*"eval_accuracy": [0-9].*}$' validated.jsonl
+lines 3 eval_loss validated.jsonl
+lines 3 'validation loss' err
+run 0 1 eval "${job[@]}" "${data[@]}" --weights weights.safetensors --json
+near "$(number loss)" "$validated"
+run 2 2 train "${job[@]}" "${data[@]}" --eval-data absent.safetensors --metrics none.jsonl
+one_message absent.safetensors
+[[ ! -s none.jsonl ]] || fail "it trained before it opened the validation data"
+run 2 1 train "${job[@]}" "${data[@]}" --eval-every 2
+one_message 'requires --eval-data'
+
+# A rank that stops ends them all after the timeout, with one message, and leaves none behind.
+for stopped in 0 2; do
+  rm -f stopped.jsonl
+  timeout 100 mpirun --allow-run-as-root --oversubscribe -np 3 \
+    sh -c 'echo $$ >pid$OMPI_COMM_WORLD_RANK && exec "$@"' - partita train "${job[@]}" "${data[@]}" \
+    --strategy data --steps 100000000 --timeout 3 --metrics stopped.jsonl >out 2>err </dev/null &
+  until [[ -s stopped.jsonl ]]; do kill -0 $! && sleep 0.05; done
+  kill -STOP "$(cat pid$stopped)"
+  status=0
+  wait $! || status=$?
+  ((status == 1)) || fail "the status is $status, not 1"
+  one_message 'waited 3 seconds for an all-reduce among ranks 0, 1, 2'
+  for pid in $(cat pid?); do
+    timeout 10 sh -c "while grep -qs '^State:.[RSTD]' /proc/$pid/status; do sleep 0.05; done" ||
+      fail "rank process $pid is still there"
+  done
+done
+
+# Under mpirun's default binding, threads fit the cores, and a warning tells of idle ones.
+threads() { sed -n 's/.*each rank: CPU, \([0-9]*\) thread.*/\1/p' err; }
+run 0 1 train "${job[@]}" "${data[@]}"
+cores=$(threads)
+for ranks in 1 2 4; do
+  timeout 100 mpirun --allow-run-as-root --map-by :oversubscribe -np $ranks \
+    partita train "${job[@]}" "${data[@]}" >out 2>err </dev/null || fail "$ranks ranks failed"
+  holds "$(threads) == 1 || $(threads) * $ranks <= $cores"
+  lines $(($(threads) * ranks < cores)) "ranks use only .* of its $cores cores" err
+done

@@ -1,0 +1,22 @@
+// The sanitizers call these as a program starts.
+
+extern "C" {
+
+// Open MPI's libraries keep no frame pointers, so only the slow unwinder would see who leaked.
+// Their own frame, which comes first, is enough.
+const char* __lsan_default_suppressions() {
+  return "leak:libmpi.so\nleak:libopen-pal.so\nleak:libpmix.so\nleak:libevent\nleak:libhwloc.so\n";
+}
+const char* __lsan_default_options() { return "print_suppressions=0"; }
+
+const char* __asan_default_options() {
+  return "allocator_may_return_null=1:check_initialization_order=1";
+}
+const char* __ubsan_default_options() { return "print_stacktrace=1"; }
+
+// Libraries that are not instrumented synchronise in ways that it cannot see.
+const char* __tsan_default_options() { return "halt_on_error=1"; }
+const char* __tsan_default_suppressions() {
+  return "called_from_lib:libdnnl.so\ncalled_from_lib:libpmix.so\ncalled_from_lib:libevent_core\n";
+}
+}
