@@ -11,6 +11,13 @@ namespace {
 
 // Enough for a header of 400,000 tensors. A parsed value takes about 100 bytes.
 constexpr int64_t kMaxValues = 4'000'000;
+// Copying or printing a value recurses.
+constexpr int kMaxDepth = 100;
+
+bool NestsWithin(const nlohmann::json& value, int depth) {
+  const auto fits = [&](const nlohmann::json& inner) { return NestsWithin(inner, depth - 1); };
+  return value.is_primitive() || (depth > 0 && std::ranges::all_of(value, fits));
+}
 
 }  // namespace
 
@@ -26,6 +33,9 @@ nlohmann::json ParseJsonObject(std::string_view text, const std::string& source)
     const std::string_view reason = error.what();  // It opens with "[json.exception...] ".
     throw InputError("{}: is not valid JSON: {:.200}", source, reason.substr(reason.find(' ') + 1));
   }
+  if (!NestsWithin(value, kMaxDepth))
+    throw InputError("{}: nests past the limit of {} levels; is it the right file?", source,
+                     kMaxDepth);
   if (!value.is_object()) {
     throw InputError("{}: holds {}, where a JSON object is needed", source, Describe(value));
   }
@@ -33,7 +43,6 @@ nlohmann::json ParseJsonObject(std::string_view text, const std::string& source)
 }
 
 std::string Describe(const nlohmann::json& value) {
-  // Printing recurses, so a deeply nested value could overflow the stack.
   if (value.is_structured() && !std::ranges::all_of(value, &nlohmann::json::is_primitive)) {
     return fmt::format("an {}", value.type_name());
   }

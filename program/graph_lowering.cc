@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "ops_info/fused/aliasing.h"
 #include "ops_info/op_info.h"
 #include "ops_info/ops/optimizer_math.h"
 #include "program/arena.h"
@@ -28,6 +29,12 @@ std::vector<BufferId> Emit(ProgramBuilder& builder, Call call, std::vector<Buffe
   if ((std::ranges::any_of(call.inputs, IsEmpty) || std::ranges::any_of(call.outputs, IsEmpty)) &&
       !InfoOf(call.op).Moves(call)) {
     throw InputError("{}: it cannot compute with an operand that has no elements", call.op);
+  }
+  const std::vector<std::optional<int>> homes = HomesOf(call);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (homes[i])
+      builder.CopyAll({std::exchange(inputs[*homes[i]], outputs[i]), call.outputs[i].dtype},
+                      outputs[i]);
   }
   builder.Operate(std::make_shared<const Call>(std::move(call)), std::move(inputs), outputs);
   return outputs;

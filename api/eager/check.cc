@@ -30,13 +30,15 @@ std::string FirstDifference(const std::vector<T>& eager, const std::vector<T>& c
   return fmt::format("has {} eagerly and {} compiled, at element {}", *a, *b, a - eager.begin());
 }
 
-std::string Difference(const Tensor& eager, const Tensor& compiled, const CheckOptions& options) {
+std::string Difference(const Tensor& eager, const Tensor& compiled, double of_inputs,
+                       const CheckOptions& options) {
   if (eager.type() != compiled.type())
     return fmt::format("is {} eagerly and {} compiled", ToString(eager.type()),
                        ToString(compiled.type()));
   if (!IsFloat(eager.dtype()))
     return FirstDifference(eager.ToArray().ToInts(), compiled.ToArray().ToInts(), std::equal_to());
-  const double tolerance = options.tolerance.value_or(UsualTolerance(eager.dtype()));
+  const double tolerance =
+      options.tolerance.value_or(std::max(UsualTolerance(eager.dtype()), of_inputs));
   return FirstDifference(eager.ToArray().ToDoubles(), compiled.ToArray().ToDoubles(),
                          [&](double a, double b) {
                            if (!std::isfinite(a) || !std::isfinite(b))
@@ -50,6 +52,10 @@ std::string Mismatch(const CheckResult& eager, const Function& function,
                      const std::vector<Tensor>& given, const Device& device,
                      const CheckOptions& options) {
   const std::vector<Tensor> inputs = CopiesOf(given);
+  double of_inputs = 0;  // A fused kernel skips roundings to their types, whatever the output's is.
+  for (const Tensor& input : inputs) {
+    if (IsFloat(input.dtype())) of_inputs = std::max(of_inputs, UsualTolerance(input.dtype()));
+  }
   const std::vector<Tensor> outputs = Compiled(function, TypesOf(inputs), device).Run(inputs);
   if (eager.outputs.size() != outputs.size())
     return fmt::format("there are {} outputs eagerly and {} compiled", eager.outputs.size(),
@@ -60,11 +66,13 @@ std::string Mismatch(const CheckResult& eager, const Function& function,
                          eager.outputs[i].device().name(), outputs[i].device().name(),
                          device.name());
     }
-    if (const std::string how = Difference(eager.outputs[i], outputs[i], options); !how.empty())
+    if (const std::string how = Difference(eager.outputs[i], outputs[i], of_inputs, options);
+        !how.empty())
       return fmt::format("output {} {}", i, how);
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (const std::string how = Difference(eager.inputs[i], inputs[i], options); !how.empty())
+    if (const std::string how = Difference(eager.inputs[i], inputs[i], of_inputs, options);
+        !how.empty())
       return fmt::format("afterwards, input {} {}", i, how);
   }
   return "";

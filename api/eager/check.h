@@ -12,7 +12,8 @@ namespace partita::eager {
 
 struct CheckOptions {
   std::optional<Device> device;  // By default the current one.
-  // Floats may differ by this times 1 + their size. By default a few roundings to their type.
+  // Floats may differ by this times 1 + their size. By default a few roundings to the coarsest of
+  // their own type and the inputs'.
   std::optional<double> tolerance;
 };
 

@@ -1,11 +1,11 @@
 #include "api/eager/compiled.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "api/eager/storage.h"
 #include "api/eager/trace.h"
 #include "ops_info/channels_last.h"
+#include "ops_info/op_info.h"
 #include "program/graph_lowering.h"
 #include "runtime/executor.h"
 
@@ -26,13 +26,17 @@ Compiled::Compiled(const Function& function, const std::vector<TensorType>& inpu
   GraphProgram lowered = LowerGraph(graph);
   DeviceState& state = *device_.state();
   const std::scoped_lock turn(state.queue);
-  Backend& backend = state.BackendFor(
-      std::ranges::count(graph.tensors, DType::kFloat64, &partita::Tensor::dtype) > 0);
+  // One back end runs the whole program.
+  Backend* backend = state.backend.get();
+  for (const Node& node : graph.nodes) {
+    if (&state.BackendFor(partita::TypesOf(graph, node).inputs) != state.backend.get())
+      backend = state.reference.get();
+  }
   parts_.reset(new Parts{inputs,
                          std::move(graph),
                          std::move(lowered.leaves),
                          std::move(lowered.results),
-                         {std::move(lowered.program), backend, DType::kFloat64}});
+                         {std::move(lowered.program), *backend, DType::kFloat64}});
 }
 
 Compiled::~Compiled() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <mutex>
@@ -22,8 +23,13 @@ struct DeviceState {
         pool(*backend, name, reserve_bytes) {}
 
   bool is_gpu() const { return reference == nullptr; }
-  // On a CPU, float64 runs the operators' references, as it does in training.
-  Backend& BackendFor(bool float64) const { return float64 && !is_gpu() ? *reference : *backend; }
+  // On a CPU, float64 runs the operators' references, as it does in training. A call's first float
+  // decides, since an optimizer's later operands are float64 in every precision.
+  Backend& BackendFor(const std::vector<TensorType>& inputs) const {
+    const auto first = std::ranges::find_if(inputs, IsFloat, &TensorType::dtype);
+    return !is_gpu() && first != inputs.end() && first->dtype == DType::kFloat64 ? *reference
+                                                                                 : *backend;
+  }
 
   const std::string name;
   std::atomic<bool> is_open = true;

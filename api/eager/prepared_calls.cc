@@ -1,6 +1,5 @@
 #include "api/eager/prepared_calls.h"
 
-#include <algorithm>
 #include <boost/container/small_vector.hpp>
 #include <utility>
 
@@ -24,8 +23,7 @@ PreparedCall::PreparedCall(std::string_view op, const Attributes& attributes,
     outputs_.push_back(std::make_shared<const TensorType>(type));
   is_view_ = info.IsView();
   if (is_view_) return;
-  Backend& backend =
-      device.BackendFor(std::ranges::count(types.inputs, DType::kFloat64, &TensorType::dtype) > 0);
+  Backend& backend = device.BackendFor(types.inputs);
   steps_ = std::move(LowerCall(WholeCall(std::string(op), std::move(types))).segments[0].steps);
   for (const Step& step : steps_) kernel_of_step_.push_back(kernels_.Prepare(step, backend));
 }

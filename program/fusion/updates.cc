@@ -30,12 +30,14 @@ struct Batch {
   StepId place = kNone;
   Shape sizes;
   int64_t elements = 0;
+  std::vector<BufferId> common;  // The operands that it has only once.
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
 
   bool IsLike(const Batch& other) const {
-    return gradient_type == other.gradient_type && copy_type == other.copy_type &&
-           first->op == other.first->op && first->attributes == other.first->attributes;
+    return common == other.common && gradient_type == other.gradient_type &&
+           copy_type == other.copy_type && first->op == other.first->op &&
+           first->attributes == other.first->attributes;
   }
 };
 
@@ -109,6 +111,8 @@ class UpdateFuser {
     const int input = GradientInputOf(&call);
     const int64_t size = call.inputs[input].shape[0];
     Batch own{.first = &call, .place = s, .sizes = {size}, .elements = size};
+    own.common = IsUpdate(call) ? std::vector(step.reads.end() - 2, step.reads.end())
+                                : std::vector{step.reads[0]};
     BufferId gradient = step.reads[input];
     if (const StepId cast = WideningOf(gradient); cast != kNone) {
       gradient = flow_[cast].reads[0];
@@ -127,13 +131,8 @@ class UpdateFuser {
         std::ranges::find_if(open_, [&](size_t b) { return batches_[b].IsLike(own); });
     if (open != open_.end() && HasRoom(batches_[*open], own)) return Join(batches_[*open], own);
     if (open != open_.end()) open_.erase(open);
-    // The operands that a batch has only once come first.
-    if (IsUpdate(call)) {
-      own.reads.insert(own.reads.begin(), step.reads.end() - 2, step.reads.end());
-    } else {
-      own.reads.insert(own.reads.begin(), step.reads[0]);
-      own.writes = step.writes;
-    }
+    own.reads.insert(own.reads.begin(), own.common.begin(), own.common.end());
+    if (!IsUpdate(call)) own.writes = step.writes;
     open_.push_back(batches_.size());
     batches_.push_back(std::move(own));
   }

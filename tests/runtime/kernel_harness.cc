@@ -8,7 +8,6 @@
 #include <cstring>
 
 #include "ops_info/fused/aliasing.h"
-#include "ops_info/fused/parts.h"
 #include "tests/support/arrays.h"
 #include "tests/support/samples.h"
 
@@ -108,25 +107,6 @@ std::vector<Array> RunMovement(Backend& backend, const Trial& trial, const Movem
                      {trial.inputs[part.input]}, output);
   }
   return outputs;
-}
-
-bool AlwaysInPlace(const std::string& op) {
-  return op == "AddInto" || op.ends_with("Squares") || op.ends_with("Update");
-}
-
-// For each output, the input whose buffer it always is.
-std::vector<std::optional<int>> HomesOf(const Call& call) {
-  std::vector<std::optional<int>> homes(call.outputs.size());
-  if (call.op == "FusedUpdate") {
-    const UpdateOperands operands(call.attributes);
-    for (int p = 0; p < operands.Parameters(call.inputs.size()); ++p) {
-      for (int i = 0; i < operands.state; ++i)
-        homes[operands.FirstOutput(p) + i] = operands.FirstInput(p) + i;
-    }
-  } else if (AlwaysInPlace(call.op)) {
-    for (size_t i = 0; i < homes.size(); ++i) homes[i] = i;
-  }
-  return homes;
 }
 
 // A product's factors may be rounded to the operands' type, and so may what passes from one
@@ -250,7 +230,9 @@ void ExpectMatchesReference(Backend& backend, const Trial& trial) {
     SCOPED_TRACE(fmt::format("output {}", i));
     ExpectClose(actual[i], expected[i], ArithmeticOf(call), MayRoundOnTheWay(call));
   }
-  for (size_t i = 0; i < call.inputs.size() && !AlwaysInPlace(call.op); ++i) {
+  for (size_t i = 0; i < call.inputs.size() &&
+                     std::ranges::none_of(HomesOf(call), &std::optional<int>::has_value);
+       ++i) {
     for (size_t o = 0; o < call.outputs.size(); ++o) {
       if (!MayShareBuffer(call, i, o)) continue;
       EXPECT_TRUE(std::ranges::equal(actual, RunTrial(backend, trial, i, o), SameBits))

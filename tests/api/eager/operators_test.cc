@@ -31,8 +31,11 @@ TEST_F(EagerTest, EveryOperatorAgreesWithItsCompiledFormAndItsReference) {
         EXPECT_EQ(result.mismatch, "");
         const std::vector<Array> expected = EvaluateReference(call, arrays);
         ASSERT_EQ(result.outputs.size(), expected.size());
+        // Some samples have 16-bit operands of their own.
+        const double tolerance =
+            ToleranceOf(IsHalf(call.inputs[0].dtype) ? call.inputs[0].dtype : dtype);
         for (size_t i = 0; i < expected.size(); ++i)
-          EXPECT_TRUE(ArraysNear(result.outputs[i].ToArray(), expected[i], ToleranceOf(dtype)));
+          EXPECT_TRUE(ArraysNear(result.outputs[i].ToArray(), expected[i], tolerance));
       }
     }
   }
@@ -124,6 +127,20 @@ TEST_F(EagerTest, SplitBySizesThatAreTensors) {
   }
   EXPECT_EQ(sizes[0].device(), host);
   EXPECT_REFUSED(ApplyMany("Split", {x}, {{"axis", 0}, {"sizes", x}}), "must hold integers");
+}
+
+TEST_F(EagerTest, TotalsThatWorkInPlaceStayApartAndLeaveTheirInputs) {
+  const Function totals = [](const Values& in) {
+    GraphBuilder& builder = in[0].builder();
+    return Values{builder.Apply("AddSquares", {in[0], in[1]}),
+                  builder.Apply("AddSquares", {in[0], in[2]})};
+  };
+  const CheckResult result = Check(totals, {Tensor::Filled({1}, 1, DType::kFloat64),
+                                            Tensor::Filled({2}, 2), Tensor::Filled({2}, 3)});
+  EXPECT_EQ(result.mismatch, "");
+  EXPECT_THAT(ValuesOf(result.outputs[0]), ElementsAre(9));
+  EXPECT_THAT(ValuesOf(result.outputs[1]), ElementsAre(19));
+  EXPECT_THAT(ValuesOf(result.inputs[0]), ElementsAre(1));
 }
 
 TEST_F(EagerTest, TheCheckerNamesWhatDiffers) {
