@@ -1,0 +1,62 @@
+"""Writes texts as a file of tokens, a few at a time."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from partita._errors import Error
+from partita._files import PathLike, staged
+
+# Enough at once for a fast tokenizer to use every core.
+_GROUP_CHARACTERS = 1 << 18
+_GROUP_TEXTS = 1 << 12
+
+
+def write_tokens(path: PathLike, texts: Iterable[str], tokenizer: Any) -> int:
+    """Writes a language model's data: each text's tokens, and the tokenizer's end token after it.
+
+    Tokens are uint16. Those of a vocabulary over 65,536 are uint32, and partita then needs
+    `--token-type uint32`.
+
+    Args:
+        path: Ends in ".bin", and appears whole or not at all.
+        texts: The documents.
+        tokenizer: One of Hugging Face's transformers.
+
+    Returns:
+        The number of tokens.
+    """
+    if Path(path).suffix.lower() != ".bin":
+        raise Error(f"partita would not read {path} as tokens; end the name in .bin")
+    dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
+    end = tokenizer.eos_token_id
+    count = 0
+    with staged(path) as draft, draft.open("wb") as file:
+        for group in _groups([texts] if isinstance(texts, str) else texts):
+            # The warning about long texts does not apply, as partita cuts the file into windows.
+            for ids in tokenizer(group, return_attention_mask=False, verbose=False)["input_ids"]:
+                if end is not None and ids[-1:] != [end]:
+                    ids.append(end)
+                file.write(np.array(ids, dtype).tobytes())
+                count += len(ids)
+        if count == 0:
+            raise Error(f"there is no text to write to {path}; a generator gives its texts once")
+    return count
+
+
+def _groups(texts: Iterable[object]) -> Iterator[list[str]]:
+    group: list[str] = []
+    characters = 0
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise Error(f"text {index} is of type {type(text).__name__}; give each as a str")
+        if text := text.removeprefix("\N{BYTE ORDER MARK}"):
+            group.append(text)
+            characters += len(text)
+        if characters >= _GROUP_CHARACTERS or len(group) == _GROUP_TEXTS:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group

@@ -1,0 +1,74 @@
+"""Writes BatchNorm and dropout as they train. PyTorch's exporter writes them as they infer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset18 as op
+
+# The exporter's clean-up deletes `training_mode`, so a mark stands in for it until the end.
+_TRAINS = "partita.trains"
+
+
+def translations() -> dict[Any, Callable[..., Any]]:
+    aten = torch.ops.aten
+    return {
+        aten._native_batch_norm_legit_functional.default: _batch_norm,
+        aten._native_batch_norm_legit.no_stats: _batch_norm_without_statistics,
+        aten.bernoulli.p: _bernoulli,
+    }
+
+
+def set_training_mode(model: ir.Model) -> None:
+    for node in list(model.graph.all_nodes()):
+        if node.metadata_props.pop(_TRAINS, None):
+            node.attributes["training_mode"] = ir.AttrInt64("training_mode", 1)
+            node.resize_outputs(3)
+            for value, kind in zip(node.outputs[1:], ("mean", "var"), strict=True):
+                value.name = f"{node.outputs[0].name}_running_{kind}"
+        elif node.op_type == "Dropout" and len(node.inputs) == 2:
+            # Attention's dropout comes without the operand that switches it on.
+            switch = ir.node("Constant", [], {"value": ir.tensor(True)})
+            switch.outputs[0].name = f"{node.outputs[0].name}_training"
+            node.prepend(switch)
+            node.resize_inputs(3)
+            node.replace_input_with(2, switch.outputs[0])
+
+
+def _per_channel(x: Any, value: float) -> Any:
+    return op.Expand(op.CastLike(op.Constant(value_float=value), x), op.Shape(x, start=1, end=2))
+
+
+def _batch_norm(
+    x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float
+) -> tuple[Any, ...]:
+    y, _, _ = op.BatchNormalization(
+        x,
+        _per_channel(x, 1.0) if weight is None else weight,
+        _per_channel(x, 0.0) if bias is None else bias,
+        mean,
+        var,
+        epsilon=eps,
+        momentum=1.0 - momentum,
+        training_mode=1,
+    )
+    if training:
+        y.producer().metadata_props[_TRAINS] = "yes"
+    # partita updates the stored statistics, so a layer that runs twice must read those again.
+    # The two results before them serve only PyTorch's own backward pass.
+    return y, *(op.Identity(statistic) for statistic in (mean, var, mean, var))
+
+
+def _batch_norm_without_statistics(
+    x: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
+) -> tuple[Any, ...]:
+    mean, var = _per_channel(x, 0.0), _per_channel(x, 1.0)
+    return _batch_norm(x, weight, bias, mean, var, training, momentum, eps)[:3]
+
+
+def _bernoulli(x: Any, p: float = 0.5, generator: None = None) -> Any:
+    """The mask of Dropout2d or of stochastic depth. With dropout off it is its mean, `p`."""
+    means = op.Expand(op.Constant(value_float=p), op.Shape(x))
+    mask, _ = op.Dropout(means, op.Constant(value_float=1.0 - p), True)
+    return op.CastLike(mask, x)
