@@ -14,7 +14,7 @@ from partita._errors import Error, some_of
 from partita._example import ExampleInputs, read_example
 from partita._export_checks import check_exportable, check_kept
 from partita._files import PathLike, staged
-from partita._gradients import refuse_stopped_gradients, upstream
+from partita._gradients import refuse_hidden_changes, upstream
 from partita._tensors import first_names, named_tensors, unwrapped
 from partita._trace import PREFIX, OutputPicker, first_output, trace
 from partita._translate import translate
@@ -53,9 +53,7 @@ def export(
     # PyTorch traces several times, and attention must give the same strides in each.
     with staged(path) as draft, sdpa_kernel(SDPBackend.MATH):
         program = trace(module, example, output)
-        refuse_stopped_gradients(
-            program, {PREFIX + name: name for name, t in tensors.items() if t.requires_grad}
-        )
+        refuse_hidden_changes(program)
         model = translate(program)
         _name_tensors(model.graph, tensors, list(example.inputs))
         _name_scopes(model.graph)
@@ -81,7 +79,7 @@ def _name_tensors(graph: ir.Graph, tensors: dict[str, Tensor], inputs: list[str]
     firsts = first_names(tensors)
     stored = list(graph.initializers.values())
     graph.initializers.clear()
-    reserved = {*tensors, *inputs, "output"}
+    reserved = {*tensors, *inputs, "output", *(str(v.name).removeprefix(PREFIX) for v in stored)}
     for node in graph.all_nodes():
         for value in node.outputs:
             if value.name in reserved:

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from partita._errors import Error, some_of
 from partita._gradients import upstream
+from partita._notes import STOP_GRADIENT
 
 
 def check_exportable(module: nn.Module, tensors: dict[str, Tensor]) -> None:
@@ -53,6 +54,12 @@ def check_kept(graph: ir.Graph, parameters: Mapping[str, Tensor], traced: Export
     wanted = sum(call.target in dropouts and all(call.args[1:]) for call in live)
     if sum(node.op_type == "Dropout" for node in nodes) < wanted:
         raise _exporter_error("dropout")
+
+    stops = [call for call in live if call.target is aten.detach.default]
+    targets = traced.graph_signature.inputs_to_parameters
+    matter = any(call.name in targets for call in upstream(stops))
+    if matter and not any(STOP_GRADIENT in node.metadata_props for node in nodes):
+        raise _exporter_error("detach() and no_grad()")
 
 
 def _holds(graph: ir.Graph, name: str, parameter: Tensor) -> bool:

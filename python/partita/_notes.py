@@ -1,4 +1,4 @@
-"""The metadata that PyTorch's exporter writes into an ONNX file and partita reads from it."""
+"""The metadata in an ONNX file that partita reads."""
 
 import ast
 import re
@@ -6,6 +6,7 @@ import re
 import onnx_ir as ir
 
 SCOPES = "pkg.torch.onnx.name_scopes"
+STOP_GRADIENT = "partita.stop_gradient"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _FROZEN = "partita.frozen"

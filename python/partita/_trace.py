@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.overrides import TorchFunctionMode
 
 from partita._errors import Error, some_of
 from partita._example import Example
 from partita._gradients import custom_backwards
+from partita._idioms import traceable_idioms
 
 # What the trace puts before the name of each submodule and tensor.
 PREFIX = "traced."
@@ -54,7 +54,7 @@ class _Root(nn.Module):  # type: ignore[misc, unused-ignore]
         self.pick: Callable[[Any], object] = output
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        with _CertainDraws():
+        with traceable_idioms():
             result = self.pick(self.call(self.traced, tensors))
         if not isinstance(result, Tensor):
             raise Error(
@@ -67,26 +67,6 @@ class _Root(nn.Module):  # type: ignore[misc, unused-ignore]
                 "such an autograd.Function computes",
                 stacklevel=1,
             )
-        return result
-
-
-class _CertainDraws(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
-    """Knows that `torch.rand([]) < 0` is false. LayerDrop asks so even when it is off."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.draw: Tensor | None = None
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func in (Tensor.lt, Tensor.__lt__) and args[0] is self.draw:
-            bound = args[-1]
-            if isinstance(bound, int | float) and bound <= 0:
-                return False
-        result = func(*args, **(kwargs or {}))
-        if func is torch.rand and result.dim() == 0:
-            self.draw = result
         return result
 
 
@@ -115,7 +95,7 @@ def _check_batch(program: ExportedProgram, names: list[str]) -> None:
         if isinstance(rows, int) or rows.node.expr.is_number:
             raise Error(
                 f"the module fixes the batch of '{name}' at {rows}; where it needs the batch, "
-                "write x.shape[0], not len(x), int(x.shape[0]) or a number"
+                "write x.shape[0], not a number or int(x.shape[0]), and do not loop over the rows"
             )
         allowed = program.range_constraints.get(rows.node.expr)
         # Tracing takes every open dimension to be at least 2.

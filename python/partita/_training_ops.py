@@ -1,11 +1,16 @@
-"""Writes BatchNorm and dropout as they train. PyTorch's exporter writes them as they infer."""
+"""Writes operators as they train, where PyTorch's exporter writes them as they infer."""
 
 from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
+
+from partita._notes import STOP_GRADIENT
+
+# Its annotations describe compiled scripts, not calls that are traced.
+op: Any = opset18
 
 # The exporter's clean-up deletes `training_mode`, so a mark stands in for it until the end.
 _TRAINS = "partita.trains"
@@ -17,6 +22,8 @@ def translations() -> dict[Any, Callable[..., Any]]:
         aten._native_batch_norm_legit_functional.default: _batch_norm,
         aten._native_batch_norm_legit.no_stats: _batch_norm_without_statistics,
         aten.bernoulli.p: _bernoulli,
+        aten.detach.default: _stop_gradient,
+        aten.embedding.default: _embedding,
     }
 
 
@@ -34,6 +41,37 @@ def set_training_mode(model: ir.Model) -> None:
             node.prepend(switch)
             node.resize_inputs(3)
             node.replace_input_with(2, switch.outputs[0])
+
+
+def drop_idle_stops(graph: ir.Graph, parameters: set[str]) -> None:
+    """A stop with no parameter behind it would only hide masks and tables from partita's passes."""
+    behind = {value for name, value in graph.initializers.items() if name in parameters}
+    for node in graph:
+        operands = node.inputs[: {"Shape": 0, "Size": 0, "CastLike": 1}.get(node.op_type)]
+        if node.op_type in ("If", "Loop") or behind.intersection(operands):
+            behind.update(node.outputs)
+        else:
+            node.metadata_props.pop(STOP_GRADIENT, None)
+
+
+def _stop_gradient(x: Any) -> Any:
+    y = op.Identity(x)
+    y.producer().metadata_props[STOP_GRADIENT] = "1"
+    return y
+
+
+def _embedding(
+    weight: Any,
+    indices: Any,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    rows = op.Gather(weight, indices)
+    if padding_idx < 0:
+        return rows
+    is_padding = op.Equal(indices, op.CastLike(op.Constant(value_int=padding_idx), indices))
+    return op.Where(op.Unsqueeze(is_padding, [-1]), _stop_gradient(rows), rows)
 
 
 def _per_channel(x: Any, value: float) -> Any:

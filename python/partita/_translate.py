@@ -11,11 +11,13 @@ from torch.export import ExportedProgram
 
 from partita import _training_ops
 from partita._errors import some_of
+from partita._gradients import detach_results_of_no_grad
 from partita._trace import PREFIX
 
 
 def translate(program: ExportedProgram) -> ir.Model:
     _separate_unread_buffers(program)
+    detach_results_of_no_grad(program)
     with _quietly():
         # The optimiser would merge equal parameters, and store others transposed and renamed.
         translated = torch.onnx.export(
@@ -26,6 +28,8 @@ def translate(program: ExportedProgram) -> ir.Model:
         )
     assert translated is not None and translated.exported_program is not None
     _training_ops.set_training_mode(translated.model)
+    parameters = set(program.graph_signature.parameters)
+    _training_ops.drop_idle_stops(translated.model.graph, parameters)
     _warn_of_lost_updates(translated.model.graph, translated.exported_program)
     return translated.model
 

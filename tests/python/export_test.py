@@ -19,7 +19,7 @@ class Several(nn.Module):
 
     def forward(self, linear_1, scale, extras, *more):
         y = self.linear(linear_1 * scale + extras["shift"] + more[0])
-        return SimpleNamespace(first=y, second=y[:, :2])
+        return SimpleNamespace(first=y, second=y.view(len(y), 3)[:, :2])
 
 
 class Reversed(torch.autograd.Function):
@@ -36,10 +36,11 @@ def two_layers(function):
     return Lambda(function, a=nn.Linear(4, 4), b=nn.Linear(4, 4))
 
 
-def without_gradient(m, x):
+def clamp_unseen(m, x):
+    y = m.a(x)
     with torch.no_grad():
-        features = m.a(x)
-    return m.b(features)
+        y[:, 0].clamp_(0, 1)
+    return y
 
 
 class ExportTest(Case):
@@ -105,10 +106,11 @@ class ExportTest(Case):
         shared.b.weight.data = shared.a.weight.data
         self.model.write_text("old")
         for module, reason in [
-            (two_layers(lambda m, x: m.a(x).view(len(x), 4)), "fixes the batch of 'x' at 2"),
+            (two_layers(lambda m, x: m.a(x).view(2, 4)), "fixes the batch of 'x' at 2"),
             (two_layers(lambda m, x: m.a(x) if x.sum() > 0 else x), "depends on a tensor's values"),
-            (two_layers(lambda m, x: m.b(m.a(x).detach())), "way to 'a.weight', 'a.bias', which"),
-            (two_layers(without_gradient), "way to 'a.weight', 'a.bias', which"),
+            (two_layers(lambda m, x: m.a(x) + m.a.bias.data.clamp_(0, 1)), "in place"),
+            (two_layers(clamp_unseen), "in place under no_grad"),
+            (two_layers(lambda m, x: setattr(m.a.bias, "data", x[0])), "assigns to .data"),
             (shared, "'a.weight' and 'b.weight' share memory"),
             (nn.BatchNorm1d(4, momentum=None), "momentum=None"),
             (nn.Embedding(4, 4, max_norm=1), "max_norm"),
@@ -122,8 +124,8 @@ class ExportTest(Case):
                 self.assertFalse(any(part.training for part in module.modules()))
         self.assertEqual((self.files(), self.model.read_text()), (["model.onnx"], "old"))
 
-    def test_wrappers_and_no_grad_around_frozen_parameters_are_taken(self):
-        module = two_layers(without_gradient)
+    def test_wrappers_are_taken_off(self):
+        module = two_layers(lambda m, x: m.b(m.a(x)))
         module.a.requires_grad_(False)
         self.export(torch.compile(nn.DataParallel(module), backend="eager"))
         found = self.run_partita("inspect")["parameters"]

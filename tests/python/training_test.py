@@ -28,14 +28,14 @@ class TrainingTest(Case):
 
     def test_equal_zero_scalar_and_unused_parameters_and_buffers(self):
         module = Lambda(
-            lambda m, x: m.out(m.b(m.a(x * m.scale).relu()) * m.gain + m.shift),
+            lambda m, x: m.out(m.b(m.a(x * m.scale).relu()) * m.gain + m.linear),
             a=nn.Linear(4, 4),
             b=nn.Linear(4, 4),
             out=nn.Linear(4, 3),
             unused=nn.Linear(2, 2),
             gain=nn.Parameter(torch.tensor(1.0)),
             scale=nn.Buffer(torch.rand(4), persistent=False),
-            shift=torch.rand(4),
+            linear=torch.rand(4),  # The exporter gives this name to a value too.
         )
         module.b.load_state_dict(module.a.state_dict())
         nn.init.zeros_(module.out.bias)
@@ -77,6 +77,23 @@ class TrainingTest(Case):
         data = {"x": torch.randn(ROWS, 5, 4), "labels": torch.randint(3, (ROWS, 5))}
         self.round_trip(module, data)
         self.assert_trains_as_in_pytorch(thawed, data, "--unfreeze", "base.*")
+
+    def test_gradients_stop_where_they_do_in_pytorch(self):
+        def forward(m, x):
+            h = m.embed(x).mean(1)
+            with torch.no_grad():
+                gate = m.gate(h).sigmoid()
+            steps = h + ((4 * h).round() / 4 - h).detach()
+            return m.head(steps * gate * h.data) * torch.tensor([1.0, 2.0, 3.0])
+
+        module = Lambda(
+            forward,
+            embed=nn.Embedding(4, 4, padding_idx=-2),
+            gate=nn.Linear(4, 4),
+            head=nn.Linear(4, 3),
+        )
+        nn.init.normal_(module.embed.weight)
+        self.round_trip(module, {"x": torch.randint(4, (ROWS, 5)), "labels": classes()})
 
     def test_llama_with_a_cache_and_grouped_queries(self):
         config = transformers.LlamaConfig(
