@@ -2,13 +2,13 @@
 
 Usage: python export_families.py FOLDER [FAMILY ...]
 
-Needs torch, transformers, timm, onnx, onnxscript and safetensors. try_families.py reads FOLDER.
+Needs the package in python/, transformers and timm. try_families.py reads FOLDER.
 """
 
 import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import timm
@@ -18,6 +18,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional
 
+import partita
+
 BATCH, STEPS, RATE, VOCABULARY = 8, 2, 0.02, 101
 ROWS = BATCH * STEPS
 
@@ -25,25 +27,12 @@ ROWS = BATCH * STEPS
 @dataclass
 class Family:
     model: nn.Module
-    data: dict[str, Tensor]  # The inputs in order, then the labels if the loss has any.
+    data: dict[str, Tensor]  # The inputs by name, and the labels if the loss has any.
     loss: str = "cross_entropy"
-    # BatchNorm and dropout need the older exporter, which can write training mode.
-    training_mode: bool = False
-    frozen: tuple[str, ...] = ()  # Endings of parameters' names.
+    settings: dict[str, bool] = field(default_factory=dict)  # Further arguments of `forward`.
 
     def inputs(self, step: int) -> dict[str, Tensor]:
         return {k: v.split(BATCH)[step] for k, v in self.data.items() if k != "labels"}
-
-
-class Field(nn.Module):
-    """Gives a transformers model positional inputs and a single output."""
-
-    def __init__(self, net: nn.Module, names: list[str], field: str, **fixed: bool) -> None:
-        super().__init__()
-        self.net, self.names, self.field, self.fixed = net, names, field, fixed
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.net(**dict(zip(self.names, inputs, strict=True)), **self.fixed)[self.field]
 
 
 class UNet(nn.Module):
@@ -96,7 +85,7 @@ def padding_mask(length: int) -> Tensor:
 
 
 def images(side: int) -> dict[str, Tensor]:
-    return {"images": torch.randn(ROWS, 3, side, side), "labels": torch.randint(10, (ROWS,))}
+    return {"x": torch.randn(ROWS, 3, side, side), "labels": torch.randint(10, (ROWS,))}
 
 
 def t5() -> Family:
@@ -110,7 +99,7 @@ def t5() -> Family:
         "decoder_input_ids": tokens(8),
     }
     net = transformers.T5ForConditionalGeneration(config)
-    return Family(Field(net, list(data), "logits", use_cache=False), data | {"labels": tokens(8)})
+    return Family(net, data | {"labels": tokens(8)})
 
 
 def whisper() -> Family:
@@ -128,11 +117,7 @@ def whisper() -> Family:
     )
     data = {"input_features": torch.randn(ROWS, 10, 24), "decoder_input_ids": tokens(8)}
     net = transformers.WhisperForConditionalGeneration(config)
-    return Family(
-        Field(net, list(data), "logits", use_cache=False),
-        data | {"labels": tokens(8)},
-        frozen=("encoder.embed_positions.weight",),
-    )
+    return Family(net, data | {"labels": tokens(8)})
 
 
 def mixer() -> Family:
@@ -143,7 +128,7 @@ def mixer() -> Family:
 
 
 def unet() -> Family:
-    data = {"images": torch.randn(ROWS, 3, 16, 16), "labels": torch.randn(ROWS, 2, 16, 16)}
+    data = {"x": torch.randn(ROWS, 3, 16, 16), "labels": torch.randn(ROWS, 2, 16, 16)}
     return Family(UNet(), data, loss="mse")
 
 
@@ -156,7 +141,7 @@ def convnext() -> Family:
 
 def mobilenet() -> Family:
     model = timm.create_model("mobilenetv3_small_050", num_classes=10)
-    return Family(model, images(64), training_mode=True)
+    return Family(model, images(64))
 
 
 def clip() -> Family:
@@ -173,7 +158,7 @@ def clip() -> Family:
     )
     data = {"input_ids": tokens(8), "pixel_values": torch.randn(ROWS, 3, 16, 16)}
     net = transformers.CLIPModel(config)
-    return Family(Field(net, list(data), "loss", return_loss=True), data, loss="model")
+    return Family(net, data, loss="model", settings={"return_loss": True})
 
 
 def swin() -> Family:
@@ -195,53 +180,18 @@ def lora() -> Family:
         vocab_size=VOCABULARY, dim=32, hidden_dim=48, n_layers=2, n_heads=4, num_labels=10
     )
     config._attn_implementation = "eager"
-    net = transformers.DistilBertForSequenceClassification(config)
+    net = transformers.DistilBertForSequenceClassification(config).requires_grad_(False)
     for layer in net.distilbert.transformer.layer:
         layer.attention.q_lin = Adapted(layer.attention.q_lin)
         layer.attention.v_lin = Adapted(layer.attention.v_lin)
     data = {"input_ids": tokens(12), "attention_mask": padding_mask(12)}
-    return Family(
-        Field(net, list(data), "logits"),
-        data | {"labels": torch.randint(10, (ROWS,))},
-        training_mode=True,
-        frozen=(".weight", ".bias"),
-    )
-
-
-def export(family: Family, path: Path) -> None:
-    inputs = family.inputs(0)
-    example = tuple(inputs.values())
-    names = {"input_names": list(inputs), "output_names": ["output"]}
-    if family.training_mode:
-        torch.onnx.export(
-            family.model.train(),
-            example,
-            path,
-            dynamo=False,
-            training=torch.onnx.TrainingMode.TRAINING,
-            do_constant_folding=False,
-            dynamic_axes={name: {0: "batch"} for name in inputs},
-            **names,
-        )
-        return
-    shapes = torch.export.ShapesCollection()
-    batch = torch.export.Dim("batch")
-    for tensor in example:
-        shapes[tensor] = {0: batch}
-    torch.onnx.export(
-        family.model.eval(),
-        example,
-        path,
-        optimize=False,
-        verbose=False,
-        dynamic_shapes=shapes.dynamic_shapes(family.model, example),
-        **names,
-    )
+    return Family(net, data | {"labels": torch.randint(10, (ROWS,))})
 
 
 def loss_of(family: Family, step: int) -> Tensor:
-    inputs = [x.double() if x.is_floating_point() else x for x in family.inputs(step).values()]
-    output = family.model(*inputs)
+    inputs = {k: x.double() if x.is_floating_point() else x for k, x in family.inputs(step).items()}
+    result = family.model(**inputs, **family.settings)
+    output = result if isinstance(result, Tensor) else result[0]
     if family.loss == "model":
         return output
     labels = family.data["labels"].split(BATCH)[step]
@@ -260,8 +210,8 @@ def write(family: Family, folder: Path) -> None:
     with torch.no_grad():  # Fresh weights are often equal or zero, which would hide mistakes.
         for parameter in family.model.parameters():
             parameter.add_(0.05 * torch.randn_like(parameter))
-    export(family, folder / "model.onnx")
-    save_file(family.data, folder / "data.safetensors")
+    partita.export(family.model, family.inputs(0) | family.settings, folder / "model.onnx")
+    partita.write_tensors(folder / "data.safetensors", family.data)
 
     model = family.model.double().eval()
     save_state(model, folder / "start.safetensors")
@@ -269,8 +219,7 @@ def write(family: Family, folder: Path) -> None:
     for module in model.modules():  # Dropout stays off, as PyTorch draws other masks.
         if isinstance(module, nn.BatchNorm2d):
             module.train()
-    trained = [p for name, p in model.named_parameters() if not name.endswith(family.frozen)]
-    optimizer = torch.optim.SGD(trained, lr=RATE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
     losses = []
     for step in range(STEPS):
         optimizer.zero_grad()
@@ -281,8 +230,6 @@ def write(family: Family, folder: Path) -> None:
     save_state(model, folder / "end.safetensors")
 
     flags = ["--batch", str(BATCH), "--loss", family.loss, "--optimizer", "sgd"]
-    for ending in family.frozen:
-        flags += ["--freeze", f"*{ending}"]
     job = {"flags": flags, "rate": RATE, "losses": losses, "evaluation": evaluation}
     has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
     job["couples_rows"] = has_batch_norm or family.loss == "model"
