@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "api/data.h"
+#include "api/option_checks.h"
 #include "api/trace.h"
 #include "cost_model/fit/median.h"
 #include "io/file.h"
@@ -17,6 +18,7 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
   run.weights = "random";
   const bool traces = !options.trace_file.empty();
   ranks.Together([&] {
+    RequirePositive("steps", options.steps);
     if (ranks.is_first() && traces) RequireWritable(options.trace_file);
   });
   Session session(ranks, run, {});

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "api/checkpoint_contents.h"
+#include "api/option_checks.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/reader.h"
 
@@ -20,6 +21,8 @@ class Checkpoints::Impl {
         own_(FindOwnShards(session)),
         of_job_(DescribeJob(session, own_)) {
     const std::string trial = ranks_.OnFirst([&] {
+      RequirePositive("keep", options_.keep);
+      RequirePositive("every", options_.every);
       folder_.emplace(options_.folder);
       found_ = folder_->Steps();
       if (!found_.empty() && !options_.resume) {
@@ -36,6 +39,7 @@ class Checkpoints::Impl {
       RequireWritable(trial + "/trial");
     });
     if (folder_) folder_->RemoveDrafts();
+    newest_step_ = ranks_.Largest(found_.empty() ? -1 : found_[0]);
   }
 
   std::optional<Trainer::State> Restore() {
@@ -63,6 +67,11 @@ class Checkpoints::Impl {
 
   void Save(const Trainer::State& state) {
     if (saved_step_ == state.steps) return;
+    if (state.steps <= newest_step_) {
+      throw SharedError(2, fmt::format("{}: holds step {}, so step {} cannot follow; give the "
+                                       "trainer the state that Restore returns",
+                                       options_.folder, newest_step_, state.steps));
+    }
     try {
       Write(state);
     } catch (const SharedError& error) {
@@ -70,7 +79,7 @@ class Checkpoints::Impl {
       throw SharedError(1, fmt::format("step {} was not saved, and earlier checkpoints stand: {}",
                                        state.steps, error.what()));
     }
-    saved_step_ = state.steps;
+    saved_step_ = newest_step_ = state.steps;
     ranks_.Together([&] {
       if (*source_) source_->emplace(PathOf(state.steps));
     });
@@ -117,7 +126,7 @@ class Checkpoints::Impl {
           "had with these settings from the start, so rows may repeat or be missed in this epoch",
           manifest.batch(), manifest.rows(), manifest.shuffle() ? "shuffled" : "in order"));
     }
-    saved_step_ = manifest.step();
+    saved_step_ = newest_step_ = manifest.step();
     return {manifest.step(), manifest.updates(),
             LossScale{manifest.loss_scale(), manifest.steps_at_loss_scale()}};
   }
@@ -158,7 +167,8 @@ class Checkpoints::Impl {
   // checkpoint, as the old ones are removed.
   const std::shared_ptr<std::optional<CheckpointReader>> source_ =
       std::make_shared<std::optional<CheckpointReader>>();
-  std::optional<int64_t> saved_step_;
+  std::optional<int64_t> saved_step_;  // Of the session's own state.
+  int64_t newest_step_ = -1;           // In the folder.
 };
 
 Checkpoints::Checkpoints(Session& session, CheckpointOptions options, DataOrder order)

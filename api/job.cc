@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "api/option_checks.h"
 #include "frontend/load.h"
 #include "io/glob.h"
 
@@ -52,9 +53,18 @@ std::function<Model(const ModelOptions&)> ModelFile(std::string path) {
 std::function<Model(const ModelOptions&)> ModelBuiltBy(std::string name,
                                                        std::function<void(ModelBuilder&)> build) {
   return [name = std::move(name), build = std::move(build)](const ModelOptions& options) {
-    ModelBuilder builder(name, options);
-    build(builder);
-    return std::move(builder).FinishModel();
+    const auto build_for = [&](const ModelOptions& settings) {
+      ModelBuilder builder(name, settings);
+      build(builder);
+      return std::move(builder).FinishModel();
+    };
+    // A model is known by its graph for training, with its own dropout.
+    ModelOptions usual = options;
+    usual.training = true;
+    usual.dropout.reset();
+    Model model = build_for(options);
+    if (!options.training || options.dropout) model.fingerprint = build_for(usual).fingerprint;
+    return model;
   };
 }
 
@@ -63,6 +73,8 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int
     throw InputError("--label-smoothing is for --loss cross_entropy");
   }
   if (!options.load) throw InputError("the job has no model: set JobOptions::load");
+  RequirePositive("batch", options.model.batch);
+  RequirePositive("sequence", options.model.sequence);
   Job job{options};
   ModelOptions model_options = options.model;
   model_options.training = purpose.training;

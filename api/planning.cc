@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "api/option_checks.h"
 #include "io/file.h"
 #include "io/suggestion.h"
 #include "planner/adapt_plan.h"
@@ -58,6 +59,9 @@ Plan StoredPlan(const Job& job, const std::string& path, int ranks) {
 }  // namespace
 
 Cluster ChooseCluster(const PlanningOptions& options, const std::optional<Cluster>& running) {
+  RequirePositive("devices", options.devices);
+  if (options.devices > kMaxDevices)
+    throw InputError("devices is {}, but the limit is {}", *options.devices, kMaxDevices);
   if (running && options.devices && *options.devices != running->devices) {
     throw InputError("--devices is {}, but {} ranks are running: start it with mpirun -np {}",
                      *options.devices, running->devices, *options.devices);
@@ -77,6 +81,9 @@ std::optional<int> FixedMicrobatches(const PlanningOptions& options) {
 }
 
 PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cluster& cluster) {
+  RequirePositive("stages", options.search.stages);
+  RequirePositive("microbatches", options.search.microbatches);
+  RequirePositive("interleave", options.search.interleave);
   const PinRules rules =
       options.pins_file.empty()
           ? options.pins

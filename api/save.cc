@@ -1,5 +1,7 @@
 #include "api/save.h"
 
+#include <algorithm>
+#include <array>
 #include <filesystem>
 #include <sstream>
 
@@ -20,7 +22,10 @@ bool IsHuggingFace(const Model& model) {
 
 bool IsFolder(const Model& model, const std::string& path) {
   std::error_code ignored;
-  return IsHuggingFace(model) && !IsOnnx(path) && !HasExtension(path, ".safetensors") &&
+  const auto ends_in = [&](const char* extension) { return HasExtension(path, extension); };
+  return IsHuggingFace(model) &&
+         std::ranges::none_of(std::array{".safetensors", ".onnx", ".bin", ".pt", ".pth"},
+                              ends_in) &&
          (std::filesystem::is_directory(path, ignored) || !std::filesystem::exists(path, ignored));
 }
 
@@ -41,14 +46,15 @@ void WriteTensors(const Model& model, const std::string& path, DType dtype,
 void Write(const Model& model, const std::string& path, DType dtype, const WeightReader& weights) {
   if (IsOnnx(path)) return SaveOnnx(model, path, weights);
   if (!IsFolder(model, path)) return WriteTensors(model, path, dtype, weights);
-  WriteTensors(model, PrepareHuggingFaceFolder(path), dtype, weights);
-  CopyHuggingFaceSettings(model.path, path, dtype);
+  SaveHuggingFaceFolder(model.path, path, dtype, [&](const std::string& file) {
+    WriteTensors(model, file, dtype, weights);
+  });
 }
 
 }  // namespace
 
 void RequireSavable(const Job& job, const std::string& path, DType dtype) {
-  if (IsFolder(job.model, path)) return RequireWritable(PrepareHuggingFaceFolder(path));
+  if (IsFolder(job.model, path)) return PrepareHuggingFaceFolder(path);
   RequireWritable(path);
   if (!IsOnnx(path)) return;
   if (!std::filesystem::is_regular_file(job.model.path) || IsHuggingFace(job.model)) {

@@ -36,6 +36,14 @@ Session::Session(Session& trained, const Purpose& purpose)
   std::string obstacle;
   ranks_.Together([&] {
     job_ = LoadJob(trained.job_.options, purpose, trained.plan_.microbatches);
+    for (const TensorId t : job_.step.graph.TensorsOfKind(TensorKind::kParameter)) {
+      const Tensor& parameter = job_.step.tensor(t);
+      const auto known = trained.parameters_.find(parameter.name);
+      if (known == trained.parameters_.end() ||
+          trained.job_.step.tensor(known->second).shape != parameter.shape)
+        throw InputError("{}: evaluation has a parameter '{}' that training lacks; make it in both",
+                         job_.model.path, parameter.name);
+    }
     try {
       plan_ = AdaptPlan(trained.plan_, trained.job_.step, job_.step);
     } catch (const InputError&) {
@@ -141,16 +149,19 @@ void Session::FeedBatch(const Batch& batch, bool same_rows) {
 
 Executor::Totals Session::Run(const Batch& batch, const Executor::Settings& settings,
                               double seed_gradient, const std::optional<Batch>& next) {
+  const auto key_of = [&](const Batch& of) {
+    return Fed{&of.data, {of.rows.begin(), of.rows.end()}, of.step, seed_};
+  };
   ranks_.Together([&] {
-    if (!std::exchange(next_is_fed_, false)) FeedBatch(batch, /*same_rows=*/false);
+    if (std::exchange(fed_, std::nullopt) != key_of(batch)) FeedBatch(batch, /*same_rows=*/false);
   });
   const auto feed_next = [&] {
     if (!next) return;
     try {
       FeedBatch(*next, &next->data == &batch.data && std::ranges::equal(next->rows, batch.rows));
-      next_is_fed_ = true;
+      fed_ = key_of(*next);
     } catch (const InputError&) {
-      next_is_fed_ = false;  // Its own step reads it again, and all ranks then report the error.
+      fed_.reset();  // Its own step reads it again, and all ranks then report the error.
     }
   };
   stored_.clear();

@@ -79,7 +79,8 @@ class Session {
     std::span<const int64_t> rows;  // As many as the job's batch; evaluation may have fewer.
     int64_t step = 0;               // Keys dropout.
   };
-  // `next`, if given, must be the next call's batch. It is read while the device works on this one.
+  // `next`, if given, is the next call's likely batch. It is read while the device works on this
+  // one.
   Executor::Totals Run(const Batch& batch, const Executor::Settings& settings = {},
                        double seed_gradient = 1, const std::optional<Batch>& next = {});
 
@@ -93,6 +94,16 @@ class Session {
   std::optional<Array> TakeStored(TensorId tensor, bool is_gradient = false);
 
  private:
+  // A batch that was read ahead.
+  struct Fed {
+    const Dataset* data = nullptr;
+    std::vector<int64_t> rows;
+    int64_t step = 0;
+    uint64_t seed = 0;
+
+    bool operator==(const Fed&) const = default;
+  };
+
   Session(Session& trained, const Purpose& purpose);
 
   void MakePlan(const RunOptions& options);
@@ -117,7 +128,7 @@ class Session {
   StateReader loaded_;
   std::map<std::string, Array> replaced_;  // What SetParameter put in the place of some of that.
   std::unique_ptr<Executor> executor_;
-  bool next_is_fed_ = false;
+  std::optional<Fed> fed_;
   std::map<std::string, TensorId> parameters_;
   std::set<std::string> unshared_;  // An evaluator's parameters of which any rank has its own copy.
   std::map<std::pair<TensorId, bool>, std::vector<ShardValues>> stored_;

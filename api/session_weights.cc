@@ -139,6 +139,12 @@ void Session::ReadState(TensorId parameter, int slot, const Shard& shard,
 std::optional<Array> Session::Parameter(const std::string& name, const std::optional<Span>& rows) {
   const Tensor& tensor = job_.step.tensor(ParameterNamed(name));
   Shard wanted = Shard::Whole(tensor.shape);
+  if (rows && (tensor.shape.empty() || rows->extent != tensor.shape[0] || rows->begin < 0 ||
+               rows->size < 1 || rows->begin > rows->extent - rows->size)) {
+    throw SharedError(
+        2, fmt::format("the parameter '{}', of shape {}, has no {} rows from row {} of {}", name,
+                       ToString(tensor.shape), rows->size, rows->begin, rows->extent));
+  }
   if (rows) wanted.dims[0] = {*rows};
   const TensorType type{AccumulatorOf(tensor.dtype), wanted.LocalShape()};
   const ParameterBuffers* own = BuffersOf(ParameterNamed(name));

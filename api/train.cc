@@ -6,6 +6,7 @@
 
 #include "api/agreement.h"
 #include "api/metrics_file.h"
+#include "api/option_checks.h"
 #include "api/save.h"
 #include "api/trace.h"
 #include "io/file.h"
@@ -77,6 +78,7 @@ bool IsDue(std::optional<int64_t> every, int64_t step) { return every && step % 
 
 TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions& options,
                   const std::function<void(const TrainProgress&)>& on_step) {
+  ranks.Together([&] { RequirePositive("eval_every", options.eval_every); });
   RunOptions start = WithShapesOf(options.data, ranks, run);
   start.defer_weights = options.checkpoints.resume;
   Session session(ranks, start, {});
@@ -118,6 +120,12 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
 
   const int64_t total = TotalSteps(options, *order);
   TrainResult result{.predicted_step_seconds = session.planned().prediction.step_seconds};
+  // A bad row, or too little memory, then ends the run before it has anything to lose.
+  if (validation) {
+    result.evaluation = validation->Run();
+    ranks.Say(fmt::format("Validation loss before step {}: {:.4f}", first_step + 1,
+                          result.evaluation->loss));
+  }
   Trainer trainer(session, options.hyperparameters, total);
   if (restored) trainer.set_state(*restored);
   for (int64_t step = first_step; step < total && !result.stopped; ++step) {
@@ -140,7 +148,6 @@ TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions&
       checkpoints->Save(trainer.state());
   }
   result.steps = trainer.state().steps;
-  if (validation && result.steps_taken == 0) result.evaluation = validation->Run();
   if (checkpoints) checkpoints->Save(trainer.state());
   if (!options.save_file.empty()) SaveWeights(session, options.save_file, options.save_dtype);
   if (traces && result.stopped) ranks.Warn("--trace shows the last step, which was not reached");

@@ -21,7 +21,8 @@ struct TrainOptions {
   std::optional<int64_t> epochs;
   bool shuffle = true;
   Hyperparameters hyperparameters;
-  // Held-out files, read as `data` is. They are evaluated after the last step, and every so many.
+  // Held-out files, read as `data` is. They are evaluated before the first step, after the last,
+  // and every so many.
   std::vector<std::string> eval_paths;
   std::optional<int64_t> eval_every;
   std::string metrics_file;

@@ -46,7 +46,7 @@ class Trainer {
       : session_(session), hyperparameters_(hyperparameters), total_steps_(total_steps) {}
 
   // Throws SharedError, with the weights unchanged, if the loss or the gradient is not finite.
-  // `next_rows`, if given, must be those of the next step, in the same data.
+  // `next_rows`, if given, are those that the next step is likely to take of the same data.
   StepReport Step(const Dataset& data, std::span<const int64_t> rows,
                   std::span<const int64_t> next_rows = {});
   // On the caller's own batch, which every rank gives whole: an array for each input, and `labels`.

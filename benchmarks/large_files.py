@@ -35,7 +35,7 @@ def require(condition: bool, fault: str) -> None:
 
 
 def write_job(folder: Path, width: int) -> list[str]:
-    """Residual layers that start as zeros. Returns the flags, whose paths lead out of this folder."""
+    """Residual layers that start as zeros. Returns the flags, for use from another folder."""
     folder.mkdir()
     size = 4 * width * width
     weights = ", ".join(

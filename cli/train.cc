@@ -98,8 +98,9 @@ Action SetUpTrain(CLI::App& command) {
   command.add_option("--epochs", train.epochs, "Stop after this many epochs; 1 without --steps")
       ->check(Between(0, 1e6));
   command.add_flag("!--no-shuffle", train.shuffle, "Read the rows in order");
-  CLI::Option* held_out = command.add_option("--eval-data", train.eval_paths,
-                                             "Held-out files, evaluated after the last step");
+  CLI::Option* held_out =
+      command.add_option("--eval-data", train.eval_paths,
+                         "Held-out files, evaluated before the first step and after the last");
   command.add_option("--eval-every", train.eval_every, "Also evaluate them every so many steps")
       ->check(Between(1, kHuge))
       ->needs(held_out);

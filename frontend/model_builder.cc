@@ -1,5 +1,7 @@
 #include "frontend/model_builder.h"
 
+#include <fmt/ranges.h>
+
 #include <utility>
 
 #include "frontend/stable_hash.h"
@@ -33,7 +35,6 @@ Value ModelBuilder::Dropout(Value x, double rate) {
 
 Model ModelBuilder::FinishModel() && {
   model_.graph = Pruned(graph());
-  // Operators are left out, as they differ between training and evaluation. A plan names them all.
   std::string identity;
   for (const TensorId t : model_.graph.TensorsOfKind(TensorKind::kParameter)) {
     const Tensor& parameter = model_.graph.tensors[t];
@@ -43,6 +44,8 @@ Model ModelBuilder::FinishModel() && {
     }
     identity += fmt::format(" {}{}", parameter.name, ToString(parameter.shape));
   }
+  for (const Node& node : model_.graph.nodes)
+    identity += fmt::format(" {}{}", node.op, node.inputs);
   model_.fingerprint = fmt::format("{:016x}", StableHash(identity));
   ApplyFreezing(options_, model_);
   return std::move(model_);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "frontend/weights.h"
+#include "io/array_reader.h"
 #include "io/json.h"
 
 namespace partita {
@@ -88,8 +89,9 @@ StoredArrays LocateWeights(const std::vector<WantedWeight>& wanted, const Stored
 }
 
 WeightReader ReaderOf(StoredArrays located) {
-  return [located = std::move(located)](const std::string& name, const Shard& shard) {
-    return ReadShard(located.at(name), shard);
+  return [located = std::move(located), reader = std::make_shared<ArrayReader>()](
+             const std::string& name, const Shard& shard) {
+    return reader->Read(located.at(name), shard);
   };
 }
 

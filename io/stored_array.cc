@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "io/array_reader.h"
+
 namespace partita {
 namespace {
 
@@ -41,6 +43,27 @@ void ReadBox(const StoredArray& stored, const InputFile& file, const StridedCopy
   }
 }
 
+std::shared_ptr<const InputFile> Open(const StoredArray& stored) {
+  try {
+    return std::make_shared<const InputFile>(stored.path);
+  } catch (const InputError& error) {
+    throw InputError("{} (it holds tensor '{}')", error.what(), stored.name);
+  }
+}
+
+Array ReadFrom(const InputFile& file, const StoredArray& stored, const Shard& shard) {
+  PARTITA_CHECK(NumElements(shard.GlobalShape()) == NumElements(stored.shape));
+  RequireInFile(stored, file);
+  Array local(stored.dtype, shard.LocalShape());
+  std::vector<std::byte> window;
+  if (local.size() > 0) ReadBox(stored, file, CopyOut(shard), window, local.data());
+  // A file's booleans may be any byte, and an Array's are 0 or 1.
+  if (stored.dtype == DType::kBool) {
+    ConvertElements(local.data(), DType::kBool, local.data(), DType::kBool, local.size());
+  }
+  return local;
+}
+
 }  // namespace
 
 void RequireInFile(const StoredArray& stored, const InputFile& file) {
@@ -54,23 +77,19 @@ void RequireInFile(const StoredArray& stored, const InputFile& file) {
 }
 
 Array ReadShard(const StoredArray& stored, const Shard& shard) {
-  PARTITA_CHECK(NumElements(shard.GlobalShape()) == NumElements(stored.shape));
-  const InputFile file = [&] {
-    try {
-      return InputFile(stored.path);
-    } catch (const InputError& error) {
-      throw InputError("{} (it holds tensor '{}')", error.what(), stored.name);
-    }
-  }();
-  RequireInFile(stored, file);
-  Array local(stored.dtype, shard.LocalShape());
-  std::vector<std::byte> window;
-  if (local.size() > 0) ReadBox(stored, file, CopyOut(shard), window, local.data());
-  // A file's booleans may be any byte, and an Array's are 0 or 1.
-  if (stored.dtype == DType::kBool) {
-    ConvertElements(local.data(), DType::kBool, local.data(), DType::kBool, local.size());
-  }
-  return local;
+  return ReadFrom(*Open(stored), stored, shard);
+}
+
+Array ArrayReader::Read(const StoredArray& stored, const Shard& shard) {
+  // Only ONNX with a file for each tensor has more, and no save writes to those.
+  constexpr size_t kMostOpen = 256;
+  std::unique_lock lock(mutex_);
+  const auto known = files_.find(stored.path);
+  const std::shared_ptr<const InputFile> file =
+      known != files_.end() ? known->second : Open(stored);
+  if (files_.size() < kMostOpen) files_.emplace(stored.path, file);
+  lock.unlock();
+  return ReadFrom(*file, stored, shard);
 }
 
 Array ReadArray(const StoredArray& stored) { return ReadShard(stored, Shard::Whole(stored.shape)); }

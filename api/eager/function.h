@@ -14,7 +14,8 @@ namespace partita::eager {
 // for tensors. GraphBuilder::Update gives one of its inputs a new value, once all else is done.
 using Function = std::function<std::vector<Value>(const std::vector<Value>&)>;
 
-// Runs the function's operators one by one, as Apply does. `seed` decides dropout's masks.
+// Runs the function's operators one by one, as Apply does, so an output may be a view of an input.
+// `seed` decides dropout's masks.
 std::vector<Tensor> Run(const Function& function, const std::vector<Tensor>& inputs,
                         const std::optional<Device>& device = {}, int64_t seed = 0);
 

@@ -2,17 +2,20 @@
 
 // Writing a folder that transformers' from_pretrained opens.
 
+#include <functional>
 #include <string>
 
 #include "graph/dtype.h"
 
 namespace partita {
 
-// Makes the folder if need be, and returns the path that its weights must have.
-std::string PrepareHuggingFaceFolder(const std::string& folder);
+// Makes the folder if need be. Throws InputError if files cannot be written there.
+void PrepareHuggingFaceFolder(const std::string& folder);
 
-// Puts the config of `model`, a config.json or its folder, into `folder`, with the tokenizer's and
-// the generator's files that lie beside it. `dtype` is that of the saved weights.
-void CopyHuggingFaceSettings(const std::string& model, const std::string& folder, DType dtype);
+// `write_weights` writes safetensors of `dtype` to the path that it is given. Beside them go the
+// config of `model`, a config.json or its folder, and its tokenizer's and generator's files. Shards
+// of earlier weights are removed.
+void SaveHuggingFaceFolder(const std::string& model, const std::string& folder, DType dtype,
+                           const std::function<void(const std::string&)>& write_weights);
 
 }  // namespace partita

@@ -13,6 +13,7 @@
 #include "frontend/passes/optimize.h"
 #include "frontend/passes/parameter_roles.h"
 #include "frontend/trainable.h"
+#include "io/array_reader.h"
 
 namespace partita::frontend {
 namespace {
@@ -54,7 +55,7 @@ class Converter {
     if (options_.training && options_.dropout > 0 && state.dropout_nodes == 0) {
       model_.warnings.emplace_back(
           "--dropout has no effect, as the model has no Dropout node; exporters drop them from a "
-          "model in eval mode or with a rate of 0, so export it in training mode");
+          "model in eval mode or with a rate of 0, so write it with partita.export");
     }
     Graph graph = rewriter.Finish();
     // A statistic may reach its BatchNorm by way of nodes that vanish, such as a Cast.
@@ -183,10 +184,13 @@ class Converter {
     std::erase_if(initializers_,
                   [&](const auto& entry) { return !model_.initializations.contains(entry.first); });
     return [tensors = std::make_shared<const Initializers>(std::move(initializers_)),
-            path = source_.path](const std::string& name, const Shard& shard) {
+            path = source_.path,
+            reader = std::make_shared<ArrayReader>()](const std::string& name, const Shard& shard) {
       const auto found = tensors->find(name);
       if (found == tensors->end()) throw InputError("{}: no parameter is named '{}'", path, name);
-      const Array values = found->second.Read(shard);
+      const OnnxTensor& tensor = found->second;
+      const Array values =
+          tensor.values ? ExtractShard(*tensor.values, shard) : reader->Read(tensor.stored, shard);
       return IsFloat(values.dtype()) ? values : values.CastTo(DType::kFloat32);
     };
   }

@@ -13,7 +13,8 @@ namespace {
 using Strings = std::vector<std::string>;
 
 constexpr std::string_view kTrainingExport =
-    "export with dynamo=False, training=TrainingMode.TRAINING and do_constant_folding=False";
+    "use partita.export, or export with dynamo=False, training=TrainingMode.TRAINING and "
+    "do_constant_folding=False";
 
 std::string SomeOf(const Strings& names) {
   const size_t shown = std::min<size_t>(names.size(), 3);
@@ -35,14 +36,14 @@ void CheckListedParameters(const OnnxModel& model, const Verdicts& verdicts, Str
   if (!copied.empty()) {
     warnings.push_back(fmt::format(
         "the export holds several copies of {}, such as {}, which will train apart; to keep them "
-        "tied, export with optimize=False",
+        "tied, use partita.export or optimize=False",
         SomeOf(copied), SomeOf(holders[copied[0]])));
   }
   if (!lost.empty()) {
     warnings.push_back(fmt::format(
         "the export has no tensor for {}. That is right for tied weights, but the exporter also "
         "merges small equal tensors and deletes zero biases, which then do not train on their own; "
-        "to keep them, export with optimize=False",
+        "to keep them, use partita.export or optimize=False",
         SomeOf(lost)));
   }
 }
@@ -72,7 +73,7 @@ void CheckPrecomputed(const OnnxModel& model, const Verdicts& verdicts, Strings&
   if (origins.empty()) return;
   warnings.push_back(fmt::format(
       "the export holds what the model computes from {}, and those results will train instead; to "
-      "train the parameters themselves, export with optimize=False",
+      "train the parameters themselves, use partita.export or optimize=False",
       SomeOf(origins)));
 }
 

@@ -108,15 +108,22 @@ void Pool::SetReserve(int64_t bytes) {
                                   name_, used_bytes_, bytes),
                       used_bytes_, usage());
   }
-  DeviceMemory memory = used_bytes_ > 0 ? backend_.Allocate(bytes) : nullptr;
-  int64_t end = 0;
-  for (Extent& block : extents_) {
-    if (block.is_hole) continue;
-    CopyOnDevice(backend_, {memory_.get() + block.offset}, {memory.get() + end}, block.bytes);
-    block.offset = std::exchange(end, end + block.bytes);
-  }
+  // The blocks wait on the host, as the device may have no room for both reserves.
+  if (used_bytes_ > 0) Compact();
+  std::vector<std::byte> live(used_bytes_);
+  if (memory_) backend_.Download(memory_.get(), live.data(), used_bytes_);
+  const auto take = [&](int64_t reserve) {
+    memory_ = backend_.Allocate(reserve);
+    backend_.Upload(live.data(), memory_.get(), used_bytes_);
+  };
   if (memory_) backend_.Synchronize();
-  memory_ = std::move(memory);
+  memory_.reset();
+  try {
+    if (used_bytes_ > 0) take(bytes);
+  } catch (const std::runtime_error&) {
+    take(reserve_bytes_);
+    throw;
+  }
   reserve_bytes_ = bytes;
   RebuildHoles();
 }

@@ -15,6 +15,8 @@ namespace {
 
 using testing::HasSubstr;
 
+auto Refused(const char* reason) { return testing::ThrowsMessage<SharedError>(HasSubstr(reason)); }
+
 // With dropout and running statistics, so that evaluation has another graph than training.
 void BuildClassifier(ModelBuilder& model) {
   const Value x = model.Input("x", DType::kFloat32, {model.batch(), 6});
@@ -166,21 +168,92 @@ TEST(Library, BadBatchesAndNamesAreRefusedOnEveryRankAndLoseNothing) {
     const Ranks ranks(world);
     Session session(ranks, Classifier());
     Trainer trainer(session, {}, 1);
-    const auto refused = [](const char* reason) {
-      return testing::ThrowsMessage<SharedError>(HasSubstr(reason));
-    };
     Arrays bad = Rows(8, 1);
     bad["labels"].values<int32_t>()[7] = 3;
-    EXPECT_THAT([&] { trainer.Step(bad); }, refused("row 7 of 'labels' holds 3"));
+    EXPECT_THAT([&] { trainer.Step(bad); }, Refused("row 7 of 'labels' holds 3"));
     bad.erase("labels");
-    EXPECT_THAT([&] { trainer.Step(bad); }, refused("has no array 'labels'"));
+    EXPECT_THAT([&] { trainer.Step(bad); }, Refused("has no array 'labels'"));
     EXPECT_THAT([&] { trainer.Step(Rows(7, 1)); },
-                refused("has 7 rows, but the job was planned for 8"));
-    EXPECT_THAT([&] { session.Parameter("w3"); }, refused("no parameter 'w3'"));
+                Refused("has 7 rows, but the job was planned for 8"));
+    EXPECT_THAT([&] { session.Parameter("w3"); }, Refused("no parameter 'w3'"));
     EXPECT_THAT([&] { session.SetParameter("w2", Array(DType::kFloat32, {3, 8})); },
-                refused("takes floats of shape [8,3]"));
+                Refused("takes floats of shape [8,3]"));
     EXPECT_EQ(trainer.Step(Rows(8, 1)).step, 1);
   });
+}
+
+TEST(Library, ABatchThatWasReadAheadYieldsToTheOneThatIsGiven) {
+  const auto solo = MakeSoloWorld();
+  const Ranks ranks(*solo);
+  const auto second_loss = [&](std::vector<int64_t> ahead) {
+    Session session(ranks, Classifier());
+    Trainer trainer(session, {}, 2);
+    const Dataset data = OpenData(Rows(16, 1), session);
+    trainer.Step(data, std::vector<int64_t>{0, 1, 2, 3, 4, 5, 6, 7}, ahead);
+    return trainer.Step(Rows(8, 2)).loss;
+  };
+  EXPECT_EQ(second_loss({8, 9, 10, 11, 12, 13, 14, 15}), second_loss({}));
+}
+
+TEST(Library, FrozenWeightsSurviveSavesOverTheirSource) {
+  const Scratch scratch;
+  const auto solo = MakeSoloWorld();
+  const Ranks ranks(*solo);
+  RunOptions run = Classifier();
+  run.job.precision = DType::kBFloat16;
+  run.job.model.freeze = {"w2"};
+  Session first(ranks, run);
+  SaveWeights(first, run.weights = scratch.Path("weights"), DType::kBFloat16);
+  Session session(ranks, run);
+  const Array before = *session.Parameter("w2");
+  for (int i = 0; i < 2; ++i) SaveWeights(session, run.weights);
+  EXPECT_TRUE(ArraysNear(ReadArray(ReadSafetensors(run.weights).at("w2")), before, 0));
+}
+
+TEST(Library, CheckpointsRefuseWhatWouldLoseOrMixThem) {
+  const Scratch scratch;
+  const auto solo = MakeSoloWorld();
+  const Ranks ranks(*solo);
+  const auto linear = [](const char* activation) {
+    RunOptions run = Classifier();
+    run.job.load = ModelBuiltBy("linear", [=](ModelBuilder& model) {
+      const Value x = model.Input("x", DType::kFloat32, {model.batch(), 6});
+      model.Output(
+          Unary(activation, MatMul(model.Dropout(x, 0.5), model.Parameter("w", {6, 3}, {}))));
+    });
+    return run;
+  };
+  const CheckpointOptions options{.folder = scratch.Path("saved"), .resume = true};
+  Session session(ranks, linear("Tanh"));
+  EXPECT_THAT([&] { Checkpoints(session, {.folder = options.folder, .keep = 0}, {}); },
+              Refused("keep is 0"));
+  Checkpoints(session, options, {}).Save({.steps = 5});
+  EXPECT_THAT([&] { Checkpoints(session, options, {}).Save({.steps = 1}); },
+              Refused("holds step 5"));
+
+  Session other(ranks, linear("Sigmoid"));
+  EXPECT_THAT([&] { Checkpoints(other, options, {}).Restore(); }, Refused("another model"));
+  RunOptions without_dropout = linear("Tanh");
+  without_dropout.job.model.dropout = 0;
+  Session same(ranks, without_dropout);
+  EXPECT_EQ(Checkpoints(same, options, {}).Restore()->steps, 5);
+}
+
+TEST(Library, BadOptionsAndModelsAreRefusedByName) {
+  const auto solo = MakeSoloWorld();
+  const Ranks ranks(*solo);
+  RunOptions run = Classifier();
+  EXPECT_THAT([&] { Train(ranks, run, {.eval_every = 0}); }, Refused("eval_every is 0"));
+  EXPECT_THAT([&] { ChooseCluster({.devices = 0}); }, IsRefusedWith("devices is 0"));
+  run.job.load = ModelBuiltBy("uneven", [](ModelBuilder& model) {
+    const Value x = model.Input("x", DType::kFloat32, {model.batch(), 6});
+    model.Output(MatMul(x, model.Parameter(model.options().training ? "a" : "b", {6, 3}, {})));
+  });
+  Session session(ranks, run);
+  EXPECT_THAT([&] { const Evaluator evaluator(session); }, Refused("'b' that training lacks"));
+  EXPECT_THAT([&] { session.Parameter("a", Span{6, 2, 5}); }, Refused("no 5 rows from row 2"));
+  run.planning.search.microbatches = 0;
+  EXPECT_THAT([&] { Session(ranks, run); }, Refused("microbatches is 0"));
 }
 
 TEST(Library, ListsAnOperatorsStrategiesWithTheCheapestFirst) {

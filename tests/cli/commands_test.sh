@@ -118,3 +118,11 @@ run 0 1 eval runs/tuned-v1.5 "${text[@]}"
 near "$(number loss)" "$validated"
 run 2 1 train source "${text[@]}" --save text.txt/folder
 one_message 'text.txt/folder: the folder cannot be made'
+# In a copy of transformers' cache, the links are replaced and what they led to stays.
+cp -rs "$PWD/runs/tuned-v1.5" snapshot
+touch snapshot/model-00001-of-00002.safetensors
+before=$(cat runs/tuned-v1.5/* | cksum)
+run 0 1 train snapshot "${text[@]}" --steps 1 --save snapshot --save-dtype bf16
+[[ $(cat runs/tuned-v1.5/* | cksum) == "$before" ]] || fail "the save went through a link"
+[[ $(ls snapshot | xargs) == 'config.json merges.txt model.safetensors' ]] || fail "wrong files"
+lines 1 BF16 snapshot/model.safetensors

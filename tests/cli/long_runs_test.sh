@@ -38,9 +38,9 @@ lines 3 eval_loss validated.jsonl
 lines 3 'validation loss' err
 run 0 1 eval "${job[@]}" "${data[@]}" --weights weights.safetensors --json
 near "$(number loss)" "$validated"
-run 2 2 train "${job[@]}" "${data[@]}" --eval-data absent.safetensors --metrics none.jsonl
-one_message absent.safetensors
-[[ ! -s none.jsonl ]] || fail "it trained before it opened the validation data"
+run 2 2 train "${job[@]}" "${data[@]}" --eval-data bad.safetensors --metrics none.jsonl --steps 3
+one_message "bad.safetensors: row 4 of 'labels' holds 7"
+[[ ! -s none.jsonl ]] || fail "it trained before it read the validation data"
 run 2 1 train "${job[@]}" "${data[@]}" --eval-every 2
 one_message 'requires --eval-data'
 

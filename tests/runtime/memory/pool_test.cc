@@ -149,6 +149,8 @@ TEST(Pool, ANewReserveTakesTheBlocksAlong) {
     EXPECT_EQ(pool.usage().largest_hole_bytes, (cells - 2) * kCell);
     EXPECT_TRUE(IsIntact(kept));
   }
+  EXPECT_THROW(pool.SetReserve(int64_t{1} << 60), std::runtime_error);
+  EXPECT_TRUE(IsIntact(kept));
   kept.block.Pin();
   EXPECT_REFUSED(pool.SetReserve(8 * kCell), "pinned");
 }
