@@ -2,15 +2,17 @@
 
 extern "C" {
 
-// Open MPI's libraries keep no frame pointers, so only the slow unwinder would see who leaked.
-// Their own frame, which comes first, is enough.
+// What Open MPI never frees. It is also the only caller of vasprintf, whose callers are not seen.
 const char* __lsan_default_suppressions() {
-  return "leak:libmpi.so\nleak:libopen-pal.so\nleak:libpmix.so\nleak:libevent\nleak:libhwloc.so\n";
+  return "leak:libmpi.so\nleak:libopen-pal.so\nleak:libpmix.so\nleak:libevent\nleak:libhwloc."
+         "so\nleak:vasprintf\n";
 }
 const char* __lsan_default_options() { return "print_suppressions=0"; }
 
+// Protobuf's headers mark their containers' ends, and its library, which is not instrumented, does
+// not.
 const char* __asan_default_options() {
-  return "allocator_may_return_null=1:check_initialization_order=1";
+  return "detect_container_overflow=0:allocator_may_return_null=1:check_initialization_order=1";
 }
 const char* __ubsan_default_options() { return "print_stacktrace=1"; }
 
