@@ -1,5 +1,6 @@
 #include "api/evaluate.h"
 
+#include "api/train.h"
 #include "io/safetensors.h"
 #include "runtime/comm/local_world.h"
 #include "tests/io/scratch.h"
