@@ -56,7 +56,7 @@ std::pair<size_t, size_t> RandomRun(const std::string& text, const char* letters
 
 // Most changes to single bytes break a text's syntax, so this changes a number or a word.
 void MutateText(std::string& text, std::minstd_rand& random) {
-  static const std::vector<std::string> operators = partita::SupportedOnnxOps();
+  static const std::vector<std::string> operators = partita::frontend::SupportedOnnxOps();
   const bool numbers = random() % 3 != 0;
   const auto [start, length] = RandomRun(text, numbers ? kDigits : kWordLetters, random);
   const auto [other, other_length] = RandomRun(text, kWordLetters, random);
