@@ -43,12 +43,17 @@ void ReadBox(const StoredArray& stored, const InputFile& file, const StridedCopy
   }
 }
 
-std::shared_ptr<const InputFile> Open(const StoredArray& stored) {
+template <typename Work>
+auto NamingTensor(const StoredArray& stored, const Work& work) {
   try {
-    return std::make_shared<const InputFile>(stored.path);
+    return work();
   } catch (const InputError& error) {
     throw InputError("{} (it holds tensor '{}')", error.what(), stored.name);
   }
+}
+
+std::shared_ptr<const InputFile> Open(const StoredArray& stored) {
+  return NamingTensor(stored, [&] { return std::make_shared<const InputFile>(stored.path); });
 }
 
 Array ReadFrom(const InputFile& file, const StoredArray& stored, const Shard& shard) {
@@ -56,7 +61,8 @@ Array ReadFrom(const InputFile& file, const StoredArray& stored, const Shard& sh
   RequireInFile(stored, file);
   Array local(stored.dtype, shard.LocalShape());
   std::vector<std::byte> window;
-  if (local.size() > 0) ReadBox(stored, file, CopyOut(shard), window, local.data());
+  if (local.size() > 0)
+    NamingTensor(stored, [&] { ReadBox(stored, file, CopyOut(shard), window, local.data()); });
   // A file's booleans may be any byte, and an Array's are 0 or 1.
   if (stored.dtype == DType::kBool) {
     ConvertElements(local.data(), DType::kBool, local.data(), DType::kBool, local.size());
@@ -85,11 +91,12 @@ Array ArrayReader::Read(const StoredArray& stored, const Shard& shard) {
   constexpr size_t kMostOpen = 256;
   std::unique_lock lock(mutex_);
   const auto known = files_.find(stored.path);
-  const std::shared_ptr<const InputFile> file =
-      known != files_.end() ? known->second : Open(stored);
-  if (files_.size() < kMostOpen) files_.emplace(stored.path, file);
+  std::shared_ptr<const InputFile> file = known != files_.end() ? known->second : Open(stored);
   lock.unlock();
-  return ReadFrom(*file, stored, shard);
+  const Array values = ReadFrom(*file, stored, shard);
+  lock.lock();
+  if (files_.size() < kMostOpen) files_.emplace(stored.path, std::move(file));
+  return values;
 }
 
 Array ReadArray(const StoredArray& stored) { return ReadShard(stored, Shard::Whole(stored.shape)); }
