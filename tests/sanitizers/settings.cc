@@ -12,7 +12,8 @@ const char* __lsan_default_options() { return "print_suppressions=0"; }
 // Protobuf's headers mark their containers' ends, and its library, which is not instrumented, does
 // not.
 const char* __asan_default_options() {
-  return "detect_container_overflow=0:allocator_may_return_null=1:check_initialization_order=1";
+  return "detect_container_overflow=0:quarantine_size_mb=16:malloc_context_size=8:allocator_may_"
+         "return_null=1:check_initialization_order=1";
 }
 const char* __ubsan_default_options() { return "print_stacktrace=1"; }
 
