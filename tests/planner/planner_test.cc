@@ -309,7 +309,11 @@ TEST(Work, RepeatedBlocksAreOnePiece) {
   }
 }
 
+// Every sanitizer's library defines it.
+extern "C" [[gnu::weak]] void __sanitizer_print_stack_trace();
+
 TEST(Work, SeventyBillionParametersArePlannedWithinTwoGigabytes) {
+  if (__sanitizer_print_stack_trace != nullptr) GTEST_SKIP() << "a sanitizer's memory would count";
   const StepGraph step = Transformer({.layers = 88,
                                       .batch = 512,
                                       .sequence = 4096,
