@@ -20,7 +20,8 @@ const char* __ubsan_default_options() { return "print_stacktrace=1"; }
 // Libraries that are not instrumented synchronise in ways that it cannot see.
 const char* __tsan_default_options() { return "halt_on_error=1"; }
 const char* __tsan_default_suppressions() {
-  return "called_from_lib:libdnnl.so\ncalled_from_lib:libmpi.so\ncalled_from_lib:libopen-pal.so\n"
+  return "called_from_lib:libprotobuf.so\n"
+         "called_from_lib:libdnnl.so\ncalled_from_lib:libmpi.so\ncalled_from_lib:libopen-pal.so\n"
          "called_from_lib:libpmix.so\ncalled_from_lib:libevent_core\n";
 }
 }
