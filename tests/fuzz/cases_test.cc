@@ -1,4 +1,4 @@
-// Replays the fuzzers' cases: the seeds, and the inputs that once showed a fault.
+// Replays the fuzzers' cases: the seeds, and any input that has shown a fault.
 
 #include <gmock/gmock.h>
 
