@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <numeric>
 
 #include "api/eager/compiled.h"
@@ -78,7 +79,7 @@ TEST_F(EagerTest, SumOfSquares) {
 TEST_F(EagerTest, BatchNormUpdatesItsStatistics) {
   // Channel c holds 0 in the first image and 2 (c + 1) in the second.
   std::vector<double> pixels(2 * 3 * 25);
-  for (int i = 0; i < 75; ++i) pixels[75 + i] = 2 * (i / 25 + 1);
+  for (int c = 0; c < 3; ++c) std::fill_n(&pixels[75 + 25 * c], 25, 2 * (c + 1));
   const Function batch_norm = [](const Values& in) {
     const BatchStatistics batch = StatisticsOfBatch(in[0]);
     in[0].builder().Update(in[3], in[3] * 0.9 + batch.mean * 0.1);
