@@ -1,20 +1,32 @@
 #include <cuda_runtime_api.h>
 #include <malloc.h>
 
-#include <atomic>
 #include <cstdlib>
-#include <cstring>
 
 #include "tests/runtime/cuda/simulator/node.h"
 
+using namespace partita::simulator;  // NOLINT(google-build-using-namespace)
+
 namespace {
 
-using partita::simulator::kGpuBytes;
-using partita::simulator::kGpus;
+thread_local int current = 0;
+thread_local int64_t own_bytes = 0;
 
-std::atomic<size_t> used_bytes = 0;
+int64_t FreeBytes() {
+  const Gpu gpu = CurrentGpu();
+  return gpu.bytes() - (gpu.context_mebibytes << 20) - own_bytes -
+         std::stoll(Variable("SIMULATED_TAKEN_BYTES", "0"));
+}
 
 }  // namespace
+
+Gpu partita::simulator::CurrentGpu() { return VisibleGpus().at(current); }
+
+bool partita::simulator::TakeMemory(int64_t bytes) {
+  if (bytes > 0 && bytes > FreeBytes()) return false;
+  own_bytes += bytes;
+  return true;
+}
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
@@ -23,53 +35,56 @@ const char* cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  const char* gpus = std::getenv("SIMULATED_GPUS");  // See driver.cc.
-  *count = gpus == nullptr ? kGpus : std::strlen(gpus);
+  *count = VisibleGpus().size();
   return cudaSuccess;
 }
 
 cudaError_t cudaDriverGetVersion(int* version) {
-  *version = std::getenv("SIMULATED_OLD_DRIVER") == nullptr ? CUDART_VERSION : 11040;
+  *version = Variable("SIMULATED_OLD_DRIVER").empty() ? CUDART_VERSION : 11040;
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return device >= 0 && device < kGpus ? cudaSuccess : cudaErrorInvalidDevice;
+  if (device != current && (device < 0 || device >= std::ssize(VisibleGpus())))
+    return cudaErrorInvalidDevice;
+  current = device;
+  return cudaSuccess;
 }
 
+// Kernels size their grids by these multiprocessors, and each block takes the host's time.
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  *properties = {.name = "simulated"};
+  *properties = {};
+  std::string(VisibleGpus().at(device).name).copy(properties->name, sizeof(properties->name) - 1);
   properties->multiProcessorCount = 2;
   return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** data, size_t bytes) {
-  if (used_bytes + bytes > kGpuBytes) return cudaErrorMemoryAllocation;
+  if (static_cast<int64_t>(bytes) > FreeBytes()) return cudaErrorMemoryAllocation;
   *data = memalign(256, bytes);
-  used_bytes += malloc_usable_size(*data);
+  own_bytes += malloc_usable_size(*data);
   return cudaSuccess;
 }
 
 cudaError_t cudaFree(void* data) {
-  partita::simulator::WaitForAllKernels();
-  used_bytes -= malloc_usable_size(data);
-  std::free(data);
-  return cudaSuccess;
+  own_bytes -= malloc_usable_size(data);
+  return cudaFreeHost(data);
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
-  *total = kGpuBytes;
-  *free = kGpuBytes - used_bytes;
+  *total = CurrentGpu().bytes();
+  *free = FreeBytes();
   return cudaSuccess;
 }
 
 cudaError_t cudaMallocHost(void** data, size_t bytes) {
-  *data = std::malloc(bytes);
+  *data = memalign(256, bytes);
   return cudaSuccess;
 }
 
+// It waits for all kernels.
 cudaError_t cudaFreeHost(void* data) {
-  partita::simulator::WaitForAllKernels();
+  would_have_hung |= held_up;
   std::free(data);
   return cudaSuccess;
 }

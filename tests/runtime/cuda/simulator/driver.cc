@@ -1,24 +1,18 @@
-// The part of libcuda.so.1 that the loader asks. SIMULATED_GPUS has a digit for each GPU, its
-// compute capability, which is also its memory in GiB.
+// The part of libcuda.so.1 that the loader asks.
 #include <cuda.h>
 
 #include <cstdio>
-#include <cstdlib>
-#include <string_view>
 
-namespace {
+#include "tests/runtime/cuda/simulator/machine.h"
 
-std::string_view Gpus() {
-  const char* gpus = std::getenv("SIMULATED_GPUS");
-  return gpus == nullptr ? "" : gpus;
+using partita::simulator::VisibleGpus;
+
+CUresult cuInit(unsigned flags) {
+  return VisibleGpus().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
 
-}  // namespace
-
-CUresult cuInit(unsigned flags) { return Gpus().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
-
 CUresult cuDeviceGetCount(int* count) {
-  *count = Gpus().size();
+  *count = VisibleGpus().size();
   return CUDA_SUCCESS;
 }
 
@@ -28,17 +22,33 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 }
 
 CUresult cuDeviceGetName(char* name, int most, CUdevice device) {
-  std::snprintf(name, most, "model %c", Gpus()[device]);
+  std::snprintf(name, most, "%s", VisibleGpus().at(device).name);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  *uuid = {};
+  uuid->bytes[sizeof(*uuid) - 1] = VisibleGpus().at(device).number;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char* id, int most, CUdevice device) {
+  std::snprintf(id, most, "0000:%02x:00.0", VisibleGpus().at(device).number);
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
-  if (attribute != CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return CUDA_ERROR_INVALID_VALUE;
-  *value = Gpus()[device] - '0';
+  const partita::simulator::Gpu gpu = VisibleGpus().at(device);
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = gpu.major; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = gpu.minor; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = gpu.multiprocessors; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) {
-  *bytes = static_cast<size_t>(Gpus()[device] - '0') << 30;
+  *bytes = VisibleGpus().at(device).bytes();
   return CUDA_SUCCESS;
 }

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "tests/runtime/cuda/simulator/node.h"
 
@@ -21,13 +22,8 @@ struct CUgraphExec_st {
 };
 
 struct CUevent_st {
-  struct Moment {
-    std::vector<std::shared_ptr<partita::Request>> traffic;
-    Clock::time_point time;
-  };
-
   bool timed = false;
-  std::shared_ptr<Moment> moment = std::make_shared<Moment>();
+  std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
   std::shared_ptr<CUgraph_st> capture;
   std::set<size_t> follows;
 };
@@ -35,20 +31,20 @@ struct CUevent_st {
 namespace {
 
 using partita::simulator::Enqueue;
+using partita::simulator::held_up;
+using partita::simulator::would_have_hung;
 
 thread_local int graph_launches = 0;
 thread_local Clock::duration skipped_time = {};
 
-cudaError_t Finish(cudaStream_t stream) {
-  if (stream->capture) return cudaErrorStreamCaptureUnsupported;
-  for (const auto& request : stream->traffic) request->Wait();
-  return cudaSuccess;
+void Run(const std::function<void()>& work) {
+  if (!held_up) work();
 }
 
 // What only orders other work is no node of a graph.
 void EnqueueOrder(cudaStream_t stream, std::function<void()> work) {
   if (stream->capture) return stream->capture->work.push_back(std::move(work));
-  work();
+  Run(work);
 }
 
 }  // namespace
@@ -96,9 +92,15 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream) { return Finish(stream); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  if (stream->capture) return cudaErrorStreamCaptureUnsupported;
+  return held_up ? cudaErrorNotReady : cudaSuccess;
+}
 
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return Finish(stream); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  would_have_hung |= held_up;
+  return cudaStreamQuery(stream);
+}
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
   if (stream->capture && stream->capture != event->capture) return cudaErrorStreamCaptureIsolation;
@@ -108,9 +110,6 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     stream->capture->forks.insert(stream);
     stream->follows.insert(event->follows.begin(), event->follows.end());
   }
-  EnqueueOrder(stream, [moment = event->moment] {
-    for (const auto& request : moment->traffic) request->Wait();
-  });
   return cudaSuccess;
 }
 
@@ -124,9 +123,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   if (external && !stream->capture) return cudaErrorIllegalState;
   event->capture = external ? nullptr : stream->capture;
   event->follows = stream->follows;
-  EnqueueOrder(stream, [stream, moment = event->moment] {
-    *moment = {stream->traffic, Clock::now() + skipped_time};
-  });
+  EnqueueOrder(stream, [time = event->time] { *time = Clock::now() + skipped_time; });
   return cudaSuccess;
 }
 
@@ -136,14 +133,13 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   if (event->capture) return cudaErrorCapturedEvent;
-  for (const auto& request : event->moment->traffic) request->Wait();
+  would_have_hung |= held_up;
   return cudaSuccess;
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   if (!start->timed || !end->timed) return cudaErrorInvalidResourceHandle;
-  *milliseconds =
-      std::chrono::duration<float, std::milli>(end->moment->time - start->moment->time).count();
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
   return cudaSuccess;
 }
 
@@ -192,7 +188,7 @@ cudaError_t cudaGraphUpload(cudaGraphExec_t graph, cudaStream_t stream) { return
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
   ++graph_launches;
-  for (const auto& work : graph->work) work();
+  for (const auto& work : graph->work) Run(work);
   return cudaSuccess;
 }
 

@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# Runs the program as a user does, on four simulated GPUs whose NCCL blocks at every launch.
+source tests/runtime/cuda/simulator/common.sh
+export SIMULATED_GPUS=9999
+gpt2 4 8
+head -c 80 data.txt >held_out.txt
+validated=(--eval-data held_out.txt --eval-every 2)
+on_the_cpu "${validated[@]}"
+grep eval_loss metrics | field eval_loss - >expected_held_out
+
+# All steps but the first are a CUDA graph.
+plan_follows_the_cpu() {
+  train 0 4 --device cuda --timeout 60 "${validated[@]}" "$@"
+  follows_the_cpu 1e-4
+  grep eval_loss metrics | field eval_loss - >held_out
+  follows expected_held_out held_out 1e-4
+  said 'through NCCL'
+  did_not_say 'no graph'
+}
+
+one_stage() {
+  for strategy in data fsdp grid:dp=2,tp=2,zero=1,sp=1; do
+    plan_follows_the_cpu --strategy "$strategy"
+  done
+}
+
+pipelines() {
+  for schedule in 1f1b gpipe zero-bubble; do
+    plan_follows_the_cpu --strategy grid:pp=4 --microbatches 8 --schedule "$schedule"
+  done
+  plan_follows_the_cpu --strategy grid:dp=2,pp=2,zero=1 --microbatches 4 --interleave 2 --schedule 1f1b
+}
+
+the_plan_counts_its_communicators() {
+  run 0 4 bench config.json --batch 8 --seq 4 --steps 1 --json --timeout 60 \
+    --strategy grid:dp=2,pp=2 --microbatches 2 --interleave 2 --schedule gpipe
+  holds "$(field peak_bytes out) <= $(field predicted_peak_bytes out)"
+  # The context, the communicator of all ranks with its two peers, and that of the stage.
+  holds "$(field peak_bytes out) < 3.2e9"
+}
+
+# Each rank's terms are the same under all levels, so only the sums could differ.
+gradients_are_summed_in_float32() {
+  for zero in 0 2 3; do
+    steps=1 train 0 4 --device cuda --precision bf16 --strategy "grid:dp=4,zero=$zero" --microbatches 1
+    field grad_norm metrics >"norm$zero"
+    follows norm0 "norm$zero" 2e-6
+  done
+}
+
+each_rank_sees_its_own_gpu_as_number_0() {
+  each_rank='export CUDA_VISIBLE_DEVICES=$rank' train 0 4 --strategy data
+  did_not_say 'share each'
+  said 'GPU 0, .* through NCCL'
+  follows_the_cpu 1e-4
+}
+
+nccl_joins_ranks_on_one_gpu_that_pass_for_other_hosts() {
+  SIMULATED_GPUS=9 each_rank='export NCCL_HOSTID=$rank' train 0 2 --strategy data
+  said 'up to 2 ranks share each'
+  said 'through NCCL'
+  follows_the_cpu 1e-4
+}
+
+# The time-out is also MPI's, so it must outlast the set-up on a busy machine.
+the_timeout_ends_a_blocked_host() {
+  SIMULATED_ABSENT_RANK=1 train 1 2 --strategy data --timeout 5
+  said 'waited 5 seconds while connecting ranks 0 to 1'
+  each_rank='export SIMULATED_STOP_AT_LAUNCH=$((4 * rank))' \
+    train 1 2 --strategy grid:pp=2 --microbatches 4 --timeout 5
+  said 'rank [01] waited 5 seconds for a .* bytes \(to\|from\) rank [01]'
+}
+
+cases one_stage pipelines the_plan_counts_its_communicators gradients_are_summed_in_float32 \
+  each_rank_sees_its_own_gpu_as_number_0 nccl_joins_ranks_on_one_gpu_that_pass_for_other_hosts \
+  the_timeout_ends_a_blocked_host
