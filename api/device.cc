@@ -2,11 +2,10 @@
 
 #include <unistd.h>
 
-#include <cstdlib>
-
+#include "api/gpu_cluster.h"
 #include "runtime/cpu/backend.h"
 #include "runtime/cpu/threads.h"
-#include "runtime/cuda/loader.h"
+#include "runtime/cuda/placement.h"
 #include "runtime/reference/backend.h"
 
 namespace partita {
@@ -14,11 +13,9 @@ namespace {
 
 int64_t Least(const Ranks& ranks, int64_t value) { return -ranks.Largest(-value); }
 
-Cluster FromPreset(const Ranks& ranks, std::string_view preset, int64_t memory_bytes) {
-  Cluster cluster = *FindPreset(preset);
+Cluster OfRanks(const Ranks& ranks, Cluster cluster) {
   cluster.devices = ranks.world().size();
   cluster.devices_per_node = ranks.Largest(ranks.world().local_size());
-  cluster.device.memory_bytes = Least(ranks, memory_bytes);
   return cluster;
 }
 
@@ -27,9 +24,9 @@ RunningDevice OpenCpu(const Ranks& ranks, const DeviceOptions& options, DType pr
   const int threads = options.threads.value_or(budget.threads);
   if (const auto warning = IdleCoresWarning(budget); warning && !options.threads)
     ranks.Warn(*warning);
-  RunningDevice device{nullptr, FromPreset(ranks, "cpu",
-                                           sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) /
-                                               ranks.world().local_size())};
+  RunningDevice device{nullptr, OfRanks(ranks, *FindPreset("cpu"))};
+  device.cluster.device.memory_bytes =
+      Least(ranks, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / ranks.world().local_size());
   // The preset is for one core.
   const double node_threads =
       options.threads ? threads * ranks.world().local_size() : budget.node_threads;
@@ -50,21 +47,16 @@ RunningDevice OpenCpu(const Ranks& ranks, const DeviceOptions& options, DType pr
 }
 
 RunningDevice OpenCuda(const Ranks& ranks, const CudaProbe& probe) {
-  const World& world = ranks.world();
-  const int sharing = ranks.Largest((world.local_size() + probe.devices - 1) / probe.devices);
-  if (sharing > 1)
+  const GpuPlace place = PlaceOnGpus(ranks.world(), probe.gpus);
+  if (const int sharers = ranks.Largest(place.sharers); sharers > 1)
     ranks.Warn(
         fmt::format("there are more ranks than GPUs, so up to {} ranks share each; that is only "
                     "good for testing",
-                    sharing));
-  const std::string preset = ranks.OnFirst(
-      [&] { return probe.device_name.find("A100") != std::string::npos ? "a100-80gb" : "h100"; });
-  RunningDevice device{nullptr, FromPreset(ranks, preset, probe.memory_bytes / sharing)};
-  device.cluster.name = fmt::format("{} (priced as {})", probe.device_name, preset);
-  ranks.Together([&] {
-    device.backend =
-        MakeCudaBackend(world.local_rank(), world.local_size(), {.timeout = world.timeout()});
-  });
+                    sharers));
+  RunningDevice device;
+  ranks.Together([&] { device.backend = MakeCudaBackend(place); });
+  device.cluster =
+      OfRanks(ranks, ClusterOfGpus(ranks, probe.gpus[place.ordinal], place, *device.backend));
   return device;
 }
 
@@ -76,16 +68,14 @@ RunningDevice OpenDevice(const Ranks& ranks, const DeviceOptions& options, DType
   const bool required = options.kind == DeviceOptions::Kind::kCuda;
   const bool wanted = required || (options.kind == DeviceOptions::Kind::kAuto &&
                                    precision != DType::kFloat64 && !options.make_backend);
-  // Loading a kernel waits for those that run, and a pipeline's receive runs until its peer sends.
-  if (wanted && ranks.world().size() > 1) setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);
   const CudaProbe probe = wanted ? ProbeCuda() : CudaProbe();
   ranks.Together([&] {
     if (required && precision == DType::kFloat64)
       throw InputError("--precision fp64 runs on the CPU only: leave out --device cuda");
-    if (required && probe.devices == 0) throw InputError("--device cuda: {}", probe.why_none);
+    if (required && probe.gpus.empty()) throw InputError("--device cuda: {}", probe.why_none);
   });
-  if (Least(ranks, probe.devices) > 0) return OpenCuda(ranks, probe);
-  if (ranks.Largest(probe.devices) > 0)
+  if (Least(ranks, probe.gpus.size()) > 0) return OpenCuda(ranks, probe);
+  if (ranks.Largest(probe.gpus.size()) > 0)
     ranks.Warn("only some ranks have a GPU, so all run on CPUs");
   if (probe.has_unusable) ranks.Warn("this runs on the CPU, as " + probe.why_none);
   return OpenCpu(ranks, options, precision);

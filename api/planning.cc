@@ -40,6 +40,16 @@ Cluster NamedCluster(const std::string& name, std::optional<int> devices) {
   return cluster;
 }
 
+// Whatever a file or a preset says, a running GPU has only what its driver gives.
+void FitMemory(const Device& running, Device& named) {
+  const double usable = std::min(named.memory_bytes - named.reserved_bytes,
+                                 running.memory_bytes - running.reserved_bytes);
+  named.memory_bytes = std::min(named.memory_bytes, running.memory_bytes);
+  named.reserved_bytes = named.memory_bytes - usable;
+  named.communicator_bytes = std::max(named.communicator_bytes, running.communicator_bytes);
+  named.peer_bytes = std::max(named.peer_bytes, running.peer_bytes);
+}
+
 PlanSubject SubjectOf(const Job& job, int ranks) {
   return {job.model.path,
           job.model.fingerprint,
@@ -70,6 +80,11 @@ Cluster ChooseCluster(const PlanningOptions& options, const std::optional<Cluste
                         ? *running
                         : NamedCluster(options.cluster.empty() ? "cpu" : options.cluster,
                                        running ? running->devices : options.devices);
+  if (running && running->device.IsGpu() && !options.cluster.empty()) {
+    FitMemory(running->device, cluster.device);
+    for (Cluster::OtherDevices& other : cluster.other_devices)
+      FitMemory(running->device, other.device);
+  }
   if (options.network_gbit) cluster.between_nodes.bandwidth = *options.network_gbit * 1e9 / 8;
   cluster.overlaps &= options.overlap;
   return cluster;
@@ -130,7 +145,7 @@ std::vector<Program> ProvenPrograms(const Job& job, const Plan& plan, const Clus
   for (const Stage& stage : plan.devices.stages()) ranks.push_back(stage.ranks[0]);
   if (plan.ranks <= kMostRanksWalked) ranks = RankRange(plan.ranks);
   std::vector<Program> programs = Lower(job.step, plan, cluster, job.lowering, ranks);
-  Simulate(programs, cluster);
+  ProveLaunchOrder(programs, cluster);
   return programs;
 }
 

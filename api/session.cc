@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "api/agreement.h"
+#include "api/validation_memory.h"
 #include "io/byte_size.h"
 #include "planner/adapt_plan.h"
+#include "program/group_uses.h"
 #include "program/lowering.h"
 
 namespace partita {
@@ -33,25 +35,17 @@ Session::Session(Session& trained, const Purpose& purpose)
       seed_(trained.seed_),
       device_(trained.device_),
       cluster_(trained.cluster_) {
-  std::string obstacle;
+  std::optional<Plan> adapted;
   ranks_.Together([&] {
     job_ = LoadJob(trained.job_.options, purpose, trained.plan_.microbatches);
-    for (const TensorId t : job_.step.graph.TensorsOfKind(TensorKind::kParameter)) {
-      const Tensor& parameter = job_.step.tensor(t);
-      const auto known = trained.parameters_.find(parameter.name);
-      if (known == trained.parameters_.end() ||
-          trained.job_.step.tensor(known->second).shape != parameter.shape)
-        throw InputError("{}: evaluation has a parameter '{}' that training lacks; make it in both",
-                         job_.model.path, parameter.name);
-    }
-    try {
-      plan_ = AdaptPlan(trained.plan_, trained.job_.step, job_.step);
-    } catch (const InputError&) {
-      obstacle = "a chunk of the plan only serves training";
-    }
+    adapted = TryToAdaptPlan(trained.plan_, trained.job_.step, job_.step);
   });
-  if (!obstacle.empty()) {
-    ranks_.Warn("evaluation takes a plan and weights of its own, as " + obstacle);
+  if (adapted) {
+    plan_ = *std::move(adapted);
+  } else {
+    ranks_.Warn(
+        "evaluation takes a plan and weights of its own, as a chunk of the plan only serves "
+        "training");
     MakePlan({.planning = {.search = {.microbatches = trained.plan_.microbatches}}});
   }
   Start(&trained);
@@ -62,9 +56,15 @@ void Session::Start(const Session* lender) {
     parameters_[job_.step.tensor(t).name] = t;
   const Ranks::Activity activity = ranks_.Doing("Preparing kernels and communicators");
   std::string unshared;
+  Program program;
   ranks_.Together([&] {
-    Program program =
+    program =
         std::move(Lower(job_.step, plan_, cluster_, job_.lowering, {ranks_.world().rank()})[0]);
+  });
+  // Before the arena, so that a shortage of memory shows there, with its size and its remedy.
+  std::shared_ptr<Connections> connections =
+      backend().Connect(ranks_.world(), GroupUsesOf(program));
+  ranks_.Together([&] {
     const Executor::Loan loan =
         lender != nullptr ? lender->LoanFor(job_.step, program) : Executor::Loan();
     for (const ParameterBuffers& buffers : program.parameters) {
@@ -74,7 +74,7 @@ void Session::Start(const Session* lender) {
     executor_ = std::make_unique<Executor>(std::move(program), backend(),
                                            job_.step.types[job_.step.loss_sum].dtype, loan);
   });
-  executor_->Connect(ranks_.world());
+  executor_->Join(ranks_.world(), std::move(connections));
   for (const std::string& of_rank : ranks_.world().Exchange(unshared)) {
     std::istringstream ids(of_rank);
     for (TensorId t = 0; ids >> t;) unshared_.insert(job_.step.tensor(t).name);
@@ -82,7 +82,7 @@ void Session::Start(const Session* lender) {
 }
 
 Executor::Loan Session::LoanFor(const StepGraph& step, const Program& program) const {
-  Executor::Loan loan{.scratch = executor_->scratch()};
+  Executor::Loan loan{.scratch = executor_->scratch(), .workspace = executor_->workspace()};
   for (const ParameterBuffers& wanted : program.parameters) {
     const Tensor& tensor = step.tensor(wanted.tensor);
     const ParameterBuffers* own = BuffersOf(ParameterNamed(tensor.name));
@@ -96,13 +96,33 @@ Executor::Loan Session::LoanFor(const StepGraph& step, const Program& program) c
   return loan;
 }
 
+// What validation adds depends on the plan, so a plan that leaves too little is searched again.
+void Session::Search(const RunOptions& options) {
+  constexpr int kMostSearches = 3;
+  planned_ = PlanJob(job_, options.planning, cluster_);
+  Cluster cluster = cluster_;
+  int64_t reserved = 0;
+  for (int search = 1; options.validates && cluster.device.IsGpu(); ++search) {
+    const int64_t more = ValidationBytes(job_, planned_.plan, cluster) - reserved;
+    if (more <= 0) break;
+    reserved += more;
+    cluster.device.reserved_bytes += more;
+    for (Cluster::OtherDevices& other : cluster.other_devices) other.device.reserved_bytes += more;
+    PlanResult same = PredictPlan(MakeRequest(job_, options.planning, cluster), planned_.plan);
+    planned_.prediction = std::move(same.prediction);
+    planned_.fits = same.fits;
+    if (same.fits || search == kMostSearches) break;
+    planned_ = PlanJob(job_, options.planning, cluster);
+  }
+  summary_ = SummaryOf(job_, options.planning, cluster, planned_);
+}
+
 // One rank searches, since where a time limit stops a search differs from rank to rank.
 void Session::MakePlan(const RunOptions& options) {
   ranks_.Together([&] { cluster_ = ChooseCluster(options.planning, device_.cluster); });
   const std::string text = ranks_.OnFirst([&] {
     const Ranks::Activity activity = ranks_.Doing("Planning");
-    planned_ = PlanJob(job_, options.planning, cluster_);
-    summary_ = SummaryOf(job_, options.planning, cluster_, planned_);
+    Search(options);
     if (options.dump_folder.empty()) {
       ProvenPrograms(job_, planned_.plan, cluster_);
     } else {

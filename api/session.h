@@ -27,6 +27,7 @@ struct RunOptions {
   // A safetensors file or folder, or "random". If empty, the model's own.
   std::string weights;
   bool defer_weights = false;  // The session starts without any, to be given a checkpoint's.
+  bool validates = false;      // An evaluator will follow, for which the plan leaves room.
   uint64_t seed = 0;
   std::string dump_folder;
 };
@@ -107,6 +108,7 @@ class Session {
   Session(Session& trained, const Purpose& purpose);
 
   void MakePlan(const RunOptions& options);
+  void Search(const RunOptions& options);
   void Start(const Session* lender);
   Executor::Loan LoanFor(const StepGraph& step, const Program& program) const;
   WeightReader ChooseWeights(const RunOptions& options) const;

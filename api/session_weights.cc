@@ -84,6 +84,7 @@ void Session::SetParameter(const std::string& name, const Array& values) {
 }
 
 void Session::FollowWeightsOf(Session& trained) {
+  trained.executor_->RefreshWeights();
   for (const std::string& name : unshared_) {
     const Tensor& tensor = job_.step.tensor(ParameterNamed(name));
     const std::optional<Array> on_first = trained.Parameter(name);

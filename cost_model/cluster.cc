@@ -93,12 +93,17 @@ Device ReadDevice(const proto::Device& stored) {
                 NotNegative(stored.tiles_per_wave(), "device.tiles_per_wave"),
                 NotNegative(stored.cache_bytes(), "device.cache_bytes"),
                 NotNegative(stored.cache_bandwidth(), "device.cache_bandwidth"),
-                Fraction(stored.stall_share(), "device.stall_share")};
+                Fraction(stored.stall_share(), "device.stall_share"),
+                NotNegative(stored.communicator_bytes(), "device.communicator_bytes"),
+                NotNegative(stored.peer_bytes(), "device.peer_bytes")};
   for (const proto::OperatorSpeed& speed : stored.operators())
     device.operators[speed.op()] = ReadSpeed(speed);
   Bounded(device.memory_bytes, "device.memory_bytes", kMostMemoryBytes);
-  if (device.reserved_bytes >= device.memory_bytes) {
-    throw InputError("device.reserved_bytes must be less than device.memory_bytes");
+  for (const auto& [bytes, field] : {std::pair{device.reserved_bytes, "reserved_bytes"},
+                                     {device.communicator_bytes, "communicator_bytes"},
+                                     {device.peer_bytes, "peer_bytes"}}) {
+    if (bytes >= device.memory_bytes)
+      throw InputError("device.{} must be less than device.memory_bytes", field);
   }
   return device;
 }
@@ -174,6 +179,8 @@ void WriteDevice(const Device& device, proto::Device& stored) {
   stored.set_cache_bytes(Rounded(device.cache_bytes));
   stored.set_cache_bandwidth(Rounded(device.cache_bandwidth));
   stored.set_stall_share(Rounded(device.stall_share));
+  stored.set_communicator_bytes(device.communicator_bytes);
+  stored.set_peer_bytes(device.peer_bytes);
   for (const auto& [op, speed] : device.operators) {
     proto::OperatorSpeed& entry = *stored.add_operators();
     entry.set_op(op);
@@ -225,7 +232,8 @@ Device Cluster::WeakestOf(std::span<const int> ranks) const {
     }
     for (const auto cost :
          {&Device::reserved_bytes, &Device::kernel_seconds, &Device::tile_size,
-          &Device::tile_startup_depth, &Device::tiles_per_wave, &Device::stall_share}) {
+          &Device::tile_startup_depth, &Device::tiles_per_wave, &Device::stall_share,
+          &Device::communicator_bytes, &Device::peer_bytes}) {
       weakest.*cost = std::max(weakest.*cost, own.*cost);
     }
     for (const auto& [op, speed] : own.operators) weakest.operators.try_emplace(op);

@@ -40,8 +40,11 @@ struct Device {
   double cache_bytes = 0;
   double cache_bandwidth = 0;
   double stall_share = 0;
+  double communicator_bytes = 0;
+  double peer_bytes = 0;
   std::map<std::string, OperatorSpeed, std::less<>> operators;
 
+  bool IsGpu() const { return tiles_per_wave > 0; }
   OperatorSpeed SpeedOf(std::string_view op) const;
   auto operator<=>(const Device&) const = default;
 };

@@ -269,6 +269,16 @@ std::vector<double> Resharder::Seconds(const FactoredType& type, const std::vect
   return seconds;
 }
 
+DType Resharder::CarriedType(const FactoredType& type, const Move& move) const {
+  // As many as Megatron's tensor parallelism sums in 16 bits.
+  constexpr int kMostNarrowTerms = 8;
+  const bool sums = move.kind == MoveKind::kAllReduce || move.kind == MoveKind::kReduceScatter;
+  const bool widens =
+      sums && IsHalf(type.dtype) &&
+      (!type.Has(Role::kBatch) || links_.mesh.SizeAlong(move.axes) > kMostNarrowTerms);
+  return widens ? AccumulatorOf(type.dtype) : type.dtype;
+}
+
 double Resharder::Seconds(const FactoredType& type, const Move& move) const {
   const double before = LocalBytes(type, move.from, site());
   const double after = LocalBytes(type, move.to, site());
@@ -276,8 +286,13 @@ double Resharder::Seconds(const FactoredType& type, const Move& move) const {
   const std::optional<TrafficKind> traffic = TrafficOf(move.kind);
   if (!traffic) return copy(after);
 
-  double seconds =
-      TrafficSeconds(cluster_, *traffic, links_.spreads[move.axes], std::max(before, after));
+  const int64_t growth = SizeOf(CarriedType(type, move)) / SizeOf(type.dtype);
+  double seconds = TrafficSeconds(cluster_, *traffic, links_.spreads[move.axes],
+                                  growth * std::max(before, after));
+  if (growth > 1) {
+    seconds += MemorySeconds(links_.device, (1 + growth) * before) +
+               MemorySeconds(links_.device, (1 + growth) * after);
+  }
   if (move.kind == MoveKind::kReduceScatter || move.kind == MoveKind::kAllToAll) {
     seconds += PiecesAreContiguous(type, move.to, move.axes, site()) ? 0 : copy(before);
   }
@@ -301,7 +316,7 @@ double Resharder::SentBytes(const FactoredType& type, const Move& move) const {
   if (!traffic) return 0;
   const Layout fuller = move.kind == MoveKind::kAllGather ? move.to : move.from;
   return partita::SentBytes(*traffic, links_.mesh.SizeAlong(move.axes),
-                            LocalBytes(type, fuller, site()));
+                            LocalBytes(type.As(CarriedType(type, move)), fuller, site()));
 }
 
 }  // namespace partita

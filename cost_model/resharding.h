@@ -59,6 +59,9 @@ class Resharder {
   std::vector<double> Seconds(const FactoredType& type, const std::vector<Layout>& from,
                               const std::vector<Layout>& to);
 
+  // The type in which a move's traffic travels. A ring rounds a sum after each rank's term, so only
+  // activations among a few ranks are summed in 16 bits, and no weight's gradient is.
+  DType CarriedType(const FactoredType& type, const Move& move) const;
   double Seconds(const FactoredType& type, const Move& move) const;
   double SentBytes(const FactoredType& type, const Move& move) const;
   // The part of a path's time that does not grow with the tensor, and that a bucket shares.

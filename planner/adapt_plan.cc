@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <string>
+#include <utility>
 
 namespace partita {
 namespace {
@@ -24,13 +25,20 @@ Layout Carried(Layout strategy, const OperatorKind& from, const OperatorKind& to
 
 }  // namespace
 
-Plan AdaptPlan(const Plan& plan, const StepGraph& from, const StepGraph& to) {
+std::optional<Plan> TryToAdaptPlan(const Plan& plan, const StepGraph& from, const StepGraph& to) {
   std::map<std::string, OperatorId> old_operators;
   std::map<std::string, TensorId> old_parameters;
   for (OperatorId op = 0; op < std::ssize(from.operators); ++op)
     old_operators[from.operators[op].name] = op;
   for (const TensorId t : from.graph.TensorsOfKind(TensorKind::kParameter))
     old_parameters[from.tensor(t).name] = t;
+  for (const TensorId t : to.graph.TensorsOfKind(TensorKind::kParameter)) {
+    const Tensor& parameter = to.tensor(t);
+    const auto old = old_parameters.find(parameter.name);
+    if (old == old_parameters.end() || from.tensor(old->second).shape != parameter.shape)
+      throw InputError("evaluation has a parameter '{}' that training lacks; make it in both",
+                       parameter.name);
+  }
 
   Plan adapted = plan;
   adapted.operators.clear();
@@ -62,10 +70,14 @@ Plan AdaptPlan(const Plan& plan, const StepGraph& from, const StepGraph& to) {
       adapted.layouts[stage].parameters[t] = keeps ? planned.at(old) : ParameterLayouts();
     }
   }
-  if (std::ssize(chunks) != plan.chunks()) {
-    throw InputError("one of the plan's chunks only serves training: leave out --plan to evaluate");
-  }
+  if (std::ssize(chunks) != plan.chunks()) return std::nullopt;
   return adapted;
+}
+
+Plan AdaptPlan(const Plan& plan, const StepGraph& from, const StepGraph& to) {
+  std::optional<Plan> adapted = TryToAdaptPlan(plan, from, to);
+  if (adapted) return *std::move(adapted);
+  throw InputError("one of the plan's chunks only serves training: leave out --plan to evaluate");
 }
 
 }  // namespace partita

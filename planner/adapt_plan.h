@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "program/plan.h"
 
 namespace partita {
@@ -8,5 +10,7 @@ namespace partita {
 // evaluation. An operator that the plan lacks joins the latest chunk that it reads from, and
 // splits the batch where its predecessor does.
 Plan AdaptPlan(const Plan& plan, const StepGraph& from, const StepGraph& to);
+// The same, but nothing where one of the chunks would be empty.
+std::optional<Plan> TryToAdaptPlan(const Plan& plan, const StepGraph& from, const StepGraph& to);
 
 }  // namespace partita

@@ -224,27 +224,36 @@ Cost MeshTables::ParameterCost(const TensorClass& tensor, const ParameterLayouts
       gathers * resharder_.Seconds(type, layouts.storage, layouts.use.WithoutPartial());
   if (!tensor.has_gradient) return {.seconds = Exposed(traffic, cover), .bytes = stored};
 
-  traffic += BucketedSeconds(type, layouts.use, layouts.gradient);
-  const double part = LocalBytes(type, layouts.gradient, site);
+  // Gradients that are summed over ranks for each micro-batch are widened first.
+  const bool sums = (layouts.use.PartialAxes() & ~layouts.gradient.PartialAxes()) != 0;
+  const FactoredType& deposited = sums ? wide : type;
+  traffic += BucketedSeconds(deposited, layouts.use, layouts.gradient);
+  const double part = LocalBytes(deposited, layouts.gradient, site);
   const double sum = LocalBytes(wide, layouts.gradient, site);
   const double state = LocalBytes(wide, layouts.state, site);
   const bool has_master = type != wide || layouts.state != layouts.storage;
   Cost cost{.seconds = Exposed(traffic, cover),
             .bytes = stored + sum + (setting_.moments + (has_master ? 1 : 0)) * state};
+  if (deposited != type) {
+    cost.seconds += MemorySeconds(
+        device, LocalBytes(type, layouts.use, site) + LocalBytes(wide, layouts.use, site));
+  }
   if (setting_.accumulates) {
     cost.seconds += MemorySeconds(device, part + 2 * sum, "AddInto");
     cost.once_seconds += MemorySeconds(device, sum, kFillOp);
-  } else if (type != wide) {
+  } else if (deposited != wide) {
     cost.seconds += MemorySeconds(device, part + sum);
   }
   const Work update{.flops = 5 * (1 + setting_.moments) * state / SizeOf(wide.dtype),
                     .bytes = (3 + 2 * setting_.moments) * state};
-  // Only the last backward pass, two thirds of a micro-batch, hides the reduction.
+  // Only the last backward pass, two thirds of a micro-batch, hides the reduction, and only the
+  // first forward pass the gathering of the new weights.
   cost.once_seconds +=
       Exposed(BucketedSeconds(wide, layouts.gradient, layouts.state), cover * 2 / 3) +
       MemorySeconds(device, state, "AddSquares") +
       WorkSeconds(device, "AdamWUpdate", wide.dtype, update) +
-      BucketedSeconds(type, layouts.state, layouts.storage);
+      Exposed(BucketedSeconds(type, layouts.state, layouts.storage),
+              layouts.IsGatheredForUse() ? 0 : cover / 3);
   if (type != wide)
     cost.once_seconds += MemorySeconds(device, state + LocalBytes(type, layouts.state, site));
   return cost;

@@ -63,8 +63,13 @@ StageLoad PipelineSolver::LoadOf(int stage) const {
   const double in_flight =
       MicrobatchesInFlight(outline_.schedule, stage, stages, rounds_, microbatches);
   const double step = std::exp2(std::floor(std::log2(in_flight)) - 3);
+  // These are certain: that of all ranks, and in a pipeline the stage's own and a link to another.
+  const bool has_several = outline_.stages[stage].ranks.size() > 1;
+  const double communicators =
+      stages > 1 ? (1 + has_several) * device.communicator_bytes + device.peer_bytes
+                 : has_several * device.communicator_bytes;
   return {passes, std::ceil(in_flight / step) * step,
-          space_.request().MemoryLimit(device) - device.reserved_bytes -
+          space_.request().MemoryLimit(device) - device.reserved_bytes - communicators -
               (outline_.headroom.empty() ? 0 : outline_.headroom[stage])};
 }
 

@@ -45,6 +45,8 @@ std::string DescribeStage(const PlanRequest& request, const PlanResult& result, 
   for (int kind = 0; kind < kMemoryKinds; ++kind)
     memory.push_back(fmt::format("{} {}", FormatByteSize(rank.memory[kind]),
                                  NameOf(static_cast<MemoryKind>(kind))));
+  if (rank.communicator_bytes > 0)
+    memory.push_back(FormatByteSize(rank.communicator_bytes) + " communicators");
   if (facts.reserved_bytes > 0)
     memory.push_back(FormatByteSize(facts.reserved_bytes) + " reserved");
   return text + fmt::format("  time    {}\n  memory  {}: {}\n", DescribeTime(rank),

@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <tuple>
 
 #include "graph/arithmetic.h"
 #include "program/lifetimes.h"
@@ -13,7 +14,10 @@ namespace partita {
 namespace {
 
 // The passes that use a buffer, whichever variant they are of.
-using Passes = std::set<std::pair<int, Phase>>;
+using Pass = std::tuple<int, Phase, int>;
+using Passes = std::set<Pass>;
+
+Pass PassOf(const Segment& segment) { return {segment.chunk, segment.phase, segment.peer_chunk}; }
 
 // Buffers that the same passes use. Each micro-batch in flight has a slot with all of them.
 struct Region {
@@ -33,8 +37,8 @@ int SlotsFor(const Program& program, const Passes& passes) {
   std::vector<int> first(microbatches, kNone);
   std::vector<int> last(microbatches, kNone);
   for (int e = 0; e < std::ssize(program.schedule); ++e) {
-    const auto [s, microbatch] = program.schedule[e];
-    if (!passes.contains({program.segments[s].chunk, program.segments[s].phase})) continue;
+    const int microbatch = program.schedule[e].microbatch;
+    if (!passes.contains(PassOf(program.segments[program.schedule[e].segment]))) continue;
     if (first[microbatch] == kNone) first[microbatch] = e;
     last[microbatch] = e;
   }
@@ -47,6 +51,7 @@ int SlotsFor(const Program& program, const Passes& passes) {
 
 MemoryKind KindOf(const Program& program, const Buffer& buffer, const Lifetime& life) {
   if (buffer.kind != MemoryKind::kTemporary || life.segments.size() == 1) return buffer.kind;
+  if (life.once) return MemoryKind::kWeights;
   return IsRepeated(program.segments[life.segments.back()]) ? MemoryKind::kActivations
                                                             : MemoryKind::kGradients;
 }
@@ -92,8 +97,7 @@ class ArenaLayout {
     if (!sequential_ && life.segments.size() > 1) {
       if (buffer.kind == MemoryKind::kActivations) {
         Passes passes;
-        for (const int s : life.segments)
-          passes.emplace(program_.segments[s].chunk, program_.segments[s].phase);
+        for (const int s : life.segments) passes.insert(PassOf(program_.segments[s]));
         Region& region = regions_[passes];
         int64_t& filled = region.bytes_of_variant[program_.segments[life.segments[0]].variant];
         buffer.offset = std::exchange(filled, filled + block.bytes);

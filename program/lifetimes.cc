@@ -14,6 +14,7 @@ std::vector<Lifetime> FindLifetimes(const Program& program) {
           if (!life.used()) life.first = time;
           life.last = time;
           if (life.segments.empty() || life.segments.back() != s) life.segments.push_back(s);
+          life.once &= step.once;
           life.is_sent |= traffic != nullptr && traffic->kind == TrafficKind::kSend;
         }
       }

@@ -12,6 +12,7 @@ struct Lifetime {
   int last = kNone;
   std::vector<int> segments;  // In ascending order.
   bool is_sent = false;
+  bool once = true;  // All its steps are.
 
   bool used() const { return first != kNone; }
 };

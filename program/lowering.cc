@@ -8,6 +8,7 @@
 #include "program/arena.h"
 #include "program/fusion/fusion.h"
 #include "program/microbatch_lowering.h"
+#include "program/once_steps.h"
 #include "program/schedule.h"
 
 namespace partita {
@@ -53,6 +54,7 @@ class PlanLowering {
     ReuseInputs(program);
     Schedule(place ? schedules_[place->stage] : std::vector<Task>(), program);
     LayOutArena(program);
+    SeparateOnceSteps(program);
     return std::move(program);
   }
 
@@ -77,14 +79,20 @@ class PlanLowering {
 
   void Schedule(const std::vector<Task>& tasks, Program& program) const {
     std::erase_if(program.segments, [](const Segment& segment) { return segment.steps.empty(); });
-    std::map<std::tuple<Phase, int, int>, int> segments;
+    std::map<std::tuple<Phase, int, int, int>, int> segments;
     for (const Segment& segment : program.segments) {
-      segments.emplace(std::tuple(segment.phase, segment.chunk, segment.variant), segments.size());
+      segments.emplace(
+          std::tuple(segment.phase, segment.chunk, segment.peer_chunk, segment.variant),
+          segments.size());
     }
     program.schedule = {{0, 0}};
-    for (const auto [phase, chunk, microbatch] : tasks) {
-      const auto found = segments.find({phase, chunk, variant_of_[microbatch]});
-      if (found != segments.end()) program.schedule.push_back({found->second, microbatch});
+    int last_exchange = kNone;
+    for (const auto [phase, chunk, microbatch, peer_chunk, exchange] : tasks) {
+      const auto found = segments.find({phase, chunk, peer_chunk, variant_of_[microbatch]});
+      if (found == segments.end()) continue;
+      program.schedule.back().with_next = exchange != kNone && exchange == last_exchange;
+      program.schedule.push_back({found->second, microbatch});
+      last_exchange = exchange;
     }
     program.schedule.push_back({static_cast<int>(segments.size()) - 1, plan_.microbatches - 1});
   }

@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "program/gradient_lowering.h"
-#include "program/transfer_lowering.h"
+#include "program/passage_lowering.h"
 #include "program/value_lowering.h"
 
 namespace partita {
@@ -39,60 +39,77 @@ class MicrobatchLowering {
   }
 
  private:
-  Transfer TransferOf(const Crossing& crossing, bool backward) const {
+  Passage PassageOf(const Crossing& crossing, bool backward) const {
     const auto end = [&](int chunk) {
       const int stage = plan_.chunk_stages[chunk];
-      return Transfer::End{plan_.devices.stages()[stage],
-                           SharedLayout(step_, plan_, stage, crossing.tensor).WithoutPartial()};
+      return Passage::End{plan_.devices.stages()[stage],
+                          SharedLayout(step_, plan_, stage, crossing.tensor).WithoutPartial()};
     };
     const int from = backward ? crossing.to_chunk : crossing.from_chunk;
     const int to = backward ? crossing.from_chunk : crossing.to_chunk;
-    return {step_.types[crossing.tensor], reshard_.site().rows, end(from), end(to),
-            1 + int64_t{from} * plan_.chunks() + to};
+    return {step_.types[crossing.tensor], reshard_.site().rows, end(from), end(to), plan_.ranks};
   }
 
-  bool Passes(const Crossing& crossing, bool backward) const {
-    return !backward || crossing.returns_gradient;
-  }
-
-  // Emits the segment that posts a pass's receives, and begins the pass with their waits.
-  void Receive(int chunk, bool backward) {
-    builder_.StartSegment(backward ? Phase::kExpectBackward : Phase::kExpectForward, chunk,
-                          variant_);
-    std::vector<std::pair<const Crossing*, Arrival>> arrivals;
+  // The crossings between this chunk and each earlier one, or each later one.
+  std::map<int, std::vector<Crossing>> CrossingsOf(int chunk, bool earlier, bool backward) const {
+    std::map<int, std::vector<Crossing>> by_peer;
     for (const Crossing& crossing : crossings_) {
-      if ((backward ? crossing.from_chunk : crossing.to_chunk) == chunk &&
-          Passes(crossing, backward)) {
-        arrivals.emplace_back(&crossing,
-                              Arrival(builder_, TransferOf(crossing, backward), context_.member));
-      }
+      if ((earlier ? crossing.to_chunk : crossing.from_chunk) == chunk &&
+          (!backward || crossing.returns_gradient))
+        by_peer[earlier ? crossing.from_chunk : crossing.to_chunk].push_back(crossing);
+    }
+    return by_peer;
+  }
+
+  // Emits the segments that start a pass's receives, and begins the pass with their waits.
+  void Receive(int chunk, bool backward) {
+    std::vector<std::pair<Crossing, Arrival>> arrivals;
+    for (const auto& [peer, crossings] : CrossingsOf(chunk, /*earlier=*/!backward, backward)) {
+      builder_.StartSegment(backward ? Phase::kExpectBackward : Phase::kExpectForward, chunk,
+                            variant_, peer);
+      builder_.Launch([&] {
+        for (const Crossing& crossing : crossings) {
+          arrivals.emplace_back(crossing,
+                                Arrival(builder_, PassageOf(crossing, backward), context_.member));
+        }
+      });
     }
     builder_.StartSegment(backward ? Phase::kBackward : Phase::kForward, chunk, variant_);
     for (const auto& [crossing, arrival] : arrivals) {
-      const Held value{arrival.Finish(builder_), TransferOf(*crossing, backward).to.layout};
-      backward ? gradients_.Contribute(crossing->tensor, value)
-               : values_.Set(crossing->tensor, value);
+      const Held value{arrival.Finish(builder_), PassageOf(crossing, backward).to.layout};
+      backward ? gradients_.Contribute(crossing.tensor, value)
+               : values_.Set(crossing.tensor, value);
     }
   }
 
-  std::vector<int> Send(int chunk, bool backward) {
-    std::vector<int> requests;
-    for (const Crossing& crossing : crossings_) {
-      if ((backward ? crossing.to_chunk : crossing.from_chunk) != chunk ||
-          !Passes(crossing, backward))
-        continue;
-      const Transfer transfer = TransferOf(crossing, backward);
-      const Held value = backward ? gradients_.Take(crossing.tensor, transfer.from.layout)
-                                  : values_.ObtainShared(crossing.tensor);
-      const std::vector<int> sends = EmitSends(builder_, transfer, context_.member, value.buffer);
-      requests.insert(requests.end(), sends.begin(), sends.end());
+  using Departures = std::map<int, std::vector<Departure>>;  // By the chunk that receives.
+
+  // Ends a pass by packing what it sends, and emits the segments that start the sends.
+  Departures Send(int chunk, bool backward) {
+    Departures departures;
+    for (const auto& [peer, crossings] : CrossingsOf(chunk, /*earlier=*/backward, backward)) {
+      for (const Crossing& crossing : crossings) {
+        const Passage passage = PassageOf(crossing, backward);
+        const Held value = backward ? gradients_.Take(crossing.tensor, passage.from.layout)
+                                    : values_.ObtainShared(crossing.tensor);
+        departures[peer].emplace_back(builder_, passage, context_.member, value.buffer);
+      }
     }
-    return requests;
+    for (auto& [peer, to_peer] : departures) {
+      builder_.StartSegment(backward ? Phase::kSendBackward : Phase::kSendForward, chunk, variant_,
+                            peer);
+      builder_.Launch([&] {
+        for (Departure& departure : to_peer) departure.Start(builder_);
+      });
+    }
+    return departures;
   }
 
-  void Release(Phase phase, int chunk, const std::vector<int>& sends) {
-    builder_.StartSegment(phase, chunk, variant_);
-    for (const int request : sends) builder_.Wait(request);
+  void Release(Phase phase, int chunk, const Departures& departures) {
+    for (const auto& [peer, to_peer] : departures) {
+      builder_.StartSegment(phase, chunk, variant_, peer);
+      for (const Departure& departure : to_peer) departure.Finish(builder_);
+    }
   }
 
   void Store(TensorId t) {
@@ -149,13 +166,14 @@ class MicrobatchLowering {
     values_.ExpectParameters(reads);
     for (const OperatorId op : ops) {
       builder_.SetOperator(op);
+      if (variant_ == 0) parameters_.BeforeFirstForward(op);
       values_.EnterBlock(step_.operators[op].block);
       values_.Compute(op);
       Report(op);
     }
     values_.EndPass();
     UpdateStates(chunk);
-    const std::vector<int> sends = Send(chunk, /*backward=*/false);
+    const Departures sends = Send(chunk, /*backward=*/false);
     values_.DropRecomputed(ops);
     Release(Phase::kReleaseForward, chunk, sends);
   }
@@ -168,7 +186,7 @@ class MicrobatchLowering {
     }
     gradients_.Emit(ops, /*put_off=*/plan_.schedule == ScheduleKind::kZeroBubble);
     parameters_.EndSegment();
-    const std::vector<int> sends = Send(chunk, /*backward=*/true);
+    const Departures sends = Send(chunk, /*backward=*/true);
     builder_.StartSegment(Phase::kWeightGradient, chunk, variant_);
     gradients_.EmitPutOff();
     parameters_.EndSegment();

@@ -1,6 +1,6 @@
 #include "program/parameter_lowering.h"
 
-#include "program/transfer_lowering.h"
+#include "program/passage_lowering.h"
 
 namespace partita {
 
@@ -10,8 +10,23 @@ ParameterLowering::ParameterLowering(const StageContext& context, ReshardLowerin
       reshard_(reshard),
       deposits_(reshard),
       reductions_(reshard) {
-  for (const auto& [parameter, layouts] : context.layouts().parameters)
+  std::vector<WeightGathers::Weight> stale;
+  for (const auto& [parameter, layouts] : context.layouts().parameters) {
     AddEntry(parameter, layouts);
+    const Held master{entries_[parameter].buffers.master, layouts.state};
+    if (IsGatheredByNextStep(parameter)) stale.push_back({parameter, master, Storage(parameter)});
+  }
+  gathers_.emplace(context, reshard, stale);
+  for (const auto& [parameter, entry] : entries_) {
+    if (entry.gradient) builder_.Fill({entry.gradient->buffer, entry.wide.dtype}, 0);
+  }
+}
+
+// What is gathered for each use is read ahead of its operator, so it must be there from the start.
+bool ParameterLowering::IsGatheredByNextStep(TensorId parameter) const {
+  const ParameterLayouts& layouts = entries_.at(parameter).layouts;
+  return reshard_.overlaps() && Trains(parameter) && layouts.state != layouts.storage &&
+         !layouts.IsGatheredForUse();
 }
 
 bool ParameterLowering::Trains(TensorId parameter) const {
@@ -53,7 +68,6 @@ void ParameterLowering::AddEntry(TensorId parameter, const ParameterLayouts& lay
     entry.gradient = {
         builder_.NewBuffer(LocalBytes(entry.wide, layouts.gradient, site), MemoryKind::kGradients),
         layouts.gradient};
-    builder_.Fill({entry.gradient->buffer, entry.wide.dtype}, 0);
   }
 }
 
@@ -65,14 +79,21 @@ Held ParameterLowering::Storage(TensorId parameter) const {
 void ParameterLowering::Deposit(TensorId parameter, Held gradient) {
   Entry& entry = entries_.at(parameter);
   ++entry.deposits_under_way;
-  deposits_.Push(reshard_.MakeJob(context_.step.types[parameter], gradient, entry.layouts.gradient),
-                 [this, parameter](Held arrived) { Accumulate(parameter, arrived); });
+  // A sum over ranks is taken wide, and stays so.
+  const bool sums = (gradient.layout.PartialAxes() & ~entry.layouts.gradient.PartialAxes()) != 0;
+  const FactoredType& own = context_.step.types[parameter];
+  const FactoredType& type = sums ? entry.wide : own;
+  gradient.buffer = builder_.CastTo({gradient.buffer, own.dtype}, type.dtype);
+  deposits_.Push(reshard_.MakeJob(type, gradient, entry.layouts.gradient),
+                 [this, parameter, dtype = type.dtype](Held arrived) {
+                   Accumulate(parameter, arrived, dtype);
+                 });
 }
 
-void ParameterLowering::Accumulate(TensorId parameter, Held gradient) {
+void ParameterLowering::Accumulate(TensorId parameter, Held gradient, DType dtype) {
   Entry& entry = entries_.at(parameter);
   const DType wide = entry.wide.dtype;
-  const ProgramBuilder::Flat added{gradient.buffer, context_.step.types[parameter].dtype};
+  const ProgramBuilder::Flat added{gradient.buffer, dtype};
   if (!entry.gradient) {
     entry.gradient = {builder_.CastTo(added, wide), gradient.layout};
   } else {
@@ -101,25 +122,25 @@ void ParameterLowering::EndSegment() {
 // Every stage adds the same parts in the same order, so the copies stay bit-identical.
 void ParameterLowering::AddAcrossStages(TensorId parameter, Entry& entry) {
   const std::vector<int> stages = StagesWith(parameter);
-  const auto transfer = [&](int from, int to) {
+  const auto passage = [&](int from, int to) {
     const auto end = [&](int s) {
-      return Transfer::End{context_.plan.devices.stages()[s],
-                           context_.plan.layouts[s].parameters.at(parameter).state};
+      return Passage::End{context_.plan.devices.stages()[s],
+                          context_.plan.layouts[s].parameters.at(parameter).state};
     };
-    return Transfer{entry.wide, reshard_.site().rows, end(from), end(to),
-                    Group::kTiedWeightsChannel};
+    return Passage{entry.wide, reshard_.site().rows, end(from), end(to), context_.plan.ranks};
   };
   const int own = context_.stage_index;
   std::map<int, Arrival> arrivals;
-  std::vector<int> sends;
-  for (const int other : stages) {
-    if (other == own) continue;
-    arrivals.try_emplace(other, builder_, transfer(other, own), context_.member);
-    for (const int request :
-         EmitSends(builder_, transfer(own, other), context_.member, entry.gradient->buffer)) {
-      sends.push_back(request);
+  std::vector<Departure> departures;
+  builder_.Launch([&] {
+    for (const int other : stages) {
+      if (other == own) continue;
+      arrivals.try_emplace(other, builder_, passage(other, own), context_.member);
+      departures
+          .emplace_back(builder_, passage(own, other), context_.member, entry.gradient->buffer)
+          .Start(builder_);
     }
-  }
+  });
   const DType dtype = entry.wide.dtype;
   BufferId sum = kNone;
   for (const int stage : stages) {
@@ -131,7 +152,7 @@ void ParameterLowering::AddAcrossStages(TensorId parameter, Entry& entry) {
     }
     sum = part;
   }
-  for (const int request : sends) builder_.Wait(request);
+  for (const Departure& departure : departures) departure.Finish(builder_);
   entry.gradient->buffer = sum;
 }
 
@@ -175,7 +196,7 @@ void ParameterLowering::Update(TotalsLowering& totals) {
     if (!Trains(parameter)) continue;
     Optimize(parameter, entry);
     const ParameterBuffers& buffers = entry.buffers;
-    if (buffers.master == buffers.storage) continue;
+    if (buffers.master == buffers.storage || IsGatheredByNextStep(parameter)) continue;
     const FactoredType& type = context_.step.types[parameter];
     const ProgramBuilder::Flat master{buffers.master, entry.wide.dtype};
     if (entry.layouts.state == entry.layouts.storage) {

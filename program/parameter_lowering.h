@@ -6,6 +6,7 @@
 #include "program/reshard_lowering.h"
 #include "program/stage_context.h"
 #include "program/totals_lowering.h"
+#include "program/weight_gathers.h"
 
 namespace partita {
 
@@ -13,10 +14,11 @@ namespace partita {
 // update.
 class ParameterLowering {
  public:
-  // Emits the steps that zero the gradients.
+  // Emits the steps that begin to gather the weights, and that zero the gradients.
   ParameterLowering(const StageContext& context, ReshardLowering& reshard);
 
   Held Storage(TensorId parameter) const;
+  void BeforeFirstForward(OperatorId op) { gathers_->Before(op); }
 
   // Adds one micro-batch's gradient, which is in the parameter's `use` layout. Its traffic must
   // end with the segment.
@@ -39,10 +41,11 @@ class ParameterLowering {
   };
 
   void AddEntry(TensorId parameter, const ParameterLayouts& layouts);
-  void Accumulate(TensorId parameter, Held gradient);
+  void Accumulate(TensorId parameter, Held gradient, DType dtype);
   void AddAcrossStages(TensorId parameter, Entry& entry);
   void Optimize(TensorId parameter, const Entry& entry);
   bool Trains(TensorId parameter) const;
+  bool IsGatheredByNextStep(TensorId parameter) const;
   std::vector<int> StagesWith(TensorId parameter) const;
 
   const StageContext& context_;
@@ -51,6 +54,7 @@ class ParameterLowering {
   ReshardQueue deposits_;
   ReshardQueue reductions_;
   std::map<TensorId, Entry> entries_;
+  std::optional<WeightGathers> gathers_;
 };
 
 }  // namespace partita

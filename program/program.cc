@@ -10,6 +10,11 @@ int64_t TrafficStep::Bytes() const {
                                   std::reduce(received.begin(), received.end()));
 }
 
+bool Program::JoinsNext(const ScheduleEntry& entry, const Step& traffic) const {
+  return std::get<TrafficStep>(traffic.action).with_next ||
+         (entry.with_next && &traffic == &segments[entry.segment].steps.back());
+}
+
 std::string_view NameOf(MemoryKind kind) {
   constexpr std::array<std::string_view, kMemoryKinds> kNames = {
       "weights", "optimizer", "gradients", "activations", "temporary"};
@@ -17,9 +22,10 @@ std::string_view NameOf(MemoryKind kind) {
 }
 
 std::string_view NameOf(Phase phase) {
-  constexpr std::array<std::string_view, 9> kNames = {
-      "begin",    "expect-forward",  "forward",          "release-forward", "expect-backward",
-      "backward", "weight-gradient", "release-backward", "update"};
+  constexpr std::array<std::string_view, 12> kNames = {
+      "begin",           "expect-forward",   "forward",  "send-forward",
+      "release-forward", "expect-backward",  "backward", "send-backward",
+      "weight-gradient", "release-backward", "update",   "refresh"};
   return kNames[static_cast<int>(phase)];
 }
 

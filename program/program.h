@@ -33,19 +33,6 @@ struct Buffer {
   int64_t OffsetFor(int microbatch) const { return offset + microbatch % slots * slot_stride; }
 };
 
-// Ranks that have a communicator. Groups are made in this type's order, the same on every rank.
-struct Group {
-  // Traffic keeps its order only within a channel. A stage's own collectives have channel 0, and
-  // each flow of messages has one above 0, with a group of the sender and the receiver.
-  static constexpr int64_t kTiedWeightsChannel = -1;
-  static constexpr int64_t kTotalsChannel = -2;
-
-  int64_t channel = 0;
-  std::vector<int> ranks;
-
-  auto operator<=>(const Group&) const = default;
-};
-
 struct KernelStep {
   std::shared_ptr<const Call> call;
 };
@@ -76,6 +63,9 @@ struct StoreStep {
 };
 
 // Starts a collective or a message.
+//
+// A rank makes its launches in an order that completes even if each must end before anything else
+// runs. A launch is one of these steps, or several of one group that are joined by `with_next`.
 struct TrafficStep {
   TrafficKind kind = TrafficKind::kAllReduce;
   int group = 0;
@@ -85,6 +75,9 @@ struct TrafficStep {
   std::vector<int64_t> sent;
   std::vector<int64_t> received;
   int request = 0;
+  int peer = kNone;      // The member at a message's other end.
+  bool in_stage = true;  // Messages and the totals pass between stages, in the group of all ranks.
+  bool with_next = false;
 
   // The larger of the two buffers.
   int64_t Bytes() const;
@@ -100,19 +93,23 @@ struct Step {
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
   int32_t op = kNone;  // The operator that it serves, for people.
+  bool once = false;   // Only the first micro-batch takes it.
 };
 
 // In the order in which one micro-batch meets a chunk's.
 enum class Phase : uint8_t {
   kBegin,
-  kExpectForward,  // Posts the receives of the forward pass.
+  kExpectForward,  // Starts to receive what the forward pass needs from one other chunk.
   kForward,
-  kReleaseForward,  // Waits for its sends.
+  kSendForward,     // Starts to send what it made for one other chunk.
+  kReleaseForward,  // Waits for those sends.
   kExpectBackward,
   kBackward,
+  kSendBackward,
   kWeightGradient,
   kReleaseBackward,
   kUpdate,
+  kRefresh,  // No part of a step: see Program::refresh.
 };
 
 std::string_view NameOf(Phase phase);
@@ -124,11 +121,13 @@ struct Segment {
   // the gradients.
   int variant = 0;
   std::vector<Step> steps;
+  int peer_chunk = kNone;  // At the other end of its messages.
 };
 
 struct ScheduleEntry {
   int segment = 0;
   int microbatch = 0;
+  bool with_next = false;  // Its messages and the next entry's are one launch.
 };
 
 struct ConstantBuffer {
@@ -153,11 +152,14 @@ struct ParameterBuffers {
 struct Program {
   int rank = 0;
   std::vector<Buffer> buffers;
-  std::vector<Group> groups;
+  std::vector<std::vector<int>> groups;  // The ranks of each, which have one communicator.
   int requests = 0;
   std::vector<Segment> segments;
   std::vector<ScheduleEntry> schedule;
   std::vector<int64_t> first_rows;  // Of each micro-batch.
+  // A step may leave weights in `storage` for the next one to gather. Then this segment, which is
+  // not in the schedule, does that alone.
+  int refresh = kNone;
 
   std::vector<ConstantBuffer> constants;
   std::vector<ParameterBuffers> parameters;
@@ -168,6 +170,9 @@ struct Program {
 
   int64_t arena_bytes = 0;
   MemoryByKind memory{};  // When the most is live. What the arena loses to gaps is temporary.
+
+  // Whether the launch of this traffic, in this entry's segment, goes on in the next step.
+  bool JoinsNext(const ScheduleEntry& entry, const Step& traffic) const;
 };
 
 }  // namespace partita

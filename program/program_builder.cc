@@ -7,8 +7,8 @@
 
 namespace partita {
 
-void ProgramBuilder::StartSegment(Phase phase, int chunk, int variant) {
-  program_.segments.push_back({phase, chunk, variant});
+void ProgramBuilder::StartSegment(Phase phase, int chunk, int variant, int peer_chunk) {
+  program_.segments.push_back({phase, chunk, variant, {}, peer_chunk});
   op_ = kNone;
 }
 
@@ -111,22 +111,43 @@ void ProgramBuilder::Store(StoreStep store, BufferId buffer) {
   if (BytesOf(buffer) > 0) Add({std::move(store), {buffer}, {}});
 }
 
-int ProgramBuilder::Start(TrafficStep traffic, Group group, BufferId read, BufferId written) {
-  const auto [entry, is_new] = groups_.try_emplace(std::move(group), program_.groups.size());
+int ProgramBuilder::Start(TrafficStep traffic, std::vector<int> ranks, BufferId read,
+                          BufferId written) {
+  const auto [entry, is_new] = groups_.try_emplace(std::move(ranks), program_.groups.size());
   if (is_new) program_.groups.push_back(entry->first);
   traffic.group = entry->second;
   traffic.request = program_.requests++;
   Step& wait = waits_.emplace_back(WaitStep{traffic.request});
   if (read != kNone) wait.reads = {read};
   if (written != kNone) wait.writes = {written};
-  Add({std::move(traffic), wait.reads, wait.writes});
+  Step start{std::move(traffic), wait.reads, wait.writes};
+  held_back_ ? held_back_->push_back(std::move(start)) : Add(std::move(start));
   return program_.requests - 1;
+}
+
+// Groups keep the order in which they first come, which is the same on all their members.
+void ProgramBuilder::Launch(const std::function<void()>& work) {
+  PARTITA_CHECK(!held_back_);
+  held_back_.emplace();
+  work();
+  std::vector<Step> starts = *std::exchange(held_back_, std::nullopt);
+  const auto group_of = [](const Step& step) { return std::get<TrafficStep>(step.action).group; };
+  for (auto next = starts.begin(); next != starts.end();) {
+    const int group = group_of(*next);
+    const auto end = std::stable_partition(
+        next, starts.end(), [&](const Step& step) { return group_of(step) == group; });
+    for (; next != end; ++next) {
+      std::get<TrafficStep>(next->action).with_next = next + 1 != end;
+      Add(std::move(*next));
+    }
+  }
 }
 
 void ProgramBuilder::Wait(int request) { Add(waits_[request]); }
 
 void ProgramBuilder::Add(Step step) {
   step.op = op_;
+  step.once = once_;
   program_.segments.back().steps.push_back(std::move(step));
 }
 

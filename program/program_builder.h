@@ -1,7 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -22,9 +24,10 @@ class ProgramBuilder {
   explicit ProgramBuilder(int rank) { program_.rank = rank; }
 
   Program& program() { return program_; }
-  void StartSegment(Phase phase, int chunk = 0, int variant = 0);
+  void StartSegment(Phase phase, int chunk = 0, int variant = 0, int peer_chunk = kNone);
   // Labels the steps that follow.
   void SetOperator(int32_t op) { op_ = op; }
+  void SetOnce(bool once) { once_ = once; }
 
   BufferId NewBuffer(int64_t bytes, MemoryKind kind = MemoryKind::kTemporary);
   BufferId NewPersistent(int64_t bytes, MemoryKind kind);
@@ -52,7 +55,10 @@ class ProgramBuilder {
   void Store(StoreStep store, BufferId buffer);
 
   // Either buffer may be kNone. Returns the request.
-  int Start(TrafficStep traffic, Group group, BufferId read, BufferId written);
+  int Start(TrafficStep traffic, std::vector<int> ranks, BufferId read, BufferId written);
+  // The traffic that `work` starts comes after its other steps, as one launch for each group. So
+  // it must not wait for any of that.
+  void Launch(const std::function<void()>& work);
   void Wait(int request);
 
  private:
@@ -61,7 +67,9 @@ class ProgramBuilder {
 
   Program program_;
   int32_t op_ = kNone;
-  std::map<Group, int> groups_;
+  bool once_ = false;
+  std::map<std::vector<int>, int> groups_;
+  std::optional<std::vector<Step>> held_back_;  // Inside Launch.
   std::map<std::pair<const void*, Shape>, BufferId> constants_;
   // By operator, and the operands' types and counts. Calls that are shared are priced once.
   std::map<std::pair<std::string, Shape>, std::vector<std::shared_ptr<const Call>>> flat_calls_;

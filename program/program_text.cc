@@ -32,12 +32,15 @@ struct Describe {
                        graph.tensor(step.tensor).name);
   }
   std::string operator()(const TrafficStep& step) const {
-    const std::vector<int>& ranks = program.groups[step.group].ranks;
+    const std::vector<int>& ranks = program.groups[step.group];
     constexpr size_t kMostListed = 8;
-    return fmt::format("{} r{}, {} bytes, ranks {}", NameOf(step.kind), step.request, step.Bytes(),
-                       ranks.size() <= kMostListed
-                           ? fmt::format("{}", fmt::join(ranks, ","))
-                           : fmt::format("{},{},...,{}", ranks[0], ranks[1], ranks.back()));
+    const std::string others =
+        step.peer != kNone ? fmt::format("rank {}", ranks[step.peer])
+        : ranks.size() <= kMostListed
+            ? fmt::format("ranks {}", fmt::join(ranks, ","))
+            : fmt::format("ranks {},{},...,{}", ranks[0], ranks[1], ranks.back());
+    return fmt::format("{} r{}, {} bytes, {}{}", NameOf(step.kind), step.request, step.Bytes(),
+                       others, step.with_next ? ", launched with the next" : "");
   }
   std::string operator()(const WaitStep& step) const {
     return fmt::format("wait r{}", step.request);
@@ -57,9 +60,9 @@ std::string ToString(const Program& program, const StepGraph& step) {
                           one.op == kNone ? "" : "  # " + step.operators[one.op].name);
     }
   }
-  text += "schedule, as segment@micro-batch:";
-  for (const auto [segment, microbatch] : program.schedule) {
-    text += fmt::format(" {}@{}", segment, microbatch);
+  text += "schedule, as segment@micro-batch, with + inside a launch:";
+  for (const auto [segment, microbatch, with_next] : program.schedule) {
+    text += fmt::format(" {}@{}{}", segment, microbatch, with_next ? " +" : "");
   }
   text += "\n";
   for (size_t b = 0; b < program.buffers.size(); ++b) {

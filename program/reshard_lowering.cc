@@ -8,8 +8,6 @@
 namespace partita {
 namespace {
 
-constexpr size_t kMostHolding = 3;
-
 // The copy of `part` out of `shard`, to `offset` in a packed buffer. It keeps a dimension for each
 // factor, so that the copies of several members' parts can be compared.
 StridedCopy PackingCopy(const Shard& part, const Shard& shard, int64_t offset) {
@@ -217,7 +215,9 @@ void ReshardLowering::StartCollective(Pending& pending) {
   Job& first = pending.jobs_[0];
   const Move& move = first.path[pending.next_move_];
   const DType dtype = first.type.dtype;
-  const bool overwrites = move.kind == MoveKind::kAllReduce;
+  const DType carried =
+      first.value.reduction == Reduction::kSum ? resharder_.CarriedType(first.type, move) : dtype;
+  const bool overwrites = move.kind == MoveKind::kAllReduce && carried == dtype;
   Packing sent = Pack(pending, /*sending=*/true);
   Packing received = Pack(pending, /*sending=*/false);
 
@@ -229,22 +229,31 @@ void ReshardLowering::StartCollective(Pending& pending) {
       builder_.Copy(copy, dtype, pending.jobs_[j].value.buffer, source);
     }
   }
-  const BufferId target = overwrites          ? source
-                          : received.in_place ? ResultBuffer(first, pending.next_move_)
-                                              : builder_.NewBuffer(received.total * SizeOf(dtype));
+  BufferId target = overwrites          ? source
+                    : received.in_place ? ResultBuffer(first, pending.next_move_)
+                                        : builder_.NewBuffer(received.total * SizeOf(dtype));
   if (received.in_place) first.value.buffer = target;
   pending.packed_ = received.in_place ? kNone : target;
   pending.unpacking_ = std::move(received.copies);
+  if (carried != dtype) {
+    source = builder_.CastTo({source, dtype}, carried);
+    const BufferId sum = move.kind == MoveKind::kAllReduce
+                             ? source
+                             : builder_.NewBuffer(received.total * SizeOf(carried));
+    pending.rounding_ = {{sum, carried}, {std::exchange(target, sum), dtype}};
+  }
   pending.request_ = builder_.Start({.kind = *TrafficOf(move.kind),
-                                     .dtype = dtype,
+                                     .dtype = carried,
                                      .reduction = first.value.reduction,
                                      .sent = std::move(sent.counts),
                                      .received = std::move(received.counts)},
-                                    {0, stage_.Group(member_, move.axes)}, source, target);
+                                    stage_.Group(member_, move.axes), source, target);
 }
 
 void ReshardLowering::FinishCollective(Pending& pending) {
   builder_.Wait(*std::exchange(pending.request_, std::nullopt));
+  if (const auto rounding = std::exchange(pending.rounding_, std::nullopt))
+    builder_.Cast(rounding->first, rounding->second);
   for (Job& job : pending.jobs_) {
     job.value.layout = job.path[pending.next_move_].to;
     if (pending.packed_ != kNone) job.value.buffer = ResultBuffer(job, pending.next_move_);
@@ -265,7 +274,8 @@ void ReshardQueue::Push(ReshardLowering::Job job, Done done) {
   std::vector<int64_t> route = {static_cast<int64_t>(job.type.dtype)};
   for (const Move& move : job.path) {
     seconds += resharder.Seconds(job.type, move);
-    route.insert(route.end(), {static_cast<int64_t>(move.kind), move.axes});
+    route.insert(route.end(), {static_cast<int64_t>(move.kind), move.axes,
+                               static_cast<int64_t>(resharder.CarriedType(job.type, move))});
   }
   if (seconds >= kSmallLatencies * latency) return Launch({{std::move(job)}, {std::move(done)}});
   Bucket& bucket = buckets_[route];
@@ -285,7 +295,7 @@ void ReshardQueue::Launch(Bucket bucket) {
   std::deque<Flight>& flights = local ? at_once : in_place ? in_place_ : holding_;
   flights.push_back({lowering_.Start(std::move(bucket.jobs)), std::move(bucket.done)});
   if (local) Land(at_once);
-  if (holding_.size() > (lowering_.overlaps() ? kMostHolding : 0)) MakeRoom();
+  if (holding_.size() > (lowering_.overlaps() ? most_holding_ : 0)) MakeRoom();
 }
 
 // To land a flight with a collective still to start would leave that one nothing to hide behind.
@@ -293,7 +303,7 @@ void ReshardQueue::MakeRoom() {
   if (!lowering_.Continue(holding_.front().pending)) return Land(holding_);
   continuing_.push_back(std::move(holding_.front()));
   holding_.pop_front();
-  if (continuing_.size() > kMostHolding) Land(continuing_);
+  if (continuing_.size() > most_holding_) Land(continuing_);
 }
 
 void ReshardQueue::Land(std::deque<Flight>& flights) {
@@ -305,6 +315,10 @@ void ReshardQueue::Land(std::deque<Flight>& flights) {
 
 void ReshardQueue::Flush() {
   while (!buckets_.empty()) Launch(std::move(buckets_.extract(buckets_.begin()).mapped()));
+}
+
+void ReshardQueue::Continue() {
+  for (Flight& flight : holding_) lowering_.Continue(flight.pending);
 }
 
 void ReshardQueue::Drain() {

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "cost_model/device_manager.h"
@@ -43,6 +44,8 @@ class ReshardLowering {
     std::optional<int> request_;
     BufferId packed_ = kNone;  // What arrives, unless it arrives in its final place.
     std::vector<Unpacking> unpacking_;
+    // Where a 16-bit sum is taken wide: what arrives, and where it goes once rounded.
+    std::optional<std::pair<ProgramBuilder::Flat, ProgramBuilder::Flat>> rounding_;
   };
 
   // Without `overlap`, Start also finishes.
@@ -98,11 +101,14 @@ class ReshardQueue {
  public:
   using Done = std::function<void(Held)>;
 
-  explicit ReshardQueue(ReshardLowering& lowering) : lowering_(lowering) {}
+  explicit ReshardQueue(ReshardLowering& lowering, size_t most_holding = 3)
+      : lowering_(lowering), most_holding_(most_holding) {}
 
   void Push(ReshardLowering::Job job, Done done);
   // Starts what waits in buckets.
   void Flush();
+  // Takes each flight that holds buffers to its next collective, if it has one.
+  void Continue();
   void Drain();
 
  private:
@@ -121,6 +127,7 @@ class ReshardQueue {
   void Land(std::deque<Flight>& flights);
 
   ReshardLowering& lowering_;
+  size_t most_holding_;
   std::map<std::vector<int64_t>, Bucket> buckets_;
   std::deque<Flight> holding_;     // These hold buffers besides their results.
   std::deque<Flight> continuing_;  // So do these, which are in their second collective.

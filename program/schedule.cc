@@ -1,7 +1,9 @@
 #include "program/schedule.h"
 
 #include <algorithm>
-#include <map>
+#include <set>
+#include <tuple>
+#include <utility>
 
 #include "graph/arithmetic.h"
 
@@ -42,11 +44,12 @@ std::vector<Task> OrderOfStage(const Plan& plan, int stage, int stages, bool tra
   return order;
 }
 
-// When each pass would start if all took one unit of time.
+// When each pass would start if a forward pass and each of the two gradients took one unit of time.
 class Clock {
  public:
-  Clock(const Plan& plan, const Orders& orders)
-      : plan_(plan), starts_(3 * plan.chunks() * plan.microbatches, kNone) {
+  // `latency` is a message's time.
+  Clock(const Plan& plan, const Orders& orders, int latency)
+      : plan_(plan), latency_(latency), starts_(3 * plan.chunks() * plan.microbatches, kNone) {
     std::vector<size_t> next(orders.size());
     std::vector<int> now(orders.size());
     for (bool moved = true; moved;) {
@@ -56,7 +59,8 @@ class Clock {
           const Task& task = orders[s][next[s]];
           const int ready = ReadyAt(task);
           if (ready == kNone) break;
-          now[s] = (starts_[IndexOf(task)] = std::max(now[s], ready)) + 1;
+          starts_[IndexOf(task)] = std::max(now[s], ready);
+          now[s] = EndOf(task);
           moved = true;
         }
       }
@@ -65,6 +69,11 @@ class Clock {
   }
 
   int StartOf(const Task& task) const { return starts_[IndexOf(task)]; }
+  int EndOf(const Task& task) const {
+    if (task.phase == Phase::kForward || plan_.schedule == ScheduleKind::kZeroBubble)
+      return StartOf(task) + 1;
+    return StartOf(task) + (task.phase == Phase::kBackward ? 2 : 0);
+  }
 
  private:
   size_t IndexOf(const Task& task) const {
@@ -76,10 +85,11 @@ class Clock {
     if (task.phase == Phase::kWeightGradient) return 0;
     task.chunk += task.phase == Phase::kForward ? -1 : 1;
     if (task.chunk < 0 || task.chunk == plan_.chunks()) return 0;
-    return StartOf(task) == kNone ? kNone : StartOf(task) + 1;
+    return StartOf(task) == kNone ? kNone : EndOf(task) + latency_;
   }
 
   const Plan& plan_;
+  const int latency_;
   std::vector<int> starts_;
 };
 
@@ -91,6 +101,53 @@ bool GoesRound(const Plan& plan) {
   return plan.chunks() % stages == 0;
 }
 
+// What a stage does at one time of the clock, in this order.
+enum class Turn : uint8_t {
+  kExchange,
+  // The receiver is in the middle of a pass, so the message must not hold up those that are due.
+  kLateExchange,
+  kRelease,
+  kPass,
+};
+
+struct Timed {
+  std::pair<int, Turn> when;
+  Task task;
+};
+
+// A message leaves as its pass ends. Its send is awaited only after its receiver's pass has begun.
+void AddMessages(const Plan& plan, const Clock& clock,
+                 const std::set<std::tuple<Phase, int, int>>& flows,
+                 std::vector<std::vector<Timed>>& stages) {
+  std::vector<std::vector<bool>> in_pass(stages.size());
+  for (size_t s = 0; s < stages.size(); ++s) {
+    for (const Timed& pass : stages[s]) {
+      in_pass[s].resize(std::max<size_t>(in_pass[s].size(), clock.EndOf(pass.task) + 1));
+      for (int time = pass.when.first + 1; time < clock.EndOf(pass.task); ++time)
+        in_pass[s][time] = true;
+    }
+  }
+  for (const auto [pass, from, to] : flows) {
+    const bool forward = pass == Phase::kForward;
+    const int sender = plan.chunk_stages[from], receiver = plan.chunk_stages[to];
+    for (int microbatch = 0; microbatch < plan.microbatches; ++microbatch) {
+      const int time = clock.EndOf({pass, from, microbatch});
+      const bool late = in_pass[receiver][time];
+      const std::pair when(time, late ? Turn::kLateExchange : Turn::kExchange);
+      const int exchange = 2 * time + late;
+      stages[sender].push_back(
+          {when,
+           {forward ? Phase::kSendForward : Phase::kSendBackward, from, microbatch, to, exchange}});
+      stages[receiver].push_back({when,
+                                  {forward ? Phase::kExpectForward : Phase::kExpectBackward, to,
+                                   microbatch, from, exchange}});
+      stages[sender].push_back(
+          {{clock.StartOf({pass, to, microbatch}) + 1, Turn::kRelease},
+           {forward ? Phase::kReleaseForward : Phase::kReleaseBackward, from, microbatch, to}});
+    }
+  }
+}
+
 }  // namespace
 
 Orders MakeSchedules(const Plan& plan, const std::vector<Crossing>& crossings, bool training) {
@@ -100,51 +157,30 @@ Orders MakeSchedules(const Plan& plan, const std::vector<Crossing>& crossings, b
   Orders by_lane;
   for (int lane = 0; lane < lanes; ++lane)
     by_lane.push_back(OrderOfStage(plan, lane, lanes, training));
-  const Clock clock(plan, by_lane);
-  Orders passes(plan.devices.stages().size());
-  for (int lane = 0; lane < lanes; ++lane) {
-    std::vector<Task>& order = passes[plan.chunk_stages[lane]];
-    const auto middle = order.insert(order.end(), by_lane[lane].begin(), by_lane[lane].end());
-    std::ranges::inplace_merge(order, middle, {},
-                               [&](const Task& task) { return clock.StartOf(task); });
-  }
+  // Only interleaved 1F1B has the slack for each message to travel beside a pass. Elsewhere a
+  // receive that started early would just hold the GPU's multiprocessors.
+  const bool has_slack = training && plan.schedule == ScheduleKind::k1F1B && lanes < plan.chunks();
+  const Clock clock(plan, by_lane, has_slack ? 1 : 0);
 
-  // The farthest chunks that each one sends to.
-  std::vector<int> ahead = RankRange(plan.chunks());
-  std::vector<int> behind = ahead;
-  for (const Crossing& crossing : crossings) {
-    ahead[crossing.from_chunk] = std::max(ahead[crossing.from_chunk], crossing.to_chunk);
-    behind[crossing.to_chunk] = std::min(behind[crossing.to_chunk], crossing.from_chunk);
+  std::vector<std::vector<Timed>> stages(plan.devices.stages().size());
+  for (int lane = 0; lane < lanes; ++lane) {
+    for (const Task& task : by_lane[lane])
+      stages[plan.chunk_stages[lane]].push_back({{clock.StartOf(task), Turn::kPass}, task});
   }
+  std::set<std::tuple<Phase, int, int>> flows;
+  for (const Crossing& crossing : crossings) {
+    flows.emplace(Phase::kForward, crossing.from_chunk, crossing.to_chunk);
+    if (training && crossing.returns_gradient)
+      flows.emplace(Phase::kBackward, crossing.to_chunk, crossing.from_chunk);
+  }
+  AddMessages(plan, clock, flows, stages);
 
   Orders schedules;
-  for (const std::vector<Task>& order : passes) {
+  for (std::vector<Timed>& stage : stages) {
+    // Stable, so that both ends have one exchange's messages in the same order.
+    std::ranges::stable_sort(stage, {}, &Timed::when);
     std::vector<Task>& schedule = schedules.emplace_back();
-    // Receives are posted one pass early, so that they arrive beside it.
-    const auto expect = [&](size_t i) {
-      if (i >= order.size() || order[i].phase == Phase::kWeightGradient) return;
-      schedule.push_back(order[i]);
-      schedule.back().phase =
-          order[i].phase == Phase::kForward ? Phase::kExpectForward : Phase::kExpectBackward;
-    };
-    // A send is awaited only after its receiver's pass, when it has long arrived.
-    std::multimap<int, Task> releases;
-    expect(0);
-    for (size_t i = 0; i < order.size(); ++i) {
-      const Task& task = order[i];
-      while (!releases.empty() && releases.begin()->first < clock.StartOf(task)) {
-        schedule.push_back(releases.extract(releases.begin()).mapped());
-      }
-      expect(i + 1);
-      schedule.push_back(task);
-      if (task.phase == Phase::kWeightGradient) continue;
-      const bool forward = task.phase == Phase::kForward;
-      releases.emplace(
-          clock.StartOf({task.phase, (forward ? ahead : behind)[task.chunk], task.microbatch}),
-          Task{forward ? Phase::kReleaseForward : Phase::kReleaseBackward, task.chunk,
-               task.microbatch});
-    }
-    for (const auto& [time, release] : releases) schedule.push_back(release);
+    for (const Timed& timed : stage) schedule.push_back(timed.task);
   }
   return schedules;
 }

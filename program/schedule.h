@@ -11,13 +11,15 @@ struct Task {
   Phase phase = Phase::kForward;
   int chunk = 0;
   int microbatch = 0;
+  int peer_chunk = kNone;
+  int exchange = kNone;  // Sends and receives of one number are one launch.
 
   bool operator==(const Task&) const = default;
 };
 
-// For each stage, its passes in order, with the segments around them that post their receives and
-// wait for their sends. No rank ever waits for something that comes later in the stages' common
-// order, so the schedules cannot deadlock, even where a send waits for its receive.
+// For each stage, its passes in order, and between them the segments that send, receive, and wait
+// for sends. All are placed by one clock, on which a message's two ends have the same time. So the
+// earliest unfinished task can always run, even if every launch holds up all that follows it.
 std::vector<std::vector<Task>> MakeSchedules(const Plan& plan,
                                              const std::vector<Crossing>& crossings, bool training);
 

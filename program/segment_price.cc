@@ -4,6 +4,7 @@
 #include <array>
 #include <set>
 #include <unordered_map>
+#include <utility>
 
 #include "cost_model/kernel_cost.h"
 #include "program/step_work.h"
@@ -20,19 +21,19 @@ class Pricer {
         device_(cluster.DeviceOf(program.rank)),
         watched_(watched),
         with_marks_(with_marks) {
-    for (const Group& group : program.groups) spreads_.push_back(SpreadOf(cluster, group.ranks));
+    for (const std::vector<int>& ranks : program.groups)
+      spreads_.push_back(SpreadOf(cluster, ranks));
   }
 
   SegmentPrice Price(const Segment& segment) {
-    std::set<int> awaited;
-    for (const Step& step : segment.steps) {
-      if (const auto* wait = std::get_if<WaitStep>(&step.action)) awaited.insert(wait->request);
-    }
+    const std::set<int> folds = FoldedRequests(segment);
     SegmentPrice price;
     SegmentPrice::Event event;
     double now = 0;
     std::array<double, static_cast<int>(Wire::kCount)> busy_until{};
     std::map<int, std::pair<double, double>> folded;  // By request: its length and its end.
+    std::vector<int> launch;
+    double launch_begin = 0;  // Launches begin in order, whatever their wires.
     const auto mark = [&](const Step& step, double start, double end, bool on_wire = false) {
       const double origin = now - event.compute_seconds - event.traffic_seconds;
       if (with_marks_) event.marks.push_back({&step, start - origin, end - origin, on_wire});
@@ -46,11 +47,16 @@ class Pricer {
       if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
         ++price.traffic_counts[traffic->kind];
         const double seconds = SecondsOf(*traffic);
-        const double busy_share = WidestLink(cluster_, spreads_[traffic->group]).busy_share;
-        if (awaited.contains(traffic->request) && !watched_[traffic->group]) {
+        const double busy_share = WidestLink(cluster_, SpreadOfTraffic(*traffic)).busy_share;
+        if (folds.contains(traffic->request)) {
           double& busy = busy_until[static_cast<int>(WireOf(*traffic))];
-          busy = std::max(busy, now) + seconds;
-          folded[traffic->request] = {seconds, busy};
+          if (launch.empty()) busy = launch_begin = std::max({busy, now, launch_begin});
+          busy += seconds;
+          folded[traffic->request].first = seconds;
+          launch.push_back(traffic->request);
+          if (!traffic->with_next) {
+            for (const int request : std::exchange(launch, {})) folded[request].second = busy;
+          }
           mark(step, busy - seconds, busy, /*on_wire=*/true);
           spend(step, busy_share * seconds, event.traffic_seconds);
           continue;
@@ -77,14 +83,42 @@ class Pricer {
   }
 
  private:
+  std::set<int> FoldedRequests(const Segment& segment) const {
+    std::set<int> awaited;
+    for (const Step& step : segment.steps) {
+      if (const auto* wait = std::get_if<WaitStep>(&step.action)) awaited.insert(wait->request);
+    }
+    std::vector<int> launch;
+    bool folds = true;
+    for (const Step& step : segment.steps) {
+      const auto* traffic = std::get_if<TrafficStep>(&step.action);
+      if (traffic == nullptr) continue;
+      launch.push_back(traffic->request);
+      folds &=
+          awaited.contains(traffic->request) && !watched_[traffic->group] && traffic->peer == kNone;
+      if (traffic->with_next) continue;
+      if (!std::exchange(folds, true)) {
+        for (const int request : launch) awaited.erase(request);
+      }
+      launch.clear();
+    }
+    return awaited;
+  }
+
+  Spread SpreadOfTraffic(const TrafficStep& traffic) const {
+    if (traffic.peer == kNone) return spreads_[traffic.group];
+    return SpreadOf(cluster_,
+                    std::array{program_.rank, program_.groups[traffic.group][traffic.peer]});
+  }
+
   Wire WireOf(const TrafficStep& traffic) const {
-    if (program_.groups[traffic.group].channel != 0) return Wire::kMessages;
+    if (!traffic.in_stage) return Wire::kMessages;
     return spreads_[traffic.group].nodes > 1 ? Wire::kBetweenNodes : Wire::kInsideNode;
   }
 
   double SecondsOf(const TrafficStep& traffic) const {
     if (traffic.kind == TrafficKind::kReceive) return 0;  // The sender pays.
-    return TrafficSeconds(cluster_, traffic.kind, spreads_[traffic.group], traffic.Bytes());
+    return TrafficSeconds(cluster_, traffic.kind, SpreadOfTraffic(traffic), traffic.Bytes());
   }
 
   double ComputeSeconds(const Step& step) {

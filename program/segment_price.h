@@ -36,7 +36,7 @@ struct SegmentPrice {
   std::map<TrafficKind, int64_t> traffic_counts;
 };
 
-// Traffic that ends in the segment that starts it is folded in, unless its group is `watched`.
+// A launch of collectives that ends in its own segment is folded in, unless its group is `watched`.
 std::vector<SegmentPrice> PriceSegments(const Program& program, const Cluster& cluster,
                                         const std::vector<bool>& watched, bool with_marks);
 

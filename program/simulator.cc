@@ -1,69 +1,46 @@
 #include "program/simulator.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <array>
-#include <deque>
 #include <list>
 #include <memory>
 #include <optional>
 #include <utility>
 
 #include "program/gpu/prediction.h"
+#include "program/group_uses.h"
+#include "program/launches.h"
 #include "program/segment_price.h"
 #include "program/workspace.h"
 
 namespace partita {
 namespace {
 
-// One collective or message, as its members come to it.
-struct Meeting {
-  const TrafficStep* first = nullptr;
-  int missing = 0;
-  double begin = 0;
-  double seconds = 0;
-};
-
-struct GroupState {
-  int members = 0;  // Among the ranks that are walked.
-  int64_t oldest = 0;
-  std::deque<std::shared_ptr<Meeting>> open;
+struct WalkOptions {
+  bool blocking = false;
+  std::optional<int64_t> most_steps_shown;
 };
 
 struct Started {
-  std::shared_ptr<Meeting> meeting;
-  bool crosses_stages = false;
+  std::shared_ptr<const Launch> launch;
+  size_t part = 0;
   const SegmentPrice::Event* event = nullptr;
   int entry = 0;
 };
 
-bool Agree(const TrafficStep& a, const TrafficStep& b) {
-  if (a.dtype != b.dtype || a.reduction != b.reduction) return false;
-  switch (a.kind) {
-    case TrafficKind::kSend: return b.kind == TrafficKind::kReceive && a.sent == b.received;
-    case TrafficKind::kReceive: return b.kind == TrafficKind::kSend && a.received == b.sent;
-    case TrafficKind::kAllGather: return b.kind == a.kind && a.received == b.received;
-    case TrafficKind::kAllToAll: return b.kind == a.kind;
-    default: return b.kind == a.kind && a.sent == b.sent;
-  }
-}
-
 class Walker {
  public:
-  Walker(const Program& program, const Cluster& cluster, std::map<Group, GroupState>& groups,
-         std::optional<int64_t> most_steps_shown)
+  Walker(const Program& program, const Cluster& cluster, const std::shared_ptr<Meetings>& meetings,
+         const WalkOptions& options)
       : program_(program),
         cluster_(cluster),
-        started_in_group_(program.groups.size()),
+        blocking_(options.blocking),
+        launches_(program, meetings),
         requests_(program.requests) {
     std::vector<bool> watched;
-    for (const Group& group : program.groups) {
-      groups_.push_back(&groups.at(group));
-      watched.push_back(groups_.back()->members > 1);
-    }
-    prices_ = PriceSegments(program, cluster, watched, most_steps_shown > 0);
-    if (most_steps_shown) detailed_ = DetailedEntries(program, *most_steps_shown);
+    for (const std::vector<int>& ranks : program.groups)
+      watched.push_back(meetings->Walked(ranks) > 1);
+    prices_ = PriceSegments(program, cluster, watched, options.most_steps_shown > 0);
+    if (options.most_steps_shown) detailed_ = DetailedEntries(program, *options.most_steps_shown);
     result_.rank = program.rank;
   }
 
@@ -73,13 +50,14 @@ class Walker {
 
   // Goes on until it must wait for another rank. True if it got anywhere.
   bool Advance() {
-    bool moved = false;
+    bool moved = launches_.Begin();
     for (; !done(); ++entry_, event_ = 0) {
       const SegmentPrice& price = prices_[program_.schedule[entry_].segment];
       for (; event_ < price.events.size(); ++event_, moved = true) {
         const SegmentPrice::Event& event = price.events[event_];
         const auto* wait = event.step ? std::get_if<WaitStep>(&event.step->action) : nullptr;
-        if (wait != nullptr && requests_[wait->request].front().meeting->missing > 0) return moved;
+        if (wait != nullptr && !requests_[wait->request].front().launch->End()) return moved;
+        if (blocking_ && launches_.IsBusy()) return moved;
         for (const auto& [step, start, end, on_wire] : event.marks)
           Show(on_wire ? timeline_.traffic : timeline_.compute,
                {entry_, step, now_ + start, now_ + end});
@@ -99,7 +77,7 @@ class Walker {
   }
 
   std::string Position() const {
-    const auto [segment, microbatch] = program_.schedule[entry_];
+    const auto [segment, microbatch, with_next] = program_.schedule[entry_];
     return fmt::format("rank {} waits in the {} segment of chunk {}, micro-batch {}", program_.rank,
                        NameOf(program_.segments[segment].phase), program_.segments[segment].chunk,
                        microbatch);
@@ -109,12 +87,11 @@ class Walker {
     result_.bubble_seconds =
         std::max(step_seconds - result_.compute_seconds - result_.traffic_seconds, 0.0);
     result_.memory = program_.memory;
-    const bool has_multiprocessors = cluster_.DeviceOf(program_.rank).tiles_per_wave > 0;
-    const int64_t workspace =
-        has_multiprocessors ? PredictGpuWorkspaceBytes(program_) : EstimateWorkspaceBytes(program_);
+    const int64_t workspace = PredictWorkspaceBytes(program_, cluster_);
     result_.memory[static_cast<int>(MemoryKind::kTemporary)] += workspace;
-    result_.peak_bytes =
-        program_.arena_bytes + workspace + cluster_.DeviceOf(program_.rank).reserved_bytes;
+    result_.communicator_bytes = CommunicatorBytes(GroupUsesOf(program_), cluster_, program_.rank);
+    result_.peak_bytes = program_.arena_bytes + workspace + result_.communicator_bytes +
+                         cluster_.DeviceOf(program_.rank).reserved_bytes;
     return result_;
   }
 
@@ -132,28 +109,10 @@ class Walker {
 
   void Start(const SegmentPrice::Event& event) {
     const auto& traffic = std::get<TrafficStep>(event.step->action);
-    GroupState& group = *groups_[traffic.group];
-    const size_t place = started_in_group_[traffic.group]++ - group.oldest;
-    if (place == group.open.size())
-      group.open.push_back(std::make_shared<Meeting>(&traffic, group.members));
-    const std::shared_ptr<Meeting> meeting = group.open[place];
-    if (meeting->first != &traffic && !Agree(*meeting->first, traffic)) {
-      throw std::logic_error(
-          fmt::format("ranks {} disagree: one starts {} of {} bytes, another {} of {}",
-                      program_.groups[traffic.group].ranks, NameOf(traffic.kind), traffic.Bytes(),
-                      NameOf(meeting->first->kind), meeting->first->Bytes()));
-    }
-    double& busy = busy_until_[static_cast<int>(event.wire)];
-    const double begin = traffic.kind == TrafficKind::kReceive ? now_ : std::max(busy, now_);
-    if (traffic.kind != TrafficKind::kReceive) busy = begin + event.seconds;
-    meeting->begin = std::max(meeting->begin, begin);
-    meeting->seconds = std::max(meeting->seconds, event.seconds);
-    if (--meeting->missing == 0) {
-      group.open.pop_front();
-      ++group.oldest;
-    }
-    requests_[traffic.request].push_back(
-        {meeting, program_.groups[traffic.group].channel != 0, &event, entry_});
+    const std::shared_ptr<const Launch> launch =
+        launches_.Add(traffic, event.wire, event.seconds, now_,
+                      program_.JoinsNext(program_.schedule[entry_], *event.step));
+    requests_[traffic.request].push_back({launch, launch->parts.size() - 1, &event, entry_});
     Copy(event.busy_share * event.seconds);
   }
 
@@ -161,14 +120,14 @@ class Walker {
     const int request = std::get<WaitStep>(step.action).request;
     const Started started = requests_[request].front();
     requests_[request].pop_front();
-    const Meeting& meeting = *started.meeting;
+    const Meeting& meeting = *started.launch->parts[started.part].meeting;
     const SegmentPrice::Event& start = *started.event;
     Show(timeline_.traffic,
          {started.entry, start.step, meeting.begin, meeting.begin + meeting.seconds});
     // A receiver learns only from the sender how long its part takes.
     Copy(start.busy_share * (meeting.seconds - start.seconds));
-    double lost = std::max(meeting.begin + meeting.seconds - now_, 0.0);
-    if (!started.crosses_stages) {
+    double lost = std::max(*started.launch->End() - now_, 0.0);
+    if (std::get<TrafficStep>(start.step->action).in_stage) {
       lost += OverlapLoss(cluster_, meeting.seconds, lost);
       result_.traffic_seconds += lost;
     } else if (!detailed_.empty() && !detailed_[entry_] && lost > 0) {
@@ -180,11 +139,10 @@ class Walker {
 
   const Program& program_;
   const Cluster& cluster_;
-  std::vector<GroupState*> groups_;
+  const bool blocking_;
+  LaunchQueue launches_;
   std::vector<SegmentPrice> prices_;
-  std::vector<int64_t> started_in_group_;
   std::vector<std::list<Started>> requests_;
-  std::array<double, static_cast<int>(Wire::kCount)> busy_until_{};
   int entry_ = 0;
   size_t event_ = 0;
   double now_ = 0;
@@ -195,21 +153,11 @@ class Walker {
 };
 
 std::vector<Walker> Walk(const std::vector<Program>& programs, const Cluster& cluster,
-                         std::map<Group, GroupState>& groups,
-                         std::optional<int64_t> most_steps_shown) {
-  std::vector<int> walked;
-  for (const Program& program : programs) walked.push_back(program.rank);
-  std::ranges::sort(walked);
-  for (const Program& program : programs) {
-    for (const Group& group : program.groups) {
-      groups[group].members = std::ranges::count_if(
-          group.ranks, [&](int rank) { return std::ranges::binary_search(walked, rank); });
-    }
-  }
+                         const WalkOptions& options) {
+  const auto meetings = std::make_shared<Meetings>(programs);
   std::vector<Walker> walkers;
   walkers.reserve(programs.size());
-  for (const Program& program : programs)
-    walkers.emplace_back(program, cluster, groups, most_steps_shown);
+  for (const Program& program : programs) walkers.emplace_back(program, cluster, meetings, options);
   for (bool moved = true; moved;) {
     moved = false;
     for (Walker& walker : walkers) moved |= walker.Advance();
@@ -227,8 +175,7 @@ int64_t Prediction::PeakBytes() const {
 }
 
 Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster) {
-  std::map<Group, GroupState> groups;
-  std::vector<Walker> walkers = Walk(programs, cluster, groups, std::nullopt);
+  std::vector<Walker> walkers = Walk(programs, cluster, {});
   Prediction prediction;
   for (const Walker& walker : walkers)
     prediction.step_seconds = std::max(prediction.step_seconds, walker.now());
@@ -236,11 +183,19 @@ Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster
   return prediction;
 }
 
+void ProveLaunchOrder(const std::vector<Program>& programs, const Cluster& cluster) {
+  Walk(programs, cluster, {.blocking = true});
+}
+
+int64_t PredictWorkspaceBytes(const Program& program, const Cluster& cluster) {
+  return cluster.DeviceOf(program.rank).IsGpu() ? PredictGpuWorkspaceBytes(program)
+                                                : EstimateWorkspaceBytes(program);
+}
+
 std::vector<Timeline> SimulateTimelines(const std::vector<Program>& programs,
                                         const Cluster& cluster, int64_t most_steps) {
-  std::map<Group, GroupState> groups;
   std::vector<Timeline> timelines;
-  for (Walker& walker : Walk(programs, cluster, groups, most_steps))
+  for (Walker& walker : Walk(programs, cluster, {.most_steps_shown = most_steps}))
     timelines.push_back(walker.TakeTimeline());
   return timelines;
 }

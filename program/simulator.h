@@ -16,8 +16,9 @@ struct RankPrediction {
   double compute_seconds = 0;
   double traffic_seconds = 0;  // In collectives that compute does not hide.
   double bubble_seconds = 0;   // Waiting for other stages.
-  int64_t peak_bytes = 0;      // The arena, and the room that the device reserves.
+  int64_t peak_bytes = 0;      // The next two, and the room that the device reserves.
   MemoryByKind memory{};
+  int64_t communicator_bytes = 0;
   std::map<TrafficKind, int64_t> traffic_counts;
 };
 
@@ -28,13 +29,19 @@ struct Prediction {
   int64_t PeakBytes() const;
 };
 
-// Walks the programs side by side, as if traffic ended only once all its members had started it.
-// So if it returns, these programs are free of deadlock; if they are not, or if members disagree
-// on a collective, it throws std::logic_error. Ranks that are left out count as always ready, so
-// one rank of each stage serves to predict. Each segment is priced once.
+// Walks the programs side by side, with traffic beside compute. If they deadlock, or if members
+// disagree on a collective, it throws std::logic_error. Ranks that are left out count as always
+// ready, so one rank of each stage serves to predict. Each segment is priced once.
 Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster);
 
-// The same walk, step by step for the DetailedEntries of `most_steps` on each rank.
+// The same walk and the same errors, but a rank does nothing after a launch until all of that has
+// ended, which takes every peer to be at the matching launch. NCCL promises no more.
+void ProveLaunchOrder(const std::vector<Program>& programs, const Cluster& cluster);
+
+// The most workspace that a kernel of the program is predicted to need.
+int64_t PredictWorkspaceBytes(const Program& program, const Cluster& cluster);
+
+// Simulate's walk, step by step for the DetailedEntries of `most_steps` on each rank.
 std::vector<Timeline> SimulateTimelines(const std::vector<Program>& programs,
                                         const Cluster& cluster, int64_t most_steps);
 

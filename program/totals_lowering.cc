@@ -30,9 +30,9 @@ void TotalsLowering::Reduce(int ranks) {
     builder_.Copy({{1}, 0, {1}, total, {1}}, kTotalType, sums_[total].buffer, totals);
   }
   if (ranks == 1) return;
-  builder_.Wait(
-      builder_.Start({.dtype = kTotalType, .sent = {kTotalCount}, .received = {kTotalCount}},
-                     {Group::kTotalsChannel, RankRange(ranks)}, totals, totals));
+  builder_.Wait(builder_.Start(
+      {.dtype = kTotalType, .sent = {kTotalCount}, .received = {kTotalCount}, .in_stage = false},
+      RankRange(ranks), totals, totals));
 }
 
 }  // namespace partita

@@ -49,6 +49,14 @@ double SteadySeconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+std::shared_ptr<Connections> Backend::Connect(World& world, std::span<const GroupUse> uses) {
+  auto connections = std::make_shared<Connections>();
+  for (const GroupUse& use : uses) connections->groups[use.ranks];
+  // The map's order is the same on every rank.
+  for (auto& [ranks, group] : connections->groups) group = world.Group(ranks);
+  return connections;
+}
+
 std::unique_ptr<Feed> Backend::MakeFeed(std::span<const int64_t> part_bytes) {
   return std::make_unique<PlainFeed>(*this, part_bytes);
 }

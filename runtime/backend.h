@@ -3,15 +3,18 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "graph/array.h"
+#include "graph/group_use.h"
 #include "graph/strided_copy.h"
 #include "ops_info/call.h"
-#include "runtime/comm/communicator.h"
+#include "runtime/comm/world.h"
 
 namespace partita {
 
@@ -58,6 +61,13 @@ class Stopwatch {
   virtual std::vector<double> Read() = 0;
 };
 
+// Communicators for a device's memory, by their ranks. All ranks must end theirs together.
+struct Connections {
+  virtual ~Connections() = default;
+
+  std::map<std::vector<int>, std::unique_ptr<Communicator>> groups;
+};
+
 // One device: a table of kernels, an allocator, and a queue on which kernels and copies run in
 // the order of their calls. It must outlive all that it makes. For one thread at a time.
 class Backend {
@@ -71,6 +81,8 @@ class Backend {
   virtual DeviceMemory Allocate(int64_t bytes) = 0;
   // The most that this rank has held of the device's memory, as the system counted it.
   virtual int64_t PeakBytes() = 0;
+  // What the device could still give, if it has memory of its own.
+  virtual std::optional<int64_t> FreeBytes() { return std::nullopt; }
 
   // Not for views or for operators that only move elements. Throws InputError if there is no
   // kernel for the call.
@@ -86,9 +98,9 @@ class Backend {
   // Returns once the queue is empty.
   virtual void Synchronize() = 0;
 
-  // A communicator for this device's memory among the ranks of `group`, which is one for host
-  // memory. All of those ranks must call this together.
-  virtual std::unique_ptr<Communicator> Connect(std::unique_ptr<Communicator> group) = 0;
+  // Has at least these groups, ready for these uses. All ranks of the world must call it together.
+  // By default the groups are the world's own, for host memory.
+  virtual std::shared_ptr<Connections> Connect(World& world, std::span<const GroupUse> uses);
 
   // By default these use Upload, and Synchronize with the host's clock.
   virtual std::unique_ptr<Feed> MakeFeed(std::span<const int64_t> part_bytes);
@@ -96,7 +108,7 @@ class Backend {
 
   // Whether this kind of device gains by recording a step and replaying it.
   virtual bool Records() const { return false; }
-  // What keeps it from doing so with the communicators made so far, if anything does.
+  // What keeps it from doing so, if anything does.
   virtual std::string RecordingObstacle() const { return ""; }
   // Notes what `work` queues, runs none of it, and returns what queues it all at once. The work
   // must have run before, must wait for all traffic that it starts, and must not wait for the

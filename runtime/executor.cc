@@ -4,27 +4,16 @@
 #include <chrono>
 #include <utility>
 
-#include "cost_model/device_manager.h"
 #include "graph/arithmetic.h"
 #include "program/arena.h"
 
 namespace partita {
 
-namespace {
-
-// The same on every rank.
-std::vector<int> GroupsInOrder(const Program& program) {
-  std::vector<int> order = RankRange(program.groups.size());
-  std::ranges::sort(order, {}, [&](int g) -> const Group& { return program.groups[g]; });
-  return order;
-}
-
-}  // namespace
-
 struct Executor::Pass {
   const StoreHandler& on_store;
   size_t loads = 0;  // So far.
-  int microbatch = 0;
+  ScheduleEntry entry;
+  bool launching = false;
   int under_way = 0;  // Requests.
   std::chrono::steady_clock::time_point polled;
 };
@@ -41,11 +30,15 @@ Executor::Executor(Program program, Backend& backend, DType seed_type, const Loa
   }
   // Only now, as preparing may time algorithms on memory of its own.
   PlaceBuffers(loan);
-  if (workspace_bytes() > 0) workspace_ = backend.Allocate(workspace_bytes());
+  workspace_ = loan.workspace;
+  if (workspace_bytes() > std::ssize(workspace_)) {
+    own_workspace_ = backend.Allocate(workspace_bytes());
+    workspace_ = {own_workspace_.get(), static_cast<size_t>(workspace_bytes())};
+  }
   for (const auto& [buffer, value, shard] : program_.constants)
     Write(buffer, ExtractShard(value, shard));
   std::vector<int64_t> load_bytes;
-  for (const auto [segment, microbatch] : program_.schedule) {
+  for (const auto [segment, microbatch, with_next] : program_.schedule) {
     for (const Step& step : program_.segments[segment].steps) {
       if (const auto* load = std::get_if<LoadStep>(&step.action)) {
         loads_.push_back({load->tensor, load->shard, program_.first_rows[microbatch]});
@@ -54,14 +47,6 @@ Executor::Executor(Program program, Backend& backend, DType seed_type, const Loa
     }
   }
   feed_ = backend.MakeFeed(load_bytes);
-}
-
-// Ending one of NCCL's communicators is a collective, so all ranks must end them in one order.
-Executor::~Executor() {
-  replay_ = nullptr;
-  requests_.clear();
-  if (communicators_.empty()) return;
-  for (const int g : GroupsInOrder(program_)) communicators_[g].reset();
 }
 
 // The arena holds the persistent buffers one after the other, and then the rest.
@@ -91,11 +76,11 @@ void Executor::PlaceBuffers(const Loan& loan) {
   }
 }
 
-void Executor::Connect(World& world) {
+void Executor::Join(World& world, std::shared_ptr<Connections> connections) {
   world_ = &world;
-  communicators_.resize(program_.groups.size());
-  for (const int g : GroupsInOrder(program_))
-    communicators_[g] = backend_.Connect(world.Group(program_.groups[g].ranks));
+  connections_ = std::move(connections);
+  for (const std::vector<int>& ranks : program_.groups)
+    communicators_.push_back(connections_->groups.at(ranks).get());
 
   // NCCL wants a collective to be recorded by all of its ranks or by none.
   records_ = backend_.Records();
@@ -115,11 +100,6 @@ std::string Executor::RecordingObstacle() const {
     for (const Step& step : program_.segments[entry.segment].steps) {
       if (std::holds_alternative<StoreStep>(step.action))
         return "the host reads tensors during the step";
-      // A receive is posted early and runs until its message comes, but a graph may put its
-      // independent branches one after the other.
-      const auto* traffic = std::get_if<TrafficStep>(&step.action);
-      if (traffic != nullptr && traffic->kind == TrafficKind::kReceive)
-        return "the plan sends messages from rank to rank";
     }
   }
   if (steps > kMostSteps) return fmt::format("a rank has over {} kernels in a step", kMostSteps);
@@ -176,18 +156,30 @@ Executor::Totals Executor::Run(const Settings& settings, double seed, const Stor
   return totals;
 }
 
+void Executor::RefreshWeights() {
+  if (program_.refresh == kNone) return;
+  std::unique_ptr<Stopwatch> untimed = std::move(stopwatch_);
+  const StoreHandler no_stores;
+  Pass pass{no_stores};
+  QueueEntry({program_.refresh}, pass);
+  backend_.Synchronize();
+  stopwatch_ = std::move(untimed);
+}
+
 void Executor::QueueStep(const StoreHandler& on_store) {
   Pass pass{on_store};
-  for (const auto [segment, microbatch] : program_.schedule) {
-    pass.microbatch = microbatch;
-    for (const Prepared& prepared : segments_[segment]) {
-      if (stopwatch_) stopwatch_->Mark();
-      RunStep(prepared, pass);
-      if (stopwatch_) stopwatch_->Mark();
-      if (prepared.kernel != nullptr && pass.under_way > 0) PollIfDue(pass);
-    }
-  }
+  for (const ScheduleEntry& entry : program_.schedule) QueueEntry(entry, pass);
   PARTITA_CHECK(pass.under_way == 0);
+}
+
+void Executor::QueueEntry(const ScheduleEntry& entry, Pass& pass) {
+  pass.entry = entry;
+  for (const Prepared& prepared : segments_[entry.segment]) {
+    if (stopwatch_) stopwatch_->Mark();
+    RunStep(prepared, pass);
+    if (stopwatch_) stopwatch_->Mark();
+    if (prepared.kernel != nullptr && pass.under_way > 0) PollIfDue(pass);
+  }
 }
 
 void Executor::SetTimed(bool timed) { stopwatch_ = timed ? backend_.MakeStopwatch() : nullptr; }
@@ -196,7 +188,7 @@ void Executor::ReadTimings() {
   const std::vector<double> marks = stopwatch_->Read();
   auto mark = marks.begin();
   timings_.clear();
-  for (const auto [segment, microbatch] : program_.schedule) {
+  for (const auto [segment, microbatch, with_next] : program_.schedule) {
     for (const Prepared& prepared : segments_[segment]) {
       timings_.push_back({prepared.step, segment, microbatch, mark[0], mark[1]});
       mark += 2;
@@ -208,13 +200,19 @@ void Executor::RunStep(const Prepared& prepared, Pass& pass) {
   const Step& step = *prepared.step;
   reads_.clear();
   writes_.clear();
-  for (const BufferId buffer : step.reads) reads_.push_back(AddressOf(buffer, pass.microbatch));
-  for (const BufferId buffer : step.writes) writes_.push_back(AddressOf(buffer, pass.microbatch));
+  for (const BufferId buffer : step.reads)
+    reads_.push_back(AddressOf(buffer, pass.entry.microbatch));
+  for (const BufferId buffer : step.writes)
+    writes_.push_back(AddressOf(buffer, pass.entry.microbatch));
 
   if (prepared.kernel != nullptr) {
-    prepared.kernel->Run(reads_, writes_, workspace_.get());
+    prepared.kernel->Run(reads_, writes_, workspace_.data());
   } else if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
-    requests_[traffic->request].push_back(StartTraffic(*traffic));
+    Communicator& group = *communicators_[traffic->group];
+    if (!pass.launching) group.BeginLaunch();
+    requests_[traffic->request].push_back(StartTraffic(*traffic, group));
+    pass.launching = program_.JoinsNext(pass.entry, step);
+    if (!pass.launching) group.EndLaunch();
     ++pass.under_way;
   } else if (const auto* wait = std::get_if<WaitStep>(&step.action)) {
     requests_[wait->request].front()->Wait();
@@ -223,7 +221,7 @@ void Executor::RunStep(const Prepared& prepared, Pass& pass) {
   } else if (const auto* store = std::get_if<StoreStep>(&step.action)) {
     const Array values(store->dtype, store->shard.LocalShape());
     backend_.Download(reads_[0], values.data(), values.bytes());
-    pass.on_store(*store, program_.first_rows[pass.microbatch], values);
+    pass.on_store(*store, program_.first_rows[pass.entry.microbatch], values);
   } else {
     feed_->Take(pass.loads++, writes_[0]);
   }
@@ -238,8 +236,7 @@ void Executor::PollIfDue(Pass& pass) {
   pass.polled = std::chrono::steady_clock::now();
 }
 
-std::unique_ptr<Request> Executor::StartTraffic(const TrafficStep& traffic) {
-  Communicator& group = *communicators_[traffic.group];
+std::unique_ptr<Request> Executor::StartTraffic(const TrafficStep& traffic, Communicator& group) {
   switch (traffic.kind) {
     case TrafficKind::kAllReduce:
       return group.AllReduce(writes_[0], traffic.sent[0], traffic.dtype, traffic.reduction);
@@ -250,10 +247,10 @@ std::unique_ptr<Request> Executor::StartTraffic(const TrafficStep& traffic) {
                                  traffic.reduction);
     case TrafficKind::kAllToAll:
       return group.AllToAll(reads_[0], traffic.sent, writes_[0], traffic.received, traffic.dtype);
-    case TrafficKind::kSend: return group.Send(reads_[0], traffic.Bytes(), 1);
+    case TrafficKind::kSend: return group.Send(reads_[0], traffic.Bytes(), traffic.peer);
     case TrafficKind::kReceive: break;
   }
-  return group.Receive(writes_[0], traffic.Bytes(), 0);
+  return group.Receive(writes_[0], traffic.Bytes(), traffic.peer);
 }
 
 }  // namespace partita

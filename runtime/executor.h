@@ -46,14 +46,16 @@ class Executor {
   // Memory of another executor's, which outlives this one and never runs at the same time.
   struct Loan {
     std::map<BufferId, std::byte*> persistent;  // Buffers of this program that lie there.
-    std::span<std::byte> scratch;               // Used if it is large enough.
+    // Each is used if it is large enough.
+    std::span<std::byte> scratch;
+    std::span<std::byte> workspace;
   };
 
   // Allocates the arena and prepares the kernels. `seed_type` is that of the summed loss.
   Executor(Program program, Backend& backend, DType seed_type, const Loan& loan = {});
-  ~Executor();
-  // Makes the communicators. All ranks must call it together, before any step.
-  void Connect(World& world);
+  // Takes the communicators of the program's groups. All ranks must call it together, before any
+  // step.
+  void Join(World& world, std::shared_ptr<Connections> connections);
 
   const Program& program() const { return program_; }
   int64_t workspace_bytes() const { return kernels_.workspace_bytes(); }
@@ -66,6 +68,7 @@ class Executor {
   int64_t arena_bytes() const { return arena_bytes_; }
   // The part of the arena that holds nothing between steps.
   std::span<std::byte> scratch() const { return scratch_; }
+  std::span<std::byte> workspace() const { return workspace_; }
   std::byte* AddressOf(BufferId buffer, int microbatch = 0) const;
 
   // Between steps, for persistent buffers.
@@ -80,6 +83,9 @@ class Executor {
   // queued, and may feed the next one.
   Totals Run(const Settings& settings, double seed, const StoreHandler& on_store,
              const std::function<void()>& meanwhile = {});
+
+  // Between steps, on all ranks: brings the weights that operators read up to the last update.
+  void RefreshWeights();
 
   // Timed steps are queued piece by piece. All ranks must switch together.
   void SetTimed(bool timed);
@@ -96,10 +102,11 @@ class Executor {
   void PlaceBuffers(const Loan& loan);
   std::string RecordingObstacle() const;
   void QueueStep(const StoreHandler& on_store);
+  void QueueEntry(const ScheduleEntry& entry, Pass& pass);
   void RunStep(const Prepared& prepared, Pass& pass);
   void ReadTimings();
   void PollIfDue(Pass& pass);
-  std::unique_ptr<Request> StartTraffic(const TrafficStep& traffic);
+  std::unique_ptr<Request> StartTraffic(const TrafficStep& traffic, Communicator& group);
 
   const Program program_;
   Backend& backend_;
@@ -109,13 +116,15 @@ class Executor {
   int64_t arena_bytes_ = 0;
   std::span<std::byte> scratch_;
   std::vector<std::byte*> addresses_;  // Of each buffer's first slot.
-  DeviceMemory workspace_;
+  DeviceMemory own_workspace_;
+  std::span<std::byte> workspace_;
   StepKernels kernels_;
   std::vector<std::vector<Prepared>> segments_;
   std::vector<Load> loads_;
   std::unique_ptr<Feed> feed_;
-  // For each group. They end before all memory, as freeing it waits for traffic that has failed.
-  std::vector<std::unique_ptr<Communicator>> communicators_;
+  // They end before all memory, as freeing it waits for traffic that has failed.
+  std::shared_ptr<Connections> connections_;
+  std::vector<Communicator*> communicators_;  // For each group.
   std::vector<std::deque<std::unique_ptr<Request>>> requests_;
   // The addresses of the step that is running.
   std::vector<const void*> reads_;

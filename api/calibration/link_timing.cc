@@ -179,19 +179,14 @@ class Timer {
   int64_t offset_ = 0;
 };
 
-}  // namespace
-
-LinkTiming TimeLink(const Ranks& ranks, Backend& backend, const Cluster& cluster, int count,
-                    double long_seconds) {
-  World& world = ranks.world();
+LinkTiming TimeAsMember(World& world, Backend& backend, Communicator& devices,
+                        const Cluster& cluster, double long_seconds) {
   LinkTiming timing;
-  if (world.rank() >= count) return timing;
-  const std::vector<int> members = RankRange(count);
+  const std::vector<int> members = RankRange(devices.size());
   const std::unique_ptr<Communicator> hosts = world.Group(members);
-  const std::unique_ptr<Communicator> devices = backend.Connect(world.Group(members));
   const Spread spread = SpreadOf(cluster, members);
   const int64_t most_bytes = std::min<int64_t>(kMostBytes, cluster.device.memory_bytes / 8);
-  Timer timer(backend, *devices, *hosts, most_bytes);
+  Timer timer(backend, devices, *hosts, most_bytes);
 
   for (int64_t bytes = std::min(kLeastBytes, most_bytes);; bytes *= 4) {
     timer.SetBytes(bytes);
@@ -205,6 +200,23 @@ LinkTiming TimeLink(const Ranks& ranks, Backend& backend, const Cluster& cluster
     timing.busy_share = timer.BusyShare(seconds[0], Product(backend, cluster.device), world);
     return timing;
   }
+}
+
+}  // namespace
+
+LinkTiming TimeLink(const Ranks& ranks, Backend& backend, const Cluster& cluster, int count,
+                    double long_seconds) {
+  World& world = ranks.world();
+  LinkTiming timing;
+  const std::vector<int> members = RankRange(count);
+  const std::vector<bool> all(count, true);
+  const std::vector<GroupUse> uses(world.rank() < count ? 1 : 0, {members, all, all});
+  const std::shared_ptr<Connections> connections = backend.Connect(world, uses);
+  if (world.rank() < count)
+    timing = TimeAsMember(world, backend, *connections->groups.at(members), cluster, long_seconds);
+  // All ranks disconnect together.
+  world.Exchange("");
+  return timing;
 }
 
 }  // namespace partita

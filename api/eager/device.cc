@@ -32,15 +32,15 @@ void AddGpus(const DevicesOptions& options, std::vector<Device>& devices) {
   const CudaProbe probe = ProbeCuda();
   if (!options.gpus && probe.has_unusable)
     throw InputError("{}; or set DevicesOptions::gpus to 0", probe.why_none);
-  const int count = options.gpus.value_or(probe.devices);
-  if (count < 0 || count > probe.devices)
-    throw InputError(
-        "cannot open {} GPUs: {}", count,
-        probe.devices == 0 ? probe.why_none : fmt::format("there are {}", probe.devices));
+  const int found = probe.gpus.size();
+  const int count = options.gpus.value_or(found);
+  if (count < 0 || count > found)
+    throw InputError("cannot open {} GPUs: {}", count,
+                     found == 0 ? probe.why_none : fmt::format("there are {}", found));
   for (int i = 0; i < count; ++i) {
-    devices.emplace_back(
-        std::make_shared<DeviceState>(fmt::format("gpu:{}", i), MakeCudaBackend(i, count), nullptr,
-                                      options.reserve_bytes.value_or(probe.memory_bytes / 2)));
+    devices.emplace_back(std::make_shared<DeviceState>(
+        fmt::format("gpu:{}", i), MakeCudaBackend({.ordinal = i}), nullptr,
+        options.reserve_bytes.value_or(probe.gpus[i].memory_bytes / 2)));
   }
 }
 

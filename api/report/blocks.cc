@@ -32,19 +32,20 @@ struct Contents {
 };
 
 // The mesh axes along which a group of the stage's first rank lies.
-std::vector<int> AxesOf(const Group& group, const Stage& stage) {
+std::vector<int> AxesOf(const std::vector<int>& group, const Stage& stage) {
   std::vector<int> axes;
-  for (int axis = 0; axis < stage.mesh.axes() && group.channel == 0; ++axis) {
+  for (int axis = 0; axis < stage.mesh.axes(); ++axis) {
     const int neighbour = stage.Group(0, Only(axis))[1];
-    if (std::ranges::count(group.ranks, neighbour) > 0) axes.push_back(axis);
+    if (std::ranges::count(group, neighbour) > 0) axes.push_back(axis);
   }
   return axes;
 }
 
-// A receive is posted ahead of its pass, and counts as a part of it.
+// Messages have segments of their own, and count as a part of their pass.
 Phase PassOf(Phase phase) {
-  if (phase == Phase::kExpectForward) return Phase::kForward;
-  return phase == Phase::kExpectBackward ? Phase::kBackward : phase;
+  if (phase == Phase::kExpectForward || phase == Phase::kSendForward) return Phase::kForward;
+  return phase == Phase::kExpectBackward || phase == Phase::kSendBackward ? Phase::kBackward
+                                                                          : phase;
 }
 
 void AddCollectives(const StepGraph& step, const Plan& plan, int stage, const Program& program,
@@ -53,19 +54,19 @@ void AddCollectives(const StepGraph& step, const Plan& plan, int stage, const Pr
   for (const ScheduleEntry& entry : program.schedule) ++runs[entry.segment];
   std::vector<std::vector<int>> axes;
   axes.reserve(program.groups.size());
-  for (const Group& group : program.groups)
+  for (const std::vector<int>& group : program.groups)
     axes.push_back(AxesOf(group, plan.devices.stages()[stage]));
   for (size_t s = 0; s < runs.size(); ++s) {
     const Segment& segment = program.segments[s];
     for (const Step& action : segment.steps) {
       const auto* traffic = std::get_if<TrafficStep>(&action.action);
       if (traffic == nullptr || runs[s] == 0) continue;
-      const Group& group = program.groups[traffic->group];
-      const bool in_block = action.op != kNone && group.channel == 0;
+      const int members = traffic->peer != kNone ? 2 : program.groups[traffic->group].size();
+      const bool in_block = action.op != kNone && traffic->in_stage;
       Contents& block = blocks[{in_block ? step.operators[action.op].block : kNone, stage}];
-      Totals& totals =
-          block.collectives[{PassOf(segment.phase), traffic->kind, axes[traffic->group],
-                             static_cast<int>(group.ranks.size())}];
+      Totals& totals = block.collectives[{
+          PassOf(segment.phase), traffic->kind,
+          traffic->in_stage ? axes[traffic->group] : std::vector<int>(), members}];
       totals.count += runs[s];
       totals.bytes += 1.0 * runs[s] * traffic->Bytes();
     }

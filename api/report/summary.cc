@@ -72,7 +72,7 @@ Data StagesData(const PlanRequest& request, const PlanResult& result) {
     const Stage& stage = result.plan.devices.stages()[s];
     const StageFacts facts = FactsOfStage(request, result.plan, s);
     const RankPrediction& rank = result.prediction.ranks[s];
-    Data memory = {{"reserved", facts.reserved_bytes}};
+    Data memory = {{"reserved", facts.reserved_bytes}, {"communicators", rank.communicator_bytes}};
     for (int kind = 0; kind < kMemoryKinds; ++kind)
       memory[NameOf(static_cast<MemoryKind>(kind))] = rank.memory[kind];
     stages.push_back({{"runs", RunsOf(stage.ranks)},

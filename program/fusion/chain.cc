@@ -35,7 +35,8 @@ Links::Links(const Dataflow& flow) : of_step_(flow.size()) {
       const auto [entry, is_new] = of_call.try_emplace(call);
       if (is_new) entry->second = keep(AsPointwise(*call));
       of_step_[s] = entry->second;
-    } else if (const auto* copy = std::get_if<CopyStep>(&flow[s].action)) {
+    } else if (const auto* copy = std::get_if<CopyStep>(&flow[s].action);
+               copy != nullptr && !flow[s].once) {
       of_step_[s] = keep(AsPointwise(*copy));
     }
   }

@@ -30,7 +30,7 @@ void Dataflow::Index() {
 void Dataflow::Link(StepId s) {
   Entry& entry = steps_[s];
   const auto* kernel = std::get_if<KernelStep>(&entry.step->action);
-  entry.call = kernel != nullptr ? kernel->call.get() : nullptr;
+  entry.call = kernel != nullptr && !entry.step->once ? kernel->call.get() : nullptr;
   entry.removed = false;
   const auto add = [s](Steps& steps) {
     if (steps.empty() || steps.back() <= s) return steps.push_back(s);
@@ -61,8 +61,11 @@ bool Dataflow::IsUsed(BufferId b, StepId after, StepId before) const {
 bool Dataflow::IsSettled(BufferId b, StepId s) const {
   if (Writers(b).empty()) return true;
   if (!IsPersistent(b)) return Writers(b).back() < s;
-  const StepId first = Writers(b).front();
-  return first > s && program_.segments[steps_[first].segment].phase == Phase::kUpdate;
+  return std::ranges::all_of(Writers(b), [&](StepId writer) {
+    return writer < s
+               ? steps_[writer].step->once
+               : writer > s && program_.segments[steps_[writer].segment].phase == Phase::kUpdate;
+  });
 }
 
 BufferId Dataflow::NewBuffer(int64_t bytes) {
@@ -79,6 +82,7 @@ void Dataflow::Replace(StepId s, Step step) {
 
 Step Dataflow::Remove(StepId s) {
   Entry& entry = steps_[s];
+  PARTITA_CHECK(!entry.step->once);
   const auto drop = [s](Steps& steps) { steps.erase(std::ranges::lower_bound(steps, s)); };
   for (const BufferId b : entry.step->reads) drop(uses_[b].readers);
   for (const BufferId b : entry.step->writes) drop(uses_[b].writers);

@@ -26,7 +26,8 @@ class Dataflow {
 
   StepId size() const { return steps_.size(); }
   const Step& operator[](StepId s) const { return *steps_[s].step; }
-  // Null for kNone, and for a step that is no kernel, or none of that operator.
+  // Null for kNone, and for a step that is no kernel, or none of that operator. A step marked
+  // `once` is never fused, so it counts as no kernel.
   const Call* CallAt(StepId s) const { return s == kNone ? nullptr : steps_[s].call; }
   const Call* CallAt(StepId s, std::string_view op) const {
     const Call* call = CallAt(s);

@@ -21,12 +21,20 @@ class Request {
 // go on beside later ones; its buffers are its own until Wait. Every member must start the
 // group's collectives in one order. Counts are in elements, one for each member in order; they
 // may be uneven, zero or above 2^31. Buffers hold the members' parts back to back.
+//
+// On a GPU a launch may hold up all later work until its peers have made theirs, so the ranks'
+// launches, in all groups, must have one order, and messages that cross must be one launch.
 class Communicator {
  public:
   virtual ~Communicator() = default;
 
   virtual int rank() const = 0;  // This rank's place in the group.
   virtual int size() const = 0;
+
+  // The calls between these two are one launch, and none of them may be awaited before its end.
+  // Any other call is a launch by itself.
+  virtual void BeginLaunch() {}
+  virtual void EndLaunch() {}
 
   // In place. Every member ends with the same bits.
   virtual std::unique_ptr<Request> AllReduce(void* data, int64_t count, DType dtype,

@@ -19,10 +19,6 @@ class HostBackend : public Backend {
   void Upload(const void* host, void* device, int64_t bytes) override;
   void Download(const void* device, void* host, int64_t bytes) override;
   void Synchronize() override {}
-
-  std::unique_ptr<Communicator> Connect(std::unique_ptr<Communicator> group) override {
-    return group;
-  }
 };
 
 }  // namespace partita

@@ -16,7 +16,7 @@
 #include "runtime/cuda/kernel_table.h"
 #include "runtime/cuda/kernels/movement.h"
 #include "runtime/cuda/kernels/status.h"
-#include "runtime/cuda/nccl_communicator.h"
+#include "runtime/cuda/nccl_network.h"
 #include "runtime/cuda/staged_communicator.h"
 #include "runtime/cuda/stopwatch.h"
 #include "runtime/cuda/tuned.h"
@@ -77,21 +77,22 @@ bool VariableIs(const char* name, std::string_view value) {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int ordinal, bool too_few_gpus, std::chrono::duration<double> timeout)
-      : device_(ordinal, timeout), too_few_gpus_(too_few_gpus) {}
+  explicit CudaBackend(const GpuPlace& place) : place_(place), device_(place.ordinal) {}
 
   std::string Description() const override {
     cudaDeviceProp properties = {};
     Check(cudaGetDeviceProperties(&properties, device_.ordinal()), "naming the GPU");
     return fmt::format("GPU {}, {}{}", device_.ordinal(), properties.name,
-                       too_few_gpus_ ? ", with traffic through host memory" : "");
+                       place_.through_host  ? ", with traffic through host memory"
+                       : network_.expired() ? ""
+                                            : ", with traffic through NCCL");
   }
 
   DeviceMemory Allocate(int64_t bytes) override {
     const std::string doing =
         fmt::format("allocating {} on GPU {}, which has {} free{}", FormatByteSize(bytes),
                     device_.ordinal(), FormatByteSize(MemoryOf(device_).free),
-                    too_few_gpus_ ? " for the ranks that share it" : "");
+                    place_.sharers > 1 ? " for the ranks that share it" : "");
     void* data = nullptr;
     Check(cudaMalloc(&data, std::max<int64_t>(bytes, 1)), doing.c_str());
     allocated_ += bytes;
@@ -105,9 +106,11 @@ class CudaBackend final : public Backend {
 
   // The driver counts for the whole GPU, so ranks that share one count their own allocations.
   int64_t PeakBytes() override {
-    peak_ = std::max(peak_, too_few_gpus_ ? allocated_ : MemoryOf(device_).used);
+    peak_ = std::max(peak_, place_.sharers > 1 ? allocated_ : MemoryOf(device_).used);
     return peak_;
   }
+
+  std::optional<int64_t> FreeBytes() override { return MemoryOf(device_).free; }
 
   std::unique_ptr<Kernel> Prepare(const Call& call) override {
     if (call.op == "Fused") return generator_.Prepare(call);
@@ -141,12 +144,17 @@ class CudaBackend final : public Backend {
 
   void Synchronize() override { device_.Drain(device_.Use()); }
 
-  std::unique_ptr<Communicator> Connect(std::unique_ptr<Communicator> group) override {
-    int64_t any_shares = too_few_gpus_ ? 1 : 0;
-    group->AllReduce(&any_shares, 1, DType::kInt64, Reduction::kMax)->Wait();
-    stages_traffic_ |= any_shares != 0;
-    if (any_shares != 0) return MakeStagedCommunicator(device_, std::move(group));
-    return MakeNcclCommunicator(device_, *group);
+  std::shared_ptr<Connections> Connect(World& world, std::span<const GroupUse> uses) override {
+    if (place_.through_host || world.size() == 1) {
+      std::shared_ptr<Connections> connections = Backend::Connect(world, uses);
+      for (auto& [ranks, group] : connections->groups)
+        group = MakeStagedCommunicator(device_, std::move(group));
+      return connections;
+    }
+    std::shared_ptr<NcclNetwork> network = network_.lock();
+    if (!network) network_ = network = std::make_shared<NcclNetwork>(device_, world);
+    network->Extend(world, uses);
+    return network;
   }
 
   std::unique_ptr<Feed> MakeFeed(std::span<const int64_t> part_bytes) override {
@@ -160,7 +168,10 @@ class CudaBackend final : public Backend {
 
   std::string RecordingObstacle() const override {
     if (VariableIs(kGraphsVariable, "0")) return fmt::format("{} is 0", kGraphsVariable);
-    return stages_traffic_ ? "traffic goes through host memory" : "";
+    if (place_.through_host) return "traffic goes through host memory";
+    // NCCL gives each such collective of a graph a node on the host, which it calls costly.
+    if (!place_.crosses_nodes || VariableIs(kGraphsVariable, "1")) return "";
+    return fmt::format("traffic crosses the network, and {} is not 1", kGraphsVariable);
   }
 
   std::function<void()> Record(const std::function<void()>& work) override {
@@ -168,10 +179,10 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  const GpuPlace place_;
   Device device_;
   Generator generator_{device_.ordinal(), [this] { return device_.Use(); }};
-  bool too_few_gpus_;  // For the ranks of this node.
-  bool stages_traffic_ = false;
+  std::weak_ptr<NcclNetwork> network_;
   int64_t allocated_ = 0;
   int64_t peak_ = 0;
 };
@@ -190,13 +201,9 @@ void CheckDriver() {
 }  // namespace
 }  // namespace partita::cuda
 
-partita::Backend* PartitaMakeCudaBackend(int local_rank, int local_size,
-                                         const partita::TrafficLimits& limits) {
+partita::Backend* PartitaMakeCudaBackend(const partita::GpuPlace& place) {
   partita::cuda::CheckDriver();
-  int devices = 0;
-  partita::cuda::Check(cudaGetDeviceCount(&devices), "looking for GPUs");
-  PARTITA_CHECK(devices > 0);
-  return new partita::cuda::CudaBackend(local_rank % devices, local_size > devices, limits.timeout);
+  return new partita::cuda::CudaBackend(place);
 }
 
 bool PartitaCudaHasKernel(const char* op) {

@@ -3,13 +3,12 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <chrono>
 #include <stdexcept>
 #include <thread>
 #include <utility>
 
-#include "runtime/cuda/exit_deadline.h"
 #include "runtime/cuda/kernels/status.h"
+#include "runtime/cuda/watchdog.h"
 
 namespace partita::cuda {
 
@@ -62,8 +61,7 @@ void Check(cudnnStatus_t status, const char* doing) {
                                        cudnnGetErrorString(status), detail.data()));
 }
 
-Device::Device(int ordinal, std::chrono::duration<double> timeout)
-    : ordinal_(ordinal), timeout_(timeout) {
+Device::Device(int ordinal) : ordinal_(ordinal) {
   Use();
   stream_ = MakeStream(/*urgent=*/false);
   cudaDeviceProp properties = {};
@@ -108,17 +106,16 @@ void Device::Copy(const void* source, void* target, int64_t bytes) const {
 
 void Device::Drain(cudaStream_t stream) const {
   Use();
-  if (watches_.empty()) return Check(cudaStreamSynchronize(stream), "running kernels");
+  if (watchdog_ == nullptr) return Check(cudaStreamSynchronize(stream), "running kernels");
   try {
     Poll(stream);
   } catch (const std::runtime_error& error) {
-    GiveUp(error.what());
+    watchdog_->Fail(error.what());
     throw;
   }
 }
 
 void Device::Poll(cudaStream_t stream) const {
-  const auto start = std::chrono::steady_clock::now();
   while (true) {
     const cudaError_t status = cudaStreamQuery(stream);
     if (status == cudaErrorNotReady) {
@@ -126,27 +123,17 @@ void Device::Poll(cudaStream_t stream) const {
     } else {
       Check(status, "running kernels");
     }
-    for (const auto& [owner, watch] : watches_) watch();
+    check_traffic_();
+    if (const std::string failure = watchdog_->failure(); !failure.empty())
+      throw std::runtime_error(failure);
     if (status == cudaSuccess) return;
-    if (std::chrono::steady_clock::now() - start > timeout_) {
-      throw std::runtime_error(fmt::format(
-          "GPU {} waited {:g} seconds for NCCL: look for a rank that has stopped or a broken link, "
-          "or raise --timeout",
-          ordinal_, timeout_.count()));
-    }
     std::this_thread::yield();
   }
 }
 
-void Device::GiveUp(const std::string& why) const {
-  constexpr std::chrono::seconds kGrace(30);
-  if (!deadline_.joinable()) deadline_ = ExitAfter(kGrace, why);
+void Device::Watch(Watchdog* watchdog, std::function<void()> check_traffic) {
+  watchdog_ = watchdog;
+  check_traffic_ = std::move(check_traffic);
 }
-
-void Device::AddWatch(const void* owner, std::function<void()> watch) {
-  watches_[owner] = std::move(watch);
-}
-
-void Device::RemoveWatch(const void* owner) { watches_.erase(owner); }
 
 }  // namespace partita::cuda

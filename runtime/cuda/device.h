@@ -4,17 +4,15 @@
 #include <cuda_runtime_api.h>
 #include <cudnn_graph.h>
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
-#include <map>
-#include <string>
-#include <thread>
 
 #include "runtime/cuda/library_cache.h"
 #include "runtime/cuda/owned.h"
 
 namespace partita::cuda {
+
+class Watchdog;
 
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
@@ -32,8 +30,7 @@ void Check(cudnnStatus_t status, const char* doing);
 // One GPU: the stream on which kernels run, and the libraries' handles.
 class Device {
  public:
-  // `timeout` bounds a wait for traffic.
-  Device(int ordinal, std::chrono::duration<double> timeout);
+  explicit Device(int ordinal);
 
   int ordinal() const { return ordinal_; }
   int multiprocessors() const { return multiprocessors_; }
@@ -49,28 +46,24 @@ class Device {
   // Between any two of host and device memory. Returns when the copy is done.
   void Copy(const void* source, void* target, int64_t bytes) const;
 
-  // Returns once `stream` is empty. Meanwhile it calls the watches, which throw if traffic has
-  // failed, as a stream that waits for such traffic never empties.
+  // Returns once `stream` is empty. It throws if traffic fails or times out meanwhile, as a stream
+  // that waits for such traffic never empties.
   void Drain(cudaStream_t stream) const;
-  void AddWatch(const void* owner, std::function<void()> watch);
-  void RemoveWatch(const void* owner);
-
-  // Freeing memory and aborting a communicator both wait for kernels, which after failed traffic
-  // may never end. So from now on, the process ends with this message unless the device does soon.
-  void GiveUp(const std::string& why) const;
+  // For as long as there is traffic through NCCL. `check_traffic` throws if that has failed.
+  void Watch(Watchdog* watchdog, std::function<void()> check_traffic);
+  Watchdog* watchdog() const { return watchdog_; }
 
  private:
   void Poll(cudaStream_t stream) const;
 
-  mutable std::jthread deadline_;  // First, so that it ends last.
   int ordinal_;
-  std::chrono::duration<double> timeout_;
   int multiprocessors_ = 1;
   Stream stream_;
   Owned<cublasLtHandle_t, cublasLtDestroy> blas_;
   Owned<cudnnHandle_t, cudnnDestroy> dnn_;
   LibraryCache cache_;  // It goes before the handles do.
-  std::map<const void*, std::function<void()>> watches_;
+  Watchdog* watchdog_ = nullptr;
+  std::function<void()> check_traffic_;
 };
 
 }  // namespace partita::cuda

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "runtime/cuda/kernels/status.h"
+#include "runtime/cuda/watchdog.h"
 
 namespace partita::cuda {
 namespace {
@@ -30,9 +31,15 @@ CapturedGraph Capture(cudaStream_t stream, const std::function<void()>& work) {
 
 std::function<void()> CaptureGraph(const Device& device, const std::function<void()>& work) {
   cudaGraphExec_t handle = nullptr;
+  Watchdog* const watchdog = device.watchdog();
+  Watchdog::Launches traffic;
+  const auto watched_work = [&] {
+    if (watchdog == nullptr) return work();
+    traffic = watchdog->Capture(work);
+  };
   try {
     // The flag keeps the streams' priorities, so traffic does not queue behind kernels.
-    Check(cudaGraphInstantiateWithFlags(&handle, Capture(device.Use(), work).get(),
+    Check(cudaGraphInstantiateWithFlags(&handle, Capture(device.Use(), watched_work).get(),
                                         cudaGraphInstantiateFlagUseNodePriority),
           "building a graph");
   } catch (const std::runtime_error& error) {
@@ -42,8 +49,13 @@ std::function<void()> CaptureGraph(const Device& device, const std::function<voi
   }
   const std::shared_ptr<CUgraphExec_st> graph(handle, cudaGraphExecDestroy);
   Check(cudaGraphUpload(handle, device.Use()), "uploading a graph");
-  return
-      [&device, graph] { Check(cudaGraphLaunch(graph.get(), device.Use()), "launching a step"); };
+  return [&device, graph, watchdog, traffic] {
+    if (watchdog != nullptr) {
+      device.Drain(device.Use());
+      watchdog->ExpectAgain(traffic);
+    }
+    Check(cudaGraphLaunch(graph.get(), device.Use()), "launching a step");
+  };
 }
 
 }  // namespace partita::cuda

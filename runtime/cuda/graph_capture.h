@@ -6,7 +6,7 @@
 
 namespace partita::cuda {
 
-// Set to 0, it keeps steps from being captured.
+// Set to 0, it keeps steps from being captured. Set to 1, it lets them be across nodes too.
 inline constexpr const char* kGraphsVariable = "PARTITA_CUDA_GRAPHS";
 
 // What `work` queues on the kernels' stream, and on streams that fork from it and join it again,

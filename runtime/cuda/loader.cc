@@ -1,10 +1,11 @@
 #include "runtime/cuda/loader.h"
 
 #include <dlfcn.h>
+#include <fmt/ranges.h>
 #include <link.h>
 
-#include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <filesystem>
 #include <stdexcept>
 #include <string_view>
@@ -21,7 +22,9 @@ constexpr int kSuccess = 0;
 constexpr int kErrorStubLibrary = 34;
 constexpr int kErrorNoDevice = 100;
 constexpr int kErrorSystemDriverMismatch = 803;
+constexpr int kMultiprocessorCount = 16;
 constexpr int kComputeCapabilityMajor = 75;
+constexpr int kComputeCapabilityMinor = 76;
 
 // The kernels are built for sm_80 and later.
 constexpr int kOldestComputeCapability = 8;
@@ -79,6 +82,32 @@ std::filesystem::path FindLibrary() {
       folder.string()));
 }
 
+GpuFacts FactsOf(void* driver, int ordinal) {
+  int device = 0;
+  CallDriver(driver, "cuDeviceGet", &device, ordinal);
+  const auto text = [&](const char* function) -> std::string {
+    std::array<char, 256> buffer{};
+    CallDriver(driver, function, buffer.data(), static_cast<int>(buffer.size()) - 1, device);
+    return buffer.data();
+  };
+  const auto attribute = [&](int which) {
+    int value = 0;
+    CallDriver(driver, "cuDeviceGetAttribute", &value, which, device);
+    return value;
+  };
+  std::array<unsigned char, 16> uuid{};
+  size_t bytes = 0;
+  CallDriver(driver, "cuDeviceGetUuid_v2", uuid.data(), device);
+  CallDriver(driver, "cuDeviceTotalMem_v2", &bytes, device);
+  return {
+      .name = text("cuDeviceGetName"),
+      .uuid = fmt::format("{:02x}", fmt::join(uuid, "")),
+      .bus = text("cuDeviceGetPCIBusId"),
+      .capability = 10 * attribute(kComputeCapabilityMajor) + attribute(kComputeCapabilityMinor),
+      .multiprocessors = attribute(kMultiprocessorCount),
+      .memory_bytes = static_cast<int64_t>(bytes)};
+}
+
 // Throws with the reason if there is nothing to use.
 CudaProbe AskDriver() {
   // Never closed: the driver does not support being unloaded.
@@ -87,26 +116,18 @@ CudaProbe AskDriver() {
     throw NoGpu("no NVIDIA driver (libcuda.so.1) was found; install one to use a GPU");
   }
   CallDriver(driver, "cuInit", 0U);
+  int count = 0;
+  CallDriver(driver, "cuDeviceGetCount", &count);
+  if (count == 0) throw NoGpu(kSeesNoGpu);
   CudaProbe probe;
-  CallDriver(driver, "cuDeviceGetCount", &probe.devices);
-  if (probe.devices == 0) throw NoGpu(kSeesNoGpu);
-  for (int ordinal = 0; ordinal < probe.devices; ++ordinal) {
-    int device = 0;
-    int major = 0;
-    size_t bytes = 0;
-    std::array<char, 256> name{};
-    CallDriver(driver, "cuDeviceGet", &device, ordinal);
-    CallDriver(driver, "cuDeviceGetName", name.data(), static_cast<int>(name.size()) - 1, device);
-    CallDriver(driver, "cuDeviceGetAttribute", &major, kComputeCapabilityMajor, device);
-    CallDriver(driver, "cuDeviceTotalMem_v2", &bytes, device);
-    if (major < kOldestComputeCapability) {
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    const GpuFacts& gpu = probe.gpus.emplace_back(FactsOf(driver, ordinal));
+    if (gpu.capability < 10 * kOldestComputeCapability) {
       throw std::runtime_error(
           fmt::format("GPU {} ({}) is older than compute capability {}.0; hide it with "
                       "CUDA_VISIBLE_DEVICES",
-                      ordinal, name.data(), kOldestComputeCapability));
+                      ordinal, gpu.name, kOldestComputeCapability));
     }
-    if (ordinal == 0) probe.device_name = name.data();
-    probe.memory_bytes = ordinal == 0 ? bytes : std::min<int64_t>(probe.memory_bytes, bytes);
   }
   return probe;
 }
@@ -131,11 +152,14 @@ CudaProbe ProbeCuda() {
   }
 }
 
-std::unique_ptr<Backend> MakeCudaBackend(int local_rank, int local_size,
-                                         const TrafficLimits& limits) {
-  if (const CudaProbe probe = ProbeCuda(); probe.devices == 0) {
+std::unique_ptr<Backend> MakeCudaBackend(const GpuPlace& place) {
+  if (const CudaProbe probe = ProbeCuda(); probe.gpus.empty()) {
     throw InputError("cannot use CUDA: {}. Or pass --device cpu", probe.why_none);
   }
+  // Otherwise a GPU, and above all a graph, may begin launches of different communicators in any
+  // order, and NCCL links a group's members, and takes memory for that, in the middle of a step.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
+  setenv("NCCL_RUNTIME_CONNECT", "0", /*replace=*/0);
   // Never closed: the back end's code lives in it.
   void* library = dlopen(FindLibrary().c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
@@ -146,7 +170,7 @@ std::unique_ptr<Backend> MakeCudaBackend(int local_rank, int local_size,
         why, PackageFor(why));
   }
   auto* make = Symbol<decltype(PartitaMakeCudaBackend)>(library, "PartitaMakeCudaBackend");
-  return std::unique_ptr<Backend>(make(local_rank, local_size, limits));
+  return std::unique_ptr<Backend>(make(place));
 }
 
 }  // namespace partita

@@ -1,17 +1,34 @@
 #include "runtime/cuda/nccl_communicator.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <array>
 #include <cstddef>
-#include <functional>
-#include <optional>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
 
 #include "graph/error.h"
+#include "runtime/cuda/kernels/movement.h"
 #include "runtime/cuda/kernels/status.h"
-#include "runtime/cuda/nccl_channel.h"
 
 namespace partita::cuda {
 namespace {
+
+// Waiting holds back the kernels' stream, and not the host.
+class EventRequest final : public Request {
+ public:
+  EventRequest(const Device& device, std::shared_ptr<Event> done)
+      : device_(device), done_(std::move(done)) {}
+
+  void Wait() override {
+    Check(cudaStreamWaitEvent(device_.Use(), done_->get()), "waiting for traffic");
+  }
+
+ private:
+  const Device& device_;
+  std::shared_ptr<Event> done_;
+};
 
 ncclDataType_t TypeOf(DType dtype) {
   switch (dtype) {
@@ -50,111 +67,156 @@ const void* At(const void* data, int64_t offset) {
 
 void* At(void* data, int64_t offset) { return static_cast<std::byte*>(data) + offset; }
 
-class NcclCommunicator final : public Communicator {
- public:
-  NcclCommunicator(Device& device, Communicator& group)
-      : rank_(group.rank()), size_(group.size()), main_(device, group) {
-    if (size_ != 2) return;
-    for (auto& channel : from_) channel.emplace(device, group);
-    MeetPeer(device);
-  }
-
-  int rank() const override { return rank_; }
-  int size() const override { return size_; }
-
-  std::unique_ptr<Request> AllReduce(void* data, int64_t count, DType dtype,
-                                     Reduction reduction) override {
-    return main_.Start([&](ncclComm_t comm, cudaStream_t stream) {
-      if (count == 0) return;
-      Check(ncclAllReduce(data, data, count, TypeOf(dtype), OpOf(reduction, dtype), comm, stream),
-            "starting an all-reduce");
-    });
-  }
-
-  std::unique_ptr<Request> AllGather(const void* mine, void* all, std::span<const int64_t> counts,
-                                     DType dtype) override {
-    constexpr const char* kDoing = "starting an all-gather";
-    return main_.Start([&](ncclComm_t comm, cudaStream_t stream) {
-      if (AreEven(counts)) {
-        return Check(ncclAllGather(mine, all, counts[0], TypeOf(dtype), comm, stream), kDoing);
-      }
-      ForEachPart(counts, dtype, [&](int root, int64_t offset, int64_t count) {
-        void* part = At(all, offset);
-        Check(ncclBroadcast(root == rank_ ? mine : part, part, count, TypeOf(dtype), root, comm,
-                            stream),
-              kDoing);
-      });
-    });
-  }
-
-  std::unique_ptr<Request> ReduceScatter(const void* all, void* mine,
-                                         std::span<const int64_t> counts, DType dtype,
-                                         Reduction reduction) override {
-    constexpr const char* kDoing = "starting a reduce-scatter";
-    const ncclRedOp_t op = OpOf(reduction, dtype);
-    return main_.Start([&](ncclComm_t comm, cudaStream_t stream) {
-      if (AreEven(counts)) {
-        return Check(ncclReduceScatter(all, mine, counts[0], TypeOf(dtype), op, comm, stream),
-                     kDoing);
-      }
-      // Only the root's result is written.
-      ForEachPart(counts, dtype, [&](int root, int64_t offset, int64_t count) {
-        Check(ncclReduce(At(all, offset), mine, count, TypeOf(dtype), op, root, comm, stream),
-              kDoing);
-      });
-    });
-  }
-
-  std::unique_ptr<Request> AllToAll(const void* sent, std::span<const int64_t> sent_counts,
-                                    void* received, std::span<const int64_t> received_counts,
-                                    DType dtype) override {
-    constexpr const char* kDoing = "starting an all-to-all";
-    return main_.Start([&](ncclComm_t comm, cudaStream_t stream) {
-      ForEachPart(sent_counts, dtype, [&](int peer, int64_t offset, int64_t count) {
-        Check(ncclSend(At(sent, offset), count, TypeOf(dtype), peer, comm, stream), kDoing);
-      });
-      ForEachPart(received_counts, dtype, [&](int peer, int64_t offset, int64_t count) {
-        Check(ncclRecv(At(received, offset), count, TypeOf(dtype), peer, comm, stream), kDoing);
-      });
-    });
-  }
-
-  std::unique_ptr<Request> Send(const void* data, int64_t bytes, int peer) override {
-    return ChannelFrom(rank_).Start([&](ncclComm_t comm, cudaStream_t stream) {
-      if (bytes > 0) Check(ncclSend(data, bytes, ncclUint8, peer, comm, stream), "sending");
-    });
-  }
-
-  std::unique_ptr<Request> Receive(void* data, int64_t bytes, int peer) override {
-    return ChannelFrom(peer).Start([&](ncclComm_t comm, cudaStream_t stream) {
-      if (bytes > 0) Check(ncclRecv(data, bytes, ncclUint8, peer, comm, stream), "receiving");
-    });
-  }
-
- private:
-  NcclChannel& ChannelFrom(int sender) { return size_ == 2 ? *from_[sender] : main_; }
-
-  // NCCL links two ranks at their first message, and blocks the host until both have come.
-  void MeetPeer(const Device& device) {
-    void* byte = nullptr;
-    Check(cudaMalloc(&byte, 1), "connecting");
-    const Owned<void*, cudaFree> owner(byte);
-    for (const int sender : {0, 1}) {
-      (sender == rank_ ? Send(byte, 1, 1 - rank_) : Receive(byte, 1, sender))->Wait();
-      device.Drain(device.Use());
-    }
-  }
-
-  int rank_;
-  int size_;
-  NcclChannel main_;
-  std::array<std::optional<NcclChannel>, 2> from_;  // By sender, in a group of two.
-};
+int64_t SumOf(std::span<const int64_t> counts) { return std::reduce(counts.begin(), counts.end()); }
 
 }  // namespace
 
-std::unique_ptr<Communicator> MakeNcclCommunicator(Device& device, Communicator& group) {
-  return std::make_unique<NcclCommunicator>(device, group);
+void Check(ncclResult_t status, const char* doing) {
+  if (status == ncclSuccess) return;
+  throw std::runtime_error(
+      fmt::format("NCCL failed while {}: {} {}; set NCCL_DEBUG=WARN for details", doing,
+                  ncclGetErrorString(status), ncclGetLastError(nullptr)));
+}
+
+std::string NameOfRanks(const std::vector<int>& ranks) {
+  const auto jumps = [](int a, int b) { return b != a + 1; };
+  if (std::ranges::adjacent_find(ranks, jumps) == ranks.end())
+    return fmt::format("ranks {} to {}", ranks[0], ranks.back());
+  return ranks.size() <= 4 ? fmt::format("ranks {}", fmt::join(ranks, ", "))
+                           : fmt::format("ranks {}, {}, ..., {}", ranks[0], ranks[1], ranks.back());
+}
+
+NcclCommunicator::NcclCommunicator(const Device& device, Watchdog& watchdog, ncclComm_t comm,
+                                   std::vector<int> ranks, int rank)
+    : device_(device),
+      watchdog_(watchdog),
+      comm_(comm),
+      ranks_(std::move(ranks)),
+      name_(NameOfRanks(ranks_)),
+      rank_(rank),
+      stream_(MakeStream(/*urgent=*/true)) {
+  void* mark = nullptr;
+  Check(cudaMallocHost(&mark, sizeof(int64_t)), "connecting");
+  mark_.reset(mark);
+  *static_cast<int64_t*>(mark) = 0;
+}
+
+void NcclCommunicator::BeginLaunch() {
+  PARTITA_CHECK(done_ == nullptr);
+  const Event ready = RecordEvent(device_.Use());
+  Check(cudaStreamWaitEvent(stream_.get(), ready.get()), "starting traffic");
+  done_ = std::make_shared<Event>();
+  Check(ncclGroupStart(), "starting traffic");
+}
+
+void NcclCommunicator::EndLaunch() {
+  constexpr size_t kMostNamed = 3;
+  const std::shared_ptr<Event> done = std::exchange(done_, nullptr);
+  std::vector<std::string> parts = std::exchange(parts_, {});
+  if (parts.size() > kMostNamed) {
+    parts[kMostNamed - 1] = fmt::format("{} more", parts.size() - kMostNamed + 1);
+    parts.resize(kMostNamed);
+  }
+  const std::string what = fmt::format("{}", fmt::join(parts, " and "));
+  const int64_t number = watchdog_.Expect(static_cast<int64_t*>(mark_.get()), what);
+  if (const ncclResult_t status = ncclGroupEnd(); status != ncclSuccess)
+    Check(status, ("starting " + what).c_str());
+  LaunchFill(stream_.get(), number, {mark_.get(), DType::kInt64}, 1);
+  *done = RecordEvent(stream_.get());
+}
+
+std::unique_ptr<Request> NcclCommunicator::Start(const std::string& what,
+                                                 const std::function<void()>& calls) {
+  const bool alone = done_ == nullptr;
+  if (alone) BeginLaunch();
+  auto request = std::make_unique<EventRequest>(device_, done_);
+  parts_.push_back(what);
+  try {
+    calls();
+  } catch (const std::exception&) {
+    done_ = nullptr;
+    ncclGroupEnd();
+    throw;
+  }
+  if (alone) EndLaunch();
+  return request;
+}
+
+std::string NcclCommunicator::Describe(const char* collective, int64_t count, DType dtype) const {
+  return fmt::format("{} of {} bytes among {}", collective, count * SizeOf(dtype), name_);
+}
+
+std::unique_ptr<Request> NcclCommunicator::AllReduce(void* data, int64_t count, DType dtype,
+                                                     Reduction reduction) {
+  return Start(Describe("an all-reduce", count, dtype), [&] {
+    if (count == 0) return;
+    Check(ncclAllReduce(data, data, count, TypeOf(dtype), OpOf(reduction, dtype), comm_,
+                        stream_.get()),
+          "starting an all-reduce");
+  });
+}
+
+std::unique_ptr<Request> NcclCommunicator::AllGather(const void* mine, void* all,
+                                                     std::span<const int64_t> counts, DType dtype) {
+  constexpr const char* kDoing = "starting an all-gather";
+  cudaStream_t stream = stream_.get();
+  return Start(Describe("an all-gather", SumOf(counts), dtype), [&] {
+    if (AreEven(counts))
+      return Check(ncclAllGather(mine, all, counts[0], TypeOf(dtype), comm_, stream), kDoing);
+    ForEachPart(counts, dtype, [&](int root, int64_t offset, int64_t count) {
+      void* part = At(all, offset);
+      Check(ncclBroadcast(root == rank_ ? mine : part, part, count, TypeOf(dtype), root, comm_,
+                          stream),
+            kDoing);
+    });
+  });
+}
+
+std::unique_ptr<Request> NcclCommunicator::ReduceScatter(const void* all, void* mine,
+                                                         std::span<const int64_t> counts,
+                                                         DType dtype, Reduction reduction) {
+  constexpr const char* kDoing = "starting a reduce-scatter";
+  cudaStream_t stream = stream_.get();
+  const ncclRedOp_t op = OpOf(reduction, dtype);
+  return Start(Describe("a reduce-scatter", SumOf(counts), dtype), [&] {
+    if (AreEven(counts))
+      return Check(ncclReduceScatter(all, mine, counts[0], TypeOf(dtype), op, comm_, stream),
+                   kDoing);
+    // Only the root's result is written.
+    ForEachPart(counts, dtype, [&](int root, int64_t offset, int64_t count) {
+      Check(ncclReduce(At(all, offset), mine, count, TypeOf(dtype), op, root, comm_, stream),
+            kDoing);
+    });
+  });
+}
+
+std::unique_ptr<Request> NcclCommunicator::AllToAll(const void* sent,
+                                                    std::span<const int64_t> sent_counts,
+                                                    void* received,
+                                                    std::span<const int64_t> received_counts,
+                                                    DType dtype) {
+  constexpr const char* kDoing = "starting an all-to-all";
+  cudaStream_t stream = stream_.get();
+  return Start(Describe("an all-to-all", SumOf(sent_counts), dtype), [&] {
+    ForEachPart(sent_counts, dtype, [&](int peer, int64_t offset, int64_t count) {
+      Check(ncclSend(At(sent, offset), count, TypeOf(dtype), peer, comm_, stream), kDoing);
+    });
+    ForEachPart(received_counts, dtype, [&](int peer, int64_t offset, int64_t count) {
+      Check(ncclRecv(At(received, offset), count, TypeOf(dtype), peer, comm_, stream), kDoing);
+    });
+  });
+}
+
+std::unique_ptr<Request> NcclCommunicator::Send(const void* data, int64_t bytes, int peer) {
+  return Start(fmt::format("a send of {} bytes to rank {}", bytes, ranks_[peer]), [&] {
+    if (bytes > 0) Check(ncclSend(data, bytes, ncclUint8, peer, comm_, stream_.get()), "sending");
+  });
+}
+
+std::unique_ptr<Request> NcclCommunicator::Receive(void* data, int64_t bytes, int peer) {
+  return Start(fmt::format("a receive of {} bytes from rank {}", bytes, ranks_[peer]), [&] {
+    if (bytes > 0) Check(ncclRecv(data, bytes, ncclUint8, peer, comm_, stream_.get()), "receiving");
+  });
 }
 
 }  // namespace partita::cuda

@@ -1,17 +1,66 @@
 #pragma once
 
+#include <nccl.h>
+
+#include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "runtime/comm/communicator.h"
 #include "runtime/cuda/device.h"
+#include "runtime/cuda/watchdog.h"
 
 namespace partita::cuda {
 
-// Every member of `group`, which is for host memory, calls this together, each with its own GPU.
-//
-// A NCCL send holds up its stream until it is received. So in a group of two, each direction has a
-// channel to itself, and sends and receives may start in any order. In a larger group they take
-// their turn among the collectives, and their order must be one that works with blocking sends.
-std::unique_ptr<Communicator> MakeNcclCommunicator(Device& device, Communicator& group);
+// Throws std::runtime_error unless `status` is success.
+void Check(ncclResult_t status, const char* doing);
+
+// Such as "ranks 0 to 7" or "ranks 0, 8, ..., 56".
+std::string NameOfRanks(const std::vector<int>& ranks);
+
+// One of NCCL's communicators, with a stream of its own on which its launches run in order. It
+// does not end the communicator, as that takes an order among all of a rank's.
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(const Device& device, Watchdog& watchdog, ncclComm_t comm,
+                   std::vector<int> ranks, int rank);
+
+  int rank() const override { return rank_; }
+  int size() const override { return ranks_.size(); }
+
+  void BeginLaunch() override;
+  void EndLaunch() override;
+
+  std::unique_ptr<Request> AllReduce(void* data, int64_t count, DType dtype,
+                                     Reduction reduction) override;
+  std::unique_ptr<Request> AllGather(const void* mine, void* all, std::span<const int64_t> counts,
+                                     DType dtype) override;
+  std::unique_ptr<Request> ReduceScatter(const void* all, void* mine,
+                                         std::span<const int64_t> counts, DType dtype,
+                                         Reduction reduction) override;
+  std::unique_ptr<Request> AllToAll(const void* sent, std::span<const int64_t> sent_counts,
+                                    void* received, std::span<const int64_t> received_counts,
+                                    DType dtype) override;
+  std::unique_ptr<Request> Send(const void* data, int64_t bytes, int peer) override;
+  std::unique_ptr<Request> Receive(void* data, int64_t bytes, int peer) override;
+
+ private:
+  // Adds NCCL's calls to the open launch, or makes one of them.
+  std::unique_ptr<Request> Start(const std::string& what, const std::function<void()>& calls);
+  std::string Describe(const char* collective, int64_t count, DType dtype) const;
+
+  const Device& device_;
+  Watchdog& watchdog_;
+  ncclComm_t comm_;
+  const std::vector<int> ranks_;
+  const std::string name_;
+  const int rank_;
+  Stream stream_;
+  Owned<void*, cudaFreeHost> mark_;
+  // Of the open launch.
+  std::shared_ptr<Event> done_;
+  std::vector<std::string> parts_;
+};
 
 }  // namespace partita::cuda

@@ -113,9 +113,6 @@ class WrongBackend : public Backend {
     cpu_->Download(device, host, bytes);
   }
   void Synchronize() override { cpu_->Synchronize(); }
-  std::unique_ptr<Communicator> Connect(std::unique_ptr<Communicator> group) override {
-    return cpu_->Connect(std::move(group));
-  }
 
  private:
   Distortion distort_;

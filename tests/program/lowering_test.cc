@@ -25,7 +25,7 @@ class ArenaWatch {
   }
 
   void Run() {
-    for (const auto [segment, microbatch] : program_.schedule) {
+    for (const auto [segment, microbatch, with_next] : program_.schedule) {
       for (const Step& step : program_.segments[segment].steps) {
         WatchTraffic(step, microbatch);
         if (!std::holds_alternative<WaitStep>(step.action)) {
@@ -109,7 +109,7 @@ TEST(Arena, NeverOverlapsLiveBuffers) {
 
 constexpr int kLayers = 12;
 
-StepGraph Chain(int64_t width) {
+StepGraph Chain(int64_t width, DType precision = DType::kFloat32) {
   GraphBuilder b;
   Value x = b.Input("x", DType::kFloat32, {16, width});
   for (int layer = 0; layer < kLayers; ++layer) {
@@ -117,7 +117,7 @@ StepGraph Chain(int64_t width) {
     x = Unary("Tanh", MatMul(x, b.Parameter(fmt::format("w{}", layer), {width, width})));
   }
   b.Output(x);
-  return MakeStepGraph(b.graph(), {.loss = {LossKind::kMse}});
+  return MakeStepGraph(b.graph(), {.loss = {LossKind::kMse}, .precision = precision});
 }
 
 // For each collective of a kind within the stage: the matrix products between its start and wait.
@@ -127,7 +127,7 @@ std::vector<int> ProductsBeside(const Program& program, TrafficKind kind) {
   for (const ScheduleEntry& entry : program.schedule) {
     for (const Step& step : program.segments[entry.segment].steps) {
       if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
-        if (traffic->kind != kind || program.groups[traffic->group].channel != 0) continue;
+        if (traffic->kind != kind || !traffic->in_stage) continue;
         under_way[traffic->request] = counts.size();
         counts.push_back(0);
       } else if (const auto* wait = std::get_if<WaitStep>(&step.action)) {
@@ -158,6 +158,53 @@ TEST(Lowering, GathersShardedWeightsAheadOfTheirUseAndDropsThemAfterIt) {
   cluster.overlaps = false;
   EXPECT_THAT(ProductsBeside(Lower(step, plan, cluster, {}, {0})[0], TrafficKind::kAllGather),
               testing::Each(0));
+}
+
+std::vector<std::string> KernelsOfForwardPasses(const Program& program) {
+  std::vector<std::string> kernels;
+  for (const ScheduleEntry& entry : program.schedule) {
+    for (const Step& step : program.segments[entry.segment].steps) {
+      const auto* kernel = std::get_if<KernelStep>(&step.action);
+      if (kernel != nullptr && !step.once &&
+          program.segments[entry.segment].phase == Phase::kForward)
+        kernels.push_back(kernel->call->op);
+    }
+  }
+  return kernels;
+}
+
+TEST(Lowering, GathersNewWeightsBesideTheFirstForwardPassAlone) {
+  const StepGraph step = Chain(16384, DType::kBFloat16);
+  const Cluster cluster = *FindPreset("h100");
+  for (const Mesh& mesh : {LineOf(8), Mesh({2, 4})}) {
+    Plan plan = Place(step, {.meshes = {mesh}, .microbatches = 2});
+    const Program unsharded = Lower(step, plan, cluster, {}, {0})[0];
+    for (auto& [t, layouts] : plan.layouts[0].parameters) {
+      for (int axis = 0; axis < mesh.axes(); ++axis) layouts.state = layouts.state.With(axis, axis);
+    }
+    const Program program = Lower(step, plan, cluster, {}, {0})[0];
+    const std::vector<int> beside = ProductsBeside(program, TrafficKind::kAllGather);
+    EXPECT_EQ(beside.size(), mesh.axes() * kLayers);
+    // Only what the first layers wait for has nothing to hide behind.
+    EXPECT_EQ(std::ranges::count(beside, 0), mesh.axes() == 1 ? 1 : 3);
+    EXPECT_EQ(KernelsOfForwardPasses(program), KernelsOfForwardPasses(unsharded));
+  }
+}
+
+TEST(Lowering, SendsAndReceivesThatCrossAreOneLaunch) {
+  const StepGraph step = Chain(64);
+  const Plan plan = Place(step, {{Mesh(), Mesh()}, {}, {"layer6/*"}, 4, ScheduleKind::k1F1B});
+  std::vector<std::string> launches;
+  for (const Program& program : Lower(step, plan, *FindPreset("h100"), {}, {0, 1})) {
+    std::string& text = launches.emplace_back();
+    for (const auto [segment, microbatch, with_next] : program.schedule) {
+      const Phase phase = program.segments[segment].phase;
+      const bool forward = phase == Phase::kSendForward || phase == Phase::kExpectForward;
+      if (forward || phase == Phase::kSendBackward || phase == Phase::kExpectBackward)
+        text += fmt::format("{}{}{}", forward ? 'F' : 'B', microbatch, with_next ? '+' : ' ');
+    }
+  }
+  EXPECT_THAT(launches, testing::Each("F0 F1 B0 F2+B1 F3+B2 B3 "));
 }
 
 TEST(Lowering, BucketsSmallGradientsAndSendsLargeOnesAtOnce) {

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "program/arena.h"
+#include "program/group_uses.h"
 #include "program/reshard_lowering.h"
 #include "runtime/comm/local_world.h"
 #include "runtime/executor.h"
@@ -33,7 +34,7 @@ class Resharding {
     RunLocalWorld(programs.size(), [&](World& world) {
       const std::unique_ptr<Backend> backend = MakeReferenceBackend();
       Executor executor(programs[world.rank()], *backend, DType::kFloat64);
-      executor.Connect(world);
+      executor.Join(world, backend->Connect(world, GroupUsesOf(executor.program())));
       executor.Run({}, 0, [&](const StoreStep& store, int64_t, const Array& values) {
         results[world.rank()][store.tensor] = values;
       });

@@ -3,9 +3,11 @@
 #include <gmock/gmock.h>
 
 #include "ops_info/ops/functions.h"
+#include "planner/planner.h"
 #include "program/lowering.h"
 #include "program/program_builder.h"
 #include "tests/training/placement.h"
+#include "tests/training/random_model.h"
 
 namespace partita {
 namespace {
@@ -57,26 +59,39 @@ TEST(Simulator, GivesEachScheduleItsTextbookBubble) {
   }
 }
 
-// Starts and awaits each in turn.
-Program ProgramOf(int rank, const std::vector<std::pair<TrafficStep, Group>>& all) {
+using Launches = std::vector<std::vector<TrafficStep>>;
+
+// Makes all launches among two ranks, and only then waits for them.
+Program ProgramOf(int rank, const Launches& launches) {
   ProgramBuilder builder(rank);
   builder.StartSegment(Phase::kForward);
-  for (const auto& [traffic, group] : all)
-    builder.Wait(builder.Start(traffic, group, kNone, kNone));
+  for (const std::vector<TrafficStep>& launch : launches) {
+    builder.Launch([&] {
+      for (const TrafficStep& traffic : launch) builder.Start(traffic, {0, 1}, kNone, kNone);
+    });
+  }
+  for (int request = 0; request < builder.program().requests; ++request) builder.Wait(request);
   builder.program().schedule = {{0, 0}};
   return builder.program();
 }
 
-void SimulatePair(const std::vector<std::pair<TrafficStep, Group>>& first,
-                  const std::vector<std::pair<TrafficStep, Group>>& second) {
-  Simulate({ProgramOf(0, first), ProgramOf(1, second)}, *FindPreset("cpu"));
+void ProvePair(const Launches& first, const Launches& second) {
+  ProveLaunchOrder({ProgramOf(0, first), ProgramOf(1, second)}, *FindPreset("cpu"));
+}
+
+TrafficStep SendTo(int peer) {
+  return {.kind = TrafficKind::kSend, .sent = {4}, .peer = peer, .in_stage = false};
+}
+
+TrafficStep ReceiveFrom(int peer) {
+  return {.kind = TrafficKind::kReceive, .received = {4}, .peer = peer, .in_stage = false};
 }
 
 // A second of traffic, and `fills` seconds of compute between its start and its wait.
-Program Overlapping(int rank, const TrafficStep& traffic, int channel, int fills) {
+Program Overlapping(int rank, const TrafficStep& traffic, int fills) {
   ProgramBuilder builder(rank);
   builder.StartSegment(Phase::kForward);
-  const int request = builder.Start(traffic, {channel, {0, 1}}, kNone, kNone);
+  const int request = builder.Start(traffic, {0, 1}, kNone, kNone);
   for (int i = 0; i < fills; ++i) builder.Fill({builder.NewBuffer(16), DType::kFloat32}, 0);
   builder.Wait(request);
   builder.program().schedule = {{0, 0}};
@@ -89,15 +104,13 @@ TEST(Simulator, HidesOnlyTheTrafficThatLeavesTheDeviceFree) {
                   .device = {.vector_flops = 1, .memory_bandwidth = 16},
                   .inside_node = {.bandwidth = 16}};
   const TrafficStep sum{.sent = {4}};
-  const TrafficStep send{.kind = TrafficKind::kSend, .sent = {4}};
-  const TrafficStep receive{.kind = TrafficKind::kReceive, .received = {4}};
   for (const double share : {0.0, 0.25, 1.0}) {
     cluster.inside_node.busy_share = share;
     for (const int fills : {0, 3}) {
       for (const std::vector<Program>& programs :
-           {std::vector{Overlapping(0, sum, 0, fills)},
-            {Overlapping(0, sum, 0, fills), Overlapping(1, sum, 0, fills)},
-            {Overlapping(0, send, 1, 0), Overlapping(1, receive, 1, fills)}}) {
+           {std::vector{Overlapping(0, sum, fills)},
+            {Overlapping(0, sum, fills), Overlapping(1, sum, fills)},
+            {Overlapping(0, SendTo(1), 0), Overlapping(1, ReceiveFrom(0), fills)}}) {
         const double expected = fills == 0 ? 1 : fills + share;
         EXPECT_DOUBLE_EQ(Simulate(programs, cluster).step_seconds, expected) << share;
         const Timeline last = SimulateTimelines(programs, cluster, 100).back();
@@ -109,29 +122,78 @@ TEST(Simulator, HidesOnlyTheTrafficThatLeavesTheDeviceFree) {
   }
 }
 
-TEST(Simulator, ReportsRanksThatBothSendFirst) {
-  const TrafficStep send{.kind = TrafficKind::kSend, .sent = {4}};
-  const TrafficStep receive{.kind = TrafficKind::kReceive, .received = {4}};
-  const Group there{1, {0, 1}}, back{2, {1, 0}};
-  EXPECT_NO_THROW(SimulatePair({{send, there}, {receive, back}}, {{receive, there}, {send, back}}));
-  EXPECT_THAT(
-      [&] { SimulatePair({{send, there}, {receive, back}}, {{send, back}, {receive, there}}); },
-      ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 0 waits in the forward")));
+TEST(LaunchOrder, MessagesThatCrossMustBeOneLaunch) {
+  const auto deadlocks =
+      ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 0 waits in the forward"));
+  EXPECT_NO_THROW(ProvePair({{SendTo(1)}, {ReceiveFrom(1)}}, {{ReceiveFrom(0)}, {SendTo(0)}}));
+  EXPECT_NO_THROW(ProvePair({{SendTo(1), ReceiveFrom(1)}}, {{SendTo(0), ReceiveFrom(0)}}));
+  EXPECT_THAT([] { ProvePair({{SendTo(1)}, {ReceiveFrom(1)}}, {{SendTo(0)}, {ReceiveFrom(0)}}); },
+              deadlocks);
+  EXPECT_THAT([] { ProvePair({{ReceiveFrom(1)}, {SendTo(1)}}, {{ReceiveFrom(0)}, {SendTo(0)}}); },
+              deadlocks);
 }
 
-TEST(Simulator, ReportsACollectiveThatOneMemberLeavesOut) {
-  const std::pair sum{TrafficStep{.sent = {4}}, Group{0, {0, 1}}};
-  EXPECT_THAT([&] { SimulatePair({sum}, {sum, sum}); },
+TEST(LaunchOrder, CountsOnNoTwoLaunchesToRunSideBySide) {
+  const TrafficStep sum{.sent = {4}};
+  const std::vector programs = {ProgramOf(0, {{SendTo(1)}, {sum}}),
+                                ProgramOf(1, {{sum}, {ReceiveFrom(0)}})};
+  EXPECT_NO_THROW(Simulate(programs, *FindPreset("cpu")));
+  EXPECT_THAT([&] { ProveLaunchOrder(programs, *FindPreset("cpu")); },
+              ThrowsMessage<std::logic_error>(HasSubstr("deadlock")));
+}
+
+TEST(LaunchOrder, ReportsACollectiveThatOneMemberLeavesOut) {
+  const TrafficStep sum{.sent = {4}};
+  EXPECT_THAT([&] { ProvePair({{sum}}, {{sum}, {sum}}); },
               ThrowsMessage<std::logic_error>(HasSubstr("deadlock: rank 1")));
 }
 
+TEST(LaunchOrder, HoldsForRandomPlans) {
+  for (int seed = 0; seed < 200; ++seed) {
+    GraphBuilder builder;
+    BuildRandomModel(builder, seed);
+    const StepGraph step = MakeStepGraph(builder.graph(), {.training = seed % 7 != 0});
+    Cluster cluster = *FindPreset(seed % 3 == 0 ? "cpu" : "h100");
+    cluster.devices = 2 + seed % 11;
+    const Plan plan =
+        FindPlan({step, cluster, step.batch, {}, RandomSearchOptions(cluster.devices, seed)}).plan;
+    EXPECT_NO_THROW(
+        ProveLaunchOrder(Lower(step, plan, cluster, {}, RankRange(cluster.devices)), cluster))
+        << "seed " << seed;
+  }
+}
+
+TEST(Simulator, CountsEachCommunicatorAndEachLink) {
+  GraphBuilder b;
+  Value x = b.Input("x", DType::kFloat32, {8, 4});
+  for (const char* name : {"a", "b", "c"}) {
+    const GraphBuilder::Scope scope(b, name);
+    x = MatMul(x, b.Parameter(name, {4, 4}));
+  }
+  b.Output(x);
+  const StepGraph step = MakeStepGraph(b.graph(), {.loss = {LossKind::kMse}});
+  Cluster cluster = *FindPreset("h100");
+  cluster.device.communicator_bytes = 100;
+  cluster.device.peer_bytes = 1;
+  const auto bytes = [&](const Placement& placement, int rank) {
+    return Simulate(Lower(step, Place(step, placement), cluster, {}, {rank}), cluster)
+        .ranks[0]
+        .communicator_bytes;
+  };
+  EXPECT_EQ(bytes({}, 0), 0);
+  // The stage has all ranks, so one communicator serves its gradients and the totals.
+  EXPECT_EQ(bytes({{LineOf(4)}}, 0), 100);
+  const Placement pipeline{std::vector(3, LineOf(2)), {}, {"b/*", "c/*"}, 4};
+  EXPECT_EQ(bytes(pipeline, 0), 201);
+  EXPECT_EQ(bytes(pipeline, 2), 202);
+}
+
 TEST(Simulator, ReportsMembersThatDisagree) {
-  const Group both{0, {0, 1}};
   for (const TrafficStep& other :
        {TrafficStep{.sent = {5}}, TrafficStep{.dtype = DType::kFloat16, .sent = {4}},
         TrafficStep{.reduction = Reduction::kMax, .sent = {4}},
         TrafficStep{.kind = TrafficKind::kReduceScatter, .sent = {2, 2}, .received = {2}}}) {
-    EXPECT_THAT([&] { SimulatePair({{{.sent = {4}}, both}}, {{other, both}}); },
+    EXPECT_THAT([&] { ProvePair({{TrafficStep{.sent = {4}}}}, {{other}}); },
                 ThrowsMessage<std::logic_error>(HasSubstr("ranks [0, 1] disagree")));
   }
 }

@@ -59,6 +59,7 @@ void TrainAsRank(const Scenario& scenario, const std::string& data_file, World& 
     shared.outputs.push_back(TakeOutputs(session));
   }
   shared.weights = WholeWeights(session);
+  session.executor().RefreshWeights();
   own.program = session.executor().program();
   for (const ParameterBuffers& buffers : own.program.parameters) {
     const Tensor& tensor = job.step.tensor(buffers.tensor);

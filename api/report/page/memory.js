@@ -6,6 +6,7 @@ const MEMORY_PARTS = [
   ["gradients", "--teal"],
   ["activations", "--amber"],
   ["temporary", "--rose"],
+  ["communicators", "--muted"],
   ["reserved", "--grey"],
 ].map(([key, hue]) => ({ key, label: key, colour: `var(${hue})` }));
 

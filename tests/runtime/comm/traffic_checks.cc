@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <memory>
 #include <numeric>
 #include <string>
 
@@ -33,9 +35,8 @@ Ints UnevenCounts(int size, int64_t count) {
   return Tabulate(size, [&](int64_t m) { return m == 1 ? 0 : count + m * (count / 2 + 1); });
 }
 
-void CheckReductions(Communicator& group, int64_t count, DType dtype, Reduction reduction) {
+void CheckReductions(Communicator& group, const Ints& counts, DType dtype, Reduction reduction) {
   SCOPED_TRACE(std::string(NameOf(dtype)) + " " + std::to_string(static_cast<int>(reduction)));
-  const Ints counts = UnevenCounts(group.size(), count);
   const int64_t total = std::reduce(counts.begin(), counts.end());
   const auto value = [&](int member, int64_t i) {
     return dtype == DType::kBool ? SmallValue(member, i) > 0 : SmallValue(member, i);
@@ -86,8 +87,7 @@ void CheckRounding(Communicator& group) {
   for (const float value : with_nan) EXPECT_TRUE(std::isnan(value));
 }
 
-void CheckAllGather(Communicator& group, int64_t count) {
-  const Ints counts = UnevenCounts(group.size(), count);
+void CheckAllGather(Communicator& group, const Ints& counts) {
   Ints expected;
   for (int member = 0; member < group.size(); ++member) {
     std::ranges::copy(Message(member, 0, counts[member]), std::back_inserter(expected));
@@ -122,10 +122,12 @@ void CheckMessages(Communicator& group, int64_t count) {
   Ints got_first(count), got_second(count);
   const int64_t bytes = count * sizeof(int64_t);
   std::vector<std::unique_ptr<Request>> requests;
+  group.BeginLaunch();
   requests.push_back(group.Send(first.data(), bytes, next));
   requests.push_back(group.Send(second.data(), bytes, next));
   requests.push_back(group.Receive(got_first.data(), bytes, previous));
   requests.push_back(group.Receive(got_second.data(), bytes, previous));
+  group.EndLaunch();
   for (int i = 3; i >= 0; --i) requests[i]->Wait();
   EXPECT_EQ(got_first, Message(previous, 1, count));
   EXPECT_EQ(got_second, Message(previous, 2, count));
@@ -153,29 +155,39 @@ void CheckOutstanding(World& world, const std::vector<Communicator*>& groups, in
 
 }  // namespace
 
-void CheckTraffic(World& world, int64_t count, const GroupMaker& make_group) {
+std::vector<std::vector<int>> GroupsToCheck(const World& world) {
   std::vector<int> ranks(world.size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  const auto everyone = make_group(ranks);
-  std::vector<int> neighbours = ranks;
-  std::erase_if(neighbours, [&](int rank) { return rank / 2 != world.rank() / 2; });
-  const auto pair = make_group(neighbours);
-  std::ranges::reverse(ranks);
-  const auto reversed = make_group(ranks);
-  EXPECT_EQ(reversed->rank(), world.size() - 1 - world.rank());
+  std::vector<int> pair = ranks;
+  std::erase_if(pair, [&](int rank) { return rank / 2 != world.rank() / 2; });
+  return {ranks, pair, {ranks.rbegin(), ranks.rend()}};
+}
 
+void CheckTraffic(Communicator& group, int64_t count) {
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64,
                             DType::kInt64, DType::kBool}) {
     for (const Reduction reduction : {Reduction::kSum, Reduction::kMax, Reduction::kMin}) {
-      CheckReductions(*everyone, std::min<int64_t>(count, 700), dtype, reduction);
+      CheckReductions(group, UnevenCounts(group.size(), std::min<int64_t>(count, 700)), dtype,
+                      reduction);
     }
   }
+  for (const Ints& counts : {Ints(group.size(), count), UnevenCounts(group.size(), count)}) {
+    CheckReductions(group, counts, DType::kFloat64, Reduction::kSum);
+    CheckAllGather(group, counts);
+  }
+  CheckAllToAll(group, count);
+  CheckMessages(group, count);
+}
+
+void CheckTraffic(World& world, int64_t count) {
+  const std::vector<std::vector<int>> groups = GroupsToCheck(world);
+  const auto everyone = world.Group(groups[0]);
+  const auto pair = world.Group(groups[1]);
+  const auto reversed = world.Group(groups[2]);
+  EXPECT_EQ(reversed->rank(), world.size() - 1 - world.rank());
   for (Communicator* group : {pair.get(), reversed.get()}) {
-    CheckReductions(*group, count, DType::kFloat64, Reduction::kSum);
+    CheckTraffic(*group, count);
     CheckRounding(*group);
-    CheckAllGather(*group, count);
-    CheckAllToAll(*group, count);
-    CheckMessages(*group, count);
   }
   CheckOutstanding(world, {everyone.get(), pair.get(), reversed.get()}, count);
 
@@ -184,10 +196,6 @@ void CheckTraffic(World& world, int64_t count, const GroupMaker& make_group) {
   for (int rank = 0; rank < world.size(); ++rank) {
     EXPECT_EQ(texts[rank], std::string(rank, 'a' + rank));
   }
-}
-
-void CheckTraffic(World& world, int64_t count) {
-  CheckTraffic(world, count, [&](const std::vector<int>& ranks) { return world.Group(ranks); });
 }
 
 }  // namespace partita

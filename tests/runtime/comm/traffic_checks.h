@@ -1,21 +1,20 @@
 #pragma once
 
-#include <functional>
-#include <memory>
 #include <vector>
 
 #include "runtime/comm/world.h"
 
 namespace partita {
 
-// Makes the communicator under test, for host memory, among these ranks.
-using GroupMaker = std::function<std::unique_ptr<Communicator>(const std::vector<int>&)>;
+// All ranks, this rank's pair, and all ranks in reverse.
+std::vector<std::vector<int>> GroupsToCheck(const World& world);
 
-// Every rank of `world` calls this. It runs each kind of traffic, with parts of up to a few times
-// `count` elements, and reports wrong values as test failures.
-void CheckTraffic(World& world, int64_t count, const GroupMaker& make_group);
+// Every member of `group`, which is for host memory, calls this. It runs each kind of traffic, with
+// parts of up to a few times `count` elements, and reports wrong values as test failures.
+void CheckTraffic(Communicator& group, int64_t count);
 
-// With the world's own groups.
+// The same in the world's own groups, with what only they promise: a sum is rounded once, and
+// traffic may start in any order.
 void CheckTraffic(World& world, int64_t count);
 
 }  // namespace partita

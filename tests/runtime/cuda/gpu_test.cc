@@ -2,14 +2,14 @@
 #include <dlfcn.h>
 #include <gmock/gmock.h>
 
-#include <array>
 #include <filesystem>
 #include <stdexcept>
 
 #include "ops_info/op_info.h"
 #include "runtime/comm/local_world.h"
 #include "runtime/cuda/entry.h"
-#include "runtime/cuda/loader.h"
+#include "runtime/cuda/placement.h"
+#include "tests/runtime/cuda/device_traffic.h"
 #include "tests/runtime/cuda/step_checks.h"
 #include "tests/runtime/kernel_conformance.h"
 #include "tests/support/samples.h"
@@ -17,7 +17,6 @@
 namespace partita {
 namespace {
 
-using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
@@ -57,17 +56,17 @@ TEST(CudaLibrary, AsksForADriverWhereThereIsNone) {
   if (dlopen("libcuda.so.1", RTLD_NOW) != nullptr) GTEST_SKIP() << "there is a driver here";
   EXPECT_THAT(ProbeCuda().why_none, HasSubstr("no NVIDIA driver"));
   auto* make = LibraryFunction<decltype(PartitaMakeCudaBackend)>("PartitaMakeCudaBackend");
-  EXPECT_THAT([&] { make(0, 1, {}); },
+  EXPECT_THAT([&] { make({}); },
               ThrowsMessage<std::runtime_error>(HasSubstr("install an NVIDIA driver")));
 }
 
 std::unique_ptr<Backend> GpuOrNull() {
-  return ProbeCuda().devices == 0 ? nullptr : MakeCudaBackend(0, 1);
+  return ProbeCuda().gpus.empty() ? nullptr : MakeCudaBackend();
 }
 
 // Bazel's summary lists a skipped case as passed, so the case's name says which it was.
 constexpr auto kOutcome = [](const auto&) -> std::string {
-  return ProbeCuda().devices == 0 ? "SKIPPED_without_a_GPU" : "OnTheGpu";
+  return ProbeCuda().gpus.empty() ? "SKIPPED_without_a_GPU" : "OnTheGpu";
 };
 
 INSTANTIATE_TEST_SUITE_P(Gpu, KernelConformance, testing::Values(BackendFactory(GpuOrNull)),
@@ -77,42 +76,21 @@ class Traffic : public testing::TestWithParam<bool> {};
 INSTANTIATE_TEST_SUITE_P(Gpu, Traffic, testing::Values(true), kOutcome);
 
 TEST_P(Traffic, RecordedStepsReadEachBatch) {
-  if (ProbeCuda().devices == 0) GTEST_SKIP() << ProbeCuda().why_none;
+  if (ProbeCuda().gpus.empty()) GTEST_SKIP() << ProbeCuda().why_none;
   for (const int size : {1, 2}) {
     RunLocalWorld(size, [](World& world) {
       const std::string notice =
-          CheckSteps(*MakeCudaBackend(world.local_rank(), world.local_size()), world);
-      EXPECT_EQ(notice.empty(), world.size() <= ProbeCuda().devices) << notice;
+          CheckSteps(*MakeCudaBackend(PlaceOnGpus(world, ProbeCuda().gpus)), world);
+      EXPECT_EQ(notice.empty(), world.size() <= std::ssize(ProbeCuda().gpus)) << notice;
     });
   }
 }
 
 // Through NCCL with two GPUs, and through the host with one.
 TEST_P(Traffic, TwoRanksExchangeDeviceMemory) {
-  if (ProbeCuda().devices == 0) GTEST_SKIP() << ProbeCuda().why_none;
+  if (ProbeCuda().gpus.empty()) GTEST_SKIP() << ProbeCuda().why_none;
   RunLocalWorld(2, [](World& world) {
-    const auto backend = MakeCudaBackend(world.local_rank(), world.local_size());
-    std::array<float, 3> values = {1, 2, 3};
-    for (float& value : values) value += 10 * world.rank();
-    const DeviceMemory a = backend->Allocate(sizeof(values));
-    const DeviceMemory b = backend->Allocate(sizeof(values));
-    const auto group = backend->Connect(world.Group({0, 1}));
-    const auto read = [&](const DeviceMemory& memory) {
-      backend->Download(memory.get(), values.data(), sizeof(values));
-      return values;
-    };
-    backend->Upload(values.data(), a.get(), sizeof(values));
-
-    const std::array<int64_t, 2> counts = {2, 1};
-    group->ReduceScatter(a.get(), b.get(), counts, DType::kFloat32, Reduction::kSum)->Wait();
-    group->AllGather(b.get(), a.get(), counts, DType::kFloat32)->Wait();
-    group->AllReduce(a.get(), 3, DType::kFloat32, Reduction::kSum)->Wait();
-    EXPECT_THAT(read(a), ElementsAre(24, 28, 32));
-
-    const auto send = group->Send(a.get(), sizeof(values), 1 - world.rank());
-    group->Receive(b.get(), sizeof(values), 1 - world.rank())->Wait();
-    send->Wait();
-    EXPECT_THAT(read(b), ElementsAre(24, 28, 32));
+    CheckDeviceTraffic(*MakeCudaBackend(PlaceOnGpus(world, ProbeCuda().gpus)), world);
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "cost_model/device_manager.h"
 #include "program/arena.h"
+#include "program/group_uses.h"
 #include "program/program_builder.h"
 #include "runtime/executor.h"
 #include "tests/program/one_segment.h"
@@ -27,17 +28,23 @@ Program MakeProgram(const World& world, StepExtra extra) {
   const int last = world.size() - 1;
   if (last > 0) {
     builder.Wait(builder.Start({.dtype = kType, .sent = {kTotalCount}, .received = {kTotalCount}},
-                               {0, RankRange(world.size())}, program.totals, program.totals));
+                               RankRange(world.size()), program.totals, program.totals));
   }
   if (extra == StepExtra::kStore && world.rank() == last)
     builder.Store({0, false, kType, whole}, a.buffer);
   if (extra == StepExtra::kMessage && (world.rank() == 0 || world.rank() == last)) {
-    const bool sends = world.rank() == 0;
-    builder.Wait(builder.Start({.kind = sends ? TrafficKind::kSend : TrafficKind::kReceive,
-                                .dtype = kType,
-                                .sent = {kTotalCount},
-                                .received = {kTotalCount}},
-                               {1, {0, last}}, sends ? a.buffer : kNone, sends ? kNone : a.buffer));
+    TrafficStep message{.dtype = kType,
+                        .sent = {kTotalCount},
+                        .received = {kTotalCount},
+                        .peer = last - world.rank()};
+    std::vector<int> requests;
+    builder.Launch([&] {
+      message.kind = TrafficKind::kSend;
+      requests.push_back(builder.Start(message, RankRange(world.size()), a.buffer, kNone));
+      message.kind = TrafficKind::kReceive;
+      requests.push_back(builder.Start(message, RankRange(world.size()), kNone, b.buffer));
+    });
+    for (const int request : requests) builder.Wait(request);
   }
   LayOutArena(program);
   return program;
@@ -61,7 +68,7 @@ void ExpectTimedSince(const Executor& executor, double start) {
 std::string CheckSteps(Backend& backend, World& world, StepExtra extra) {
   constexpr int kTimedStep = 3;
   Executor executor(MakeProgram(world, extra), backend, kType);
-  executor.Connect(world);
+  executor.Join(world, backend.Connect(world, GroupUsesOf(executor.program())));
   executor.feed().Put(1, Array::FromDoubles({kTotalCount}, {1, 2, 3, 4}));
   const auto feed = [&](double step) {
     executor.feed().Put(0, Array::FromDoubles({kTotalCount}, std::vector(kTotalCount, step)));

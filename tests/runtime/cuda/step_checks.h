@@ -8,7 +8,7 @@
 
 namespace partita {
 
-// What the last rank does besides: it stores a tensor, or receives a message from the first.
+// What the last rank does besides: it stores a tensor, or exchanges messages with the first.
 enum class StepExtra : uint8_t { kNothing, kStore, kMessage };
 
 inline constexpr int kCheckedSteps = 5;

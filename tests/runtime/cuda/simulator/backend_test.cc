@@ -1,17 +1,12 @@
-// The whole back end, over simulated libraries.
+// The back end of one GPU, over simulated libraries.
 #include <gmock/gmock.h>
 
-#include <cstdlib>
 #include <stdexcept>
 
 #include "graph/error.h"
 #include "ops_info/ops/optimizer_math.h"
-#include "runtime/comm/local_world.h"
 #include "runtime/cuda/entry.h"
-#include "runtime/cuda/exit_deadline.h"
-#include "tests/runtime/comm/traffic_checks.h"
 #include "tests/runtime/cuda/simulator/node.h"
-#include "tests/runtime/cuda/step_checks.h"
 #include "tests/runtime/kernel_conformance.h"
 #include "tests/runtime/kernel_harness.h"
 #include "tests/support/arrays.h"
@@ -23,8 +18,8 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-std::unique_ptr<Backend> MakeBackend(int local_rank = 0, int local_size = 1) {
-  return std::unique_ptr<Backend>(PartitaMakeCudaBackend(local_rank, local_size));
+std::unique_ptr<Backend> MakeBackend() {
+  return std::unique_ptr<Backend>(PartitaMakeCudaBackend({}));
 }
 
 INSTANTIATE_TEST_SUITE_P(Simulated, KernelConformance,
@@ -105,93 +100,6 @@ TEST(SimulatedMemory, RunningOutNamesTheRemedy) {
   EXPECT_THAT([] { MakeBackend()->Allocate(2 * simulator::kGpuBytes); },
               ThrowsMessage<std::runtime_error>(
                   AllOf(HasSubstr("allocating 2.15 GB on GPU 0"), HasSubstr("lower --batch"))));
-}
-
-void CheckDeviceTraffic(World& world) {
-  const auto backend = MakeBackend(world.local_rank(), world.local_size());
-  for (const int64_t count : {0, 1, 37}) {
-    CheckTraffic(world, count,
-                 [&](const auto& ranks) { return backend->Connect(world.Group(ranks)); });
-  }
-}
-
-TEST(SimulatedTraffic, GoesThroughNccl) {
-  for (const int size : {2, 3, simulator::kGpus}) {
-    RunLocalWorld(size, [](World& world) {
-      simulator::UseWorld(world);
-      CheckDeviceTraffic(world);
-    });
-  }
-}
-
-// The simulated NCCL has no world here, so it would refuse to connect.
-TEST(SimulatedTraffic, GoesThroughTheHostWhereRanksShareGpus) {
-  RunLocalWorld(simulator::kGpus + 1, CheckDeviceTraffic);
-  EXPECT_EQ(MakeBackend(4, 5)->Description(), "GPU 0, simulated, with traffic through host memory");
-}
-
-// With an empty `notice`, all steps but the first and the timed one must be launched as a graph.
-void ExpectSteps(int size, StepExtra extra, const std::string& notice) {
-  RunLocalWorld(size, [&](World& world) {
-    simulator::UseWorld(world);
-    const int before = simulator::GraphLaunches();
-    const std::string said =
-        CheckSteps(*MakeBackend(world.local_rank(), world.local_size()), world, extra);
-    EXPECT_THAT(said, HasSubstr(notice));
-    EXPECT_EQ(said.empty(), notice.empty()) << said;
-    EXPECT_EQ(simulator::GraphLaunches() - before, notice.empty() ? kCheckedSteps - 2 : 0);
-  });
-}
-
-TEST(SimulatedSteps, AreReplayedAsAGraphWithTheirCollectives) {
-  for (const int size : {1, 2, 3}) ExpectSteps(size, StepExtra::kNothing, "");
-}
-
-TEST(SimulatedSteps, NoRankHasAGraphIfOneCannot) {
-  ExpectSteps(3, StepExtra::kStore, "the host reads tensors");
-  ExpectSteps(3, StepExtra::kMessage, "sends messages");
-  ExpectSteps(simulator::kGpus + 1, StepExtra::kNothing, "through host memory");
-  setenv("PARTITA_CUDA_GRAPHS", "0", 1);
-  ExpectSteps(1, StepExtra::kNothing, "PARTITA_CUDA_GRAPHS is 0");
-  unsetenv("PARTITA_CUDA_GRAPHS");
-}
-
-TEST(SimulatedSteps, AFailedCaptureNamesTheRemedy) {
-  const auto backend = MakeBackend();
-  EXPECT_THAT([&] { backend->Record([&] { backend->Synchronize(); }); },
-              ThrowsMessage<std::runtime_error>(HasSubstr("set PARTITA_CUDA_GRAPHS=0")));
-  EXPECT_NO_THROW(backend->Synchronize());
-}
-
-TEST(SimulatedTraffic, AFailedPeerIsReported) {
-  const auto body = [](World& world) {
-    simulator::UseWorld(world);
-    const auto backend = MakeBackend(world.local_rank(), world.local_size());
-    const auto group = backend->Connect(world.Group({0, 1, 2}));
-    world.Exchange("connected");
-    simulator::BreakLinks();
-    backend->Synchronize();
-  };
-  EXPECT_THAT([&] { RunLocalWorld(3, body); },
-              ThrowsMessage<std::runtime_error>(
-                  HasSubstr("NCCL failed while exchanging data: remote error")));
-}
-
-TEST(SimulatedSteps, FailedTrafficIsAbortedBeforeMemoryIsFreed) {
-  RunLocalWorld(3, [](World& world) {
-    simulator::UseWorld(world);
-    simulator::BreakLinks();
-    EXPECT_THAT([&] { CheckSteps(*MakeBackend(world.local_rank(), world.local_size()), world); },
-                ThrowsMessage<std::runtime_error>(HasSubstr("NCCL failed")));
-    EXPECT_FALSE(simulator::WouldHaveHung());
-  });
-}
-
-TEST(ExitDeadline, EndsOnlyAProcessThatIsStuck) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  cuda::ExitAfter(std::chrono::hours(1), "called off at once");
-  EXPECT_EXIT(cuda::ExitAfter(std::chrono::milliseconds(1), "a link broke").join(),
-              testing::ExitedWithCode(1), "partita: a link broke");
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ using simulator::latest_run;
 using testing::HasSubstr;
 
 std::unique_ptr<Backend> NewBackend() {
-  return std::unique_ptr<Backend>(PartitaMakeCudaBackend(0, 1));
+  return std::unique_ptr<Backend>(PartitaMakeCudaBackend({}));
 }
 
 Trial GeluLayer(int64_t side, bool may_vary) {

@@ -11,7 +11,7 @@ namespace partita {
 
 // A tensor's passage from one stage to another. Each rank that receives gets exactly its shard,
 // from those that hold its parts, so the tensor reshards on the way.
-struct Transfer {
+struct Passage {
   struct End {
     const Stage& stage;
     Layout layout;  // Not partial.
@@ -21,17 +21,33 @@ struct Transfer {
   int64_t rows = 0;
   End from;
   End to;
-  int64_t channel = 1;
+  int ranks = 0;  // Of the job.
 };
 
-// Returns the requests, until whose waits the buffers stay in use.
-std::vector<int> EmitSends(ProgramBuilder& builder, const Transfer& transfer, int member,
-                           BufferId buffer);
+// What a member sends, packed for each receiver.
+class Departure {
+ public:
+  Departure(ProgramBuilder& builder, const Passage& passage, int member, BufferId buffer);
+
+  void Start(ProgramBuilder& builder);
+  // Until then the buffers stay in use.
+  void Finish(ProgramBuilder& builder) const;
+
+ private:
+  struct Part {
+    TrafficStep send;
+    BufferId buffer = kNone;
+  };
+
+  int ranks_;
+  std::vector<Part> parts_;
+  std::vector<int> requests_;
+};
 
 // Receives that have been posted.
 class Arrival {
  public:
-  Arrival(ProgramBuilder& builder, const Transfer& transfer, int member);
+  Arrival(ProgramBuilder& builder, const Passage& passage, int member);
 
   // Waits, and returns the buffer with this member's shard.
   BufferId Finish(ProgramBuilder& builder) const;

@@ -1,0 +1,83 @@
+// Whole jobs whose traffic goes through the simulated NCCL. Their kernels are the CPU's, which are
+// much quicker than simulated ones and work on the same memory.
+#include <gmock/gmock.h>
+
+#include "runtime/cpu/backend.h"
+#include "runtime/cpu/host_backend.h"
+#include "runtime/cuda/entry.h"
+#include "tests/runtime/cuda/simulator/node.h"
+#include "tests/training/random_model.h"
+#include "tests/training/scenario.h"
+
+namespace partita {
+namespace {
+
+class CpuWithNccl final : public HostBackend {
+ public:
+  std::string Description() const override { return "a CPU with NCCL"; }
+  std::unique_ptr<Kernel> Prepare(const Call& call) override { return cpu_->Prepare(call); }
+  std::unique_ptr<Kernel> PrepareCopy(const StridedCopy& copy, DType dtype) override {
+    return cpu_->PrepareCopy(copy, dtype);
+  }
+  std::unique_ptr<Kernel> PrepareFill(double value, DType dtype, int64_t count) override {
+    return cpu_->PrepareFill(value, dtype, count);
+  }
+  std::shared_ptr<Connections> Connect(World& world, std::span<const GroupUse> uses) override {
+    // A hang ends the process, and names the launch.
+    world.set_timeout(std::chrono::seconds(30));
+    gpu_.reset(PartitaMakeCudaBackend({.ordinal = world.rank()}));
+    std::shared_ptr<Connections> connections = gpu_->Connect(world, uses);
+    EXPECT_EQ(simulator::Communicators(), uses.size());
+    EXPECT_EQ(simulator::RootCommunicators(), 1);
+    return connections;
+  }
+
+ private:
+  std::unique_ptr<Backend> cpu_ = MakeCpuBackend(1);
+  std::unique_ptr<Backend> gpu_;
+};
+
+void UseNccl(Scenario& scenario) {
+  scenario.run.device.make_backend = [] { return std::make_unique<CpuWithNccl>(); };
+  scenario.run.planning.cluster = "h100";
+}
+
+TEST(SimulatedPlans, RandomOnesNeverHangAndLearnWhatOneDeviceDoes) {
+  for (int seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    Scenario scenario([seed](GraphBuilder& builder) { BuildRandomModel(builder, 3000 + seed); });
+    scenario.run.job.precision = DType::kFloat32;
+    scenario.hyperparameters.learning_rate.peak = 0.3;
+    scenario.steps = 2;
+    const Outcome alone = TrainAlone(scenario);
+    const int ranks = seed % 4 == 0 ? 2 + seed / 4 % 2 : simulator::kGpus;
+    UseNccl(scenario);
+    scenario.run.planning.search = RandomSearchOptions(ranks, seed);
+    EXPECT_TRUE(Agree(TrainOn(scenario, ranks), alone, 2e-5));
+  }
+}
+
+// Each rank has one of the terms 256, 1, 1 and 1. In bfloat16, a ring would lose each 1.
+TEST(SimulatedPlans, GradientsAreSummedWideUnderEveryZeroLevel) {
+  Scenario scenario(
+      [](GraphBuilder& b) {
+        const Value x = FloatInput(b, {4, 1});
+        // The second weight's gradient is summed over ranks before it reaches the parameter.
+        b.Output(SumOfAll(MatMul(x, b.Parameter("direct", {1, 4})) +
+                          MatMul(x, Unary("Neg", b.Parameter("derived", {1, 4})))));
+      },
+      LossKind::kModel, {{"direct", Filled({1, 4}, 0)}, {"derived", Filled({1, 4}, 0)}});
+  scenario.run.job.precision = DType::kBFloat16;
+  scenario.data = {{"x", Array::FromDoubles({4, 1}, {256, 1, 1, 1}, DType::kFloat32)}};
+  UseNccl(scenario);
+  for (const int zero : {0, 1, 2, 3}) {
+    scenario.run.planning.search = {
+        .strategy = ParseStrategy(fmt::format("grid:dp=4,zero={}", zero)), .microbatches = 1};
+    const Outcome outcome = TrainOn(scenario, 4);
+    EXPECT_TRUE(AllNear(outcome.Fall("direct"), 259, 0)) << "at level " << zero;
+    EXPECT_TRUE(AllNear(outcome.Fall("derived"), -260, 0)) << "at level " << zero;
+  }
+}
+
+}  // namespace
+}  // namespace partita
