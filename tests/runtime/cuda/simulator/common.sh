@@ -5,7 +5,7 @@ built=$PWD
 simulator=$built/tests/runtime/cuda/simulator
 cd "$TEST_TMPDIR"
 cp "$built/bin/partita" "$simulator"/lib{cuda.so.1,partita_cuda.so} .
-export LD_LIBRARY_PATH=$PWD XDG_CACHE_HOME=$PWD TMPDIR=$PWD
+export LD_LIBRARY_PATH=$PWD XDG_CACHE_HOME=$PWD/cache TMPDIR=$PWD
 cp "$built/docs/architecture.md" data.txt
 
 fail() {
@@ -31,7 +31,7 @@ run() {
 }
 
 # usage: field NAME FILE
-field() { sed "s/.*\"$1\": *\([^,}]*\).*/\1/" "$2"; }
+field() { sed -n "s/.*\"$1\": *\([^,}]*\).*/\1/p" "$2"; }
 
 # usage: train STATUS RANKS ARG...   It leaves the losses in the file `losses`.
 train() {

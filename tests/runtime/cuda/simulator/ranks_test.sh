@@ -6,13 +6,13 @@ gpt2 4 8
 head -c 80 data.txt >held_out.txt
 validated=(--eval-data held_out.txt --eval-every 2)
 on_the_cpu "${validated[@]}"
-grep eval_loss metrics | field eval_loss - >expected_held_out
+field eval_loss metrics >expected_held_out
 
 # All steps but the first are a CUDA graph.
 plan_follows_the_cpu() {
   train 0 4 --device cuda --timeout 60 "${validated[@]}" "$@"
   follows_the_cpu 1e-4
-  grep eval_loss metrics | field eval_loss - >held_out
+  field eval_loss metrics >held_out
   follows expected_held_out held_out 1e-4
   said 'through NCCL'
   did_not_say 'no graph'
@@ -31,12 +31,13 @@ pipelines() {
   plan_follows_the_cpu --strategy grid:dp=2,pp=2,zero=1 --microbatches 4 --interleave 2 --schedule 1f1b
 }
 
+# A rank needs its context and three communicators, or two and a link.
 the_plan_counts_its_communicators() {
-  run 0 4 bench config.json --batch 8 --seq 4 --steps 1 --json --timeout 60 \
-    --strategy grid:dp=2,pp=2 --microbatches 2 --interleave 2 --schedule gpipe
-  holds "$(field peak_bytes out) <= $(field predicted_peak_bytes out)"
-  # The context, the communicator of all ranks with its two peers, and that of the stage.
-  holds "$(field peak_bytes out) < 3.2e9"
+  for plan in grid:dp=2,tp=2 'grid:dp=2,pp=2 --microbatches 2 --interleave 2 --schedule gpipe'; do
+    run 0 4 bench config.json --batch 8 --seq 4 --steps 1 --json --timeout 60 --strategy $plan
+    holds "$(field peak_bytes out) <= $(field predicted_peak_bytes out)"
+    holds "$(field peak_bytes out) < 3.3e9"
+  done
 }
 
 # Each rank's terms are the same under all levels, so only the sums could differ.
