@@ -120,14 +120,16 @@ def main() -> None:
     parser.add_argument("libraries", type=Path, help="the environment that they were built in")
     parser.add_argument("top", type=Path, help="the folder to make")
     parser.add_argument("--cuda", type=Path, metavar="FRONTEND", help="cudnn-frontend's headers")
-    parser.add_argument("--also", type=Path, help="another program, to put in lib")
+    parser.add_argument(
+        "--tests", type=Path, nargs="+", default=[], help="to put in lib, in the library's place"
+    )
     args = parser.parse_args()
     built, libraries, top = args.built.resolve(), args.libraries.absolute(), args.top.absolute()
 
-    names = ["bin/partita", "lib/libpartita.so"] + ["lib/libpartita_cuda.so"] * bool(args.cuda)
+    names = ["bin/partita"] + ["lib/libpartita.so"] * (not args.tests)
+    names += ["lib/libpartita_cuda.so"] * bool(args.cuda)
     own = {name: built / name for name in names}
-    if args.also:
-        own[f"lib/{args.also.name}"] = args.also
+    own |= {f"lib/{test.name}": test for test in args.tests}
 
     top.mkdir(parents=True)
     data = matching(libraries, MPI_DATA)
@@ -136,7 +138,10 @@ def main() -> None:
     taken = data + add_binaries(top, own, libraries) + add_headers(top, built, libraries)
     add_mpi_prefix(top, libraries)
     pin_libraries(top)
-    add_cmake_package(top)
+    if args.tests:
+        shutil.rmtree(top / "include")  # What they compile to still needs its licences.
+    else:
+        add_cmake_package(top)
     licences.collect(top / "licenses", libraries, taken, args.cuda)
 
 

@@ -2,34 +2,35 @@
 
     python3 benchmarks/gpu/losses.py    with partita on PATH, and a PyTorch for CUDA
 
-Its status is 1 if a loss of partita's strays from PyTorch's in float32. With --tiny it runs a
-small model on the CPU.
+Its status is 1 if a loss of partita's strays from PyTorch's in float32, or does not fall. With
+--tiny it runs a small model on the CPU.
 """
 # mypy: disable-error-code="import-not-found"
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
+import zlib
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
 import transformers
-from workloads import FULL, TINY, Workload
+from workloads import FULL, TINY, Workload, english_text
 
 STEPS = 50
 RATE, DECAY, CLIP = 1e-4, 0.1, 1.0
 TOLERANCES = {"fp32": 1e-3, "bf16": 1e-2}  # Relative, for each step's loss.
 
 
-def draw_tokens(job: Workload) -> torch.Tensor:
-    """With frequencies like those of words, and every second one decided by the one before."""
-    words = job.config["vocab_size"]
-    count = STEPS * job.batch * job.seq + 1
-    tokens = torch.multinomial(1 / torch.arange(1, words + 1), count, replacement=True)
-    tokens[1::2] = (7 * tokens[:-1:2] + 1) % words
-    return tokens
+def read_tokens(job: Workload) -> torch.Tensor:
+    """Real text, over and over. With no tokenizer at hand, each word is hashed to a token."""
+    words = re.findall(r"\w+|\S", english_text())
+    tokens = (zlib.crc32(word.encode()) % job.config["vocab_size"] for word in cycle(words))
+    return torch.tensor(list(islice(tokens, STEPS * job.batch * job.seq + 1)))
 
 
 def peer_losses(
@@ -71,7 +72,7 @@ def main() -> int:
     torch.backends.cuda.matmul.allow_tf32 = False
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    tokens = draw_tokens(job)
+    tokens = read_tokens(job)
     runs = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -91,7 +92,8 @@ def main() -> int:
         errors = [abs(got / want - 1) for got, want in zip(losses, expected, strict=True)]
         figures = " | ".join(f"{losses[step - 1]:.5f}" for step in (1, 10, STEPS))
         print(f"| {side}, {precision} | {figures} | {max(errors):.1e} |")
-        failed += side == "partita" and not all(e <= TOLERANCES[precision] for e in errors)
+        follows = all(error <= TOLERANCES[precision] for error in errors)
+        failed += side == "partita" and not (follows and losses[-1] < losses[0])
     print(f"\n{len(TOLERANCES) - failed} passed, {failed} failed")
     return 1 if failed else 0
 

@@ -2,8 +2,9 @@
 
     python3 benchmarks/gpu/race.py [JOB...]    with partita on PATH, and a PyTorch for CUDA
 
-It prints tables in Markdown, and its status is 1 if a target is missed. docs/cuda.md has the
-method. With --tiny it runs small models on the CPU, only to try this script.
+It prints tables in Markdown. Its status is 1 if a side fails, a target is missed or time runs out
+before PyTorch has tried all its ways. docs/gpu-benchmark.md has the method. With --tiny it runs
+small models on the CPU, only to try this script.
 """
 
 import argparse
@@ -12,8 +13,8 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, field
-from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -22,46 +23,71 @@ from workloads import FULL, ROOT, TINY, Workload
 
 PEER = [sys.executable, "-W", "ignore", str(Path(__file__).with_name("torch_side.py"))]
 CACHES = ["XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
+MODES = ["max-autotune", "reduce-overhead"]  # Both of them use CUDA graphs.
 FIRST_STEP_TARGET = 5  # Times as fast.
+OWN_RUN_SECONDS = 90  # So that a hang of ours leaves time for the rest.
+REPORT_SECONDS = 3
 
 
 @dataclass
 class Side:
-    """One way to run a job. Each run is a new process, and the first finds its caches empty."""
+    """One way to run a job. Each run is a new process."""
 
     name: str
     command: list[str]
-    folder: Path
+    caches: Path
+    settings: dict[str, str] = field(default_factory=dict)
     runs: list[dict[str, Any]] = field(default_factory=list)
-
-    def run(self, *flags: str) -> dict[str, Any]:
-        environment = os.environ | {name: str(self.folder / self.name / name) for name in CACHES}
-        paths = [str(ROOT / "benchmarks/cpu"), os.environ.get("PYTHONPATH")]  # For models.py.
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        done = subprocess.run(
-            [*self.command, *flags], env=environment, capture_output=True, text=True
-        )
-        if done.returncode != 0:
-            sys.exit(f"{self.name} failed:\n{done.stderr[-4000:]}")
-        for line in done.stderr.splitlines():
-            if line.startswith("warning") and not self.runs:
-                print(f"  {line}", file=sys.stderr)
-        return dict(json.loads(done.stdout.splitlines()[-1] if self.is_peer else done.stdout))
+    failed: bool = False
+    ran_out_of_time: bool = False
 
     @property
     def is_peer(self) -> bool:
         return self.command[0] == PEER[0]
 
-    def take_turn(self, steps: int) -> None:
-        self.runs.append(self.run(f"--steps={steps}"))
-        milliseconds = 1e3 * self.runs[-1]["step_seconds"]
-        print(f"  {self.name:64} {milliseconds:9.2f} ms", file=sys.stderr, flush=True)
+    def run(self, flag: str, deadline: float) -> dict[str, Any] | None:
+        """Without a result it says why, and the race goes on."""
+        environment = os.environ | self.settings | {key: str(self.caches / key) for key in CACHES}
+        paths = [str(ROOT / "benchmarks/cpu"), os.environ.get("PYTHONPATH")]  # For models.py.
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        left = max(0, deadline - time.monotonic())
+        limit = left if self.is_peer else min(left, OWN_RUN_SECONDS)
+        try:
+            done = subprocess.run(
+                [*self.command, flag],
+                env=environment,
+                capture_output=True,
+                text=True,
+                timeout=limit,
+            )
+        except subprocess.TimeoutExpired:
+            print(f"{self.name}: no end within {limit:.0f} s.\n", flush=True)
+            self.ran_out_of_time = True
+            self.failed |= limit < left
+            return None
+        if done.returncode != 0:
+            print(f"{self.name} failed:\n{done.stderr[-1500:]}", flush=True)
+            self.failed = True
+            return None
+        for line in done.stderr.splitlines():
+            if line.startswith("warning") and not self.runs:
+                print(f"  {line}", file=sys.stderr)
+        return dict(json.loads(done.stdout.splitlines()[-1] if self.is_peer else done.stdout))
+
+    def take_turn(self, steps: int, deadline: float) -> bool:
+        if result := self.run(f"--steps={steps}", deadline):
+            self.runs.append(result)
+            milliseconds = 1e3 * result["step_seconds"]
+            print(f"  {self.name:64} {milliseconds:9.2f} ms", file=sys.stderr, flush=True)
+        return bool(result)
 
     def typical(self, key: str) -> float:
         return float(median(run[key] for run in self.runs))
 
 
-def our_sides(name: str, job: Workload, folder: Path, args: argparse.Namespace) -> list[Side]:
+def our_sides(
+    name: str, job: Workload, folder: Path, args: argparse.Namespace, deadline: float
+) -> list[Side]:
     flags = [f"--batch={job.batch}", "--precision=bf16", "--dropout=0", "--json"]
     flags += [f"--device={'cpu' if args.tiny else 'cuda'}"]
     flags += [f"--cluster={args.cluster}"] * bool(args.cluster)
@@ -70,27 +96,49 @@ def our_sides(name: str, job: Workload, folder: Path, args: argparse.Namespace) 
         models = {"config.json": [str(folder / "config.json"), f"--seq={job.seq}"]}
     else:
         exported = folder / "model.onnx"
-        Side("export", [*PEER, name, *["--tiny"] * args.tiny], folder).run(f"--export={exported}")
+        exporter = Side("The export", [*PEER, name, *["--tiny"] * args.tiny], folder / "export")
+        exporter.run(f"--export={exported}", deadline)
         models = {"ONNX": [str(exported)]}
     if name == "gpt2" and args.gpt2_onnx:
         models["ONNX"] = [args.gpt2_onnx]
     return [
-        Side(f"{job.title}, from {source}", ["partita", "bench", *model, *flags], folder)
+        Side(
+            f"{job.title}, from {source}",
+            ["partita", "bench", *model, *flags],
+            folder / f"from {source}",
+        )
         for source, model in models.items()
     ]
 
 
-def peer_sides(name: str, job: Workload, folder: Path, args: argparse.Namespace) -> list[Side]:
-    choices = [[f"--mode={mode}" for mode in args.modes]]
+def try_peers(
+    name: str, job: Workload, folder: Path, args: argparse.Namespace, deadline: float
+) -> list[Side]:
+    """Changes one setting at a time, and keeps a change that wins. Only the first way is cold."""
+    best = {"mode": "default"}
+    changes: list[dict[str, str]] = [{}]
     if job.config:
         words = job.config["vocab_size"]
-        choices.append([f"--vocabulary={size}" for size in sorted({words, words + -words % 128})])
-        choices.append(["--attention=flash"] + ["--attention=cudnn"] * (not args.tiny))
-    command = [*PEER, name, *["--tiny"] * args.tiny]
-    return [
-        Side(" ".join(flags).replace("--", ""), [*command, *flags], folder)
-        for flags in product(*choices)
-    ]
+        best |= {"vocabulary": str(words + -words % 128), "attention": "flash"}
+        changes += [{"attention": "cudnn"}] * (not args.tiny)
+    if not args.quick:
+        changes += [{"mode": mode} for mode in args.modes]
+        if job.config and words % 128:
+            changes.append({"vocabulary": str(words)})
+    sides: list[Side] = []
+    for change in changes:
+        way = best | change
+        flags = [f"--{key}={value}" for key, value in way.items()]
+        command = [*PEER, name, *["--tiny"] * args.tiny, *flags]
+        side = Side(f"PyTorch, {' '.join(flags).replace('--', '')}", command, folder / "peer")
+        sides.append(side)
+        if side.take_turn(args.steps, deadline) and side is fastest(sides):
+            best = way
+    return sides
+
+
+def fastest(sides: list[Side]) -> Side:
+    return min((side for side in sides if side.runs), key=lambda side: side.typical("step_seconds"))
 
 
 def print_table(rows: list[list[str]]) -> None:
@@ -99,22 +147,23 @@ def print_table(rows: list[list[str]]) -> None:
 
 
 def print_contest(job: Workload, ours: Side, best: Side, peers: list[Side]) -> bool:
-    """In memory and in the first step, we face whichever of the peer's ways did best there."""
+    """In memory, we face whichever of the peer's ways did best there."""
     ratios = [
         theirs["step_seconds"] / mine["step_seconds"]
-        for mine, theirs in zip(ours.runs, best.runs, strict=True)
+        for mine, theirs in zip(ours.runs, best.runs, strict=False)
     ]
     steps = [side.typical("step_seconds") for side in (ours, best)]
     peaks = [ours.typical("peak_bytes"), min(peer.typical("peak_bytes") for peer in peers)]
-    cold = [side.runs[0]["first_step_seconds"] for side in (ours, *peers)]
-    firsts = [cold[0], min(cold[1:])]
+    firsts = [side.runs[0]["first_step_seconds"] for side in (ours, peers[0])]
     lines = [
         ("step, ms", 1e-3, steps, median(ratios), job.target),
         ("peak memory, GB", 1e9, peaks, peaks[1] / peaks[0], 1),
         ("cold first step, s", 1, firsts, firsts[1] / firsts[0], FIRST_STEP_TARGET),
     ]
-    print(f"## {ours.name}\n\n{best.runs[0]['setting']}, fastest with {best.name}.")
-    print(f"The rounds' ratios lie from {min(ratios):.2f} to {max(ratios):.2f}.\n")
+    print(f"## {ours.name}\n\n{best.runs[0]['setting']}, fastest as {best.name}.")
+    print(
+        f"The ratios of {len(ratios)} round(s) lie from {min(ratios):.2f} to {max(ratios):.2f}.\n"
+    )
     print_table(
         [["", "partita", "PyTorch", "PyTorch / partita", "target"]]
         + [
@@ -146,23 +195,42 @@ def print_kernels(kernels: list[dict[str, Any]]) -> None:
     print_table(rows)
 
 
+def measure_ours(side: Side, args: argparse.Namespace, deadline: float) -> None:
+    """With its profile at once, which then outlives whatever befalls the peer."""
+    if not side.take_turn(args.steps, deadline):
+        side.name += ", without a CUDA graph"
+        side.settings["PARTITA_CUDA_GRAPHS"] = "0"
+        if not side.take_turn(args.steps, deadline):
+            return
+    print(f"## {side.name}: the profile\n")
+    print_prediction(side)
+    if result := side.run("--profile", deadline):
+        print_kernels(result["profile"]["operators"])
+        print_kernels(result["profile"]["kernels"][: args.kernels])
+
+
 def race(name: str, folder: Path, args: argparse.Namespace) -> bool:
     job = (TINY if args.tiny else FULL)[name]
-    ours = our_sides(name, job, folder, args)
-    peers = peer_sides(name, job, folder, args)
-    for side in ours + peers:
-        side.take_turn(args.steps)
-    best = min(peers, key=lambda peer: peer.typical("step_seconds"))
-    for side in [*ours, best] * (args.rounds - 1):
-        side.take_turn(args.steps)
-    met = True
+    deadline = time.monotonic() + args.seconds - REPORT_SECONDS
+    ours = our_sides(name, job, folder, args, deadline)
     for side in ours:
-        met &= print_contest(job, side, best, peers)
-        print_prediction(side)
-        profile = side.run("--profile")["profile"]
-        print_kernels(profile["operators"])
-        print_kernels(profile["kernels"][: args.kernels])
-    return met
+        measure_ours(side, args, deadline)
+    rounds = 1 if args.quick else args.rounds
+    kept_for_rounds = 0.15 * args.seconds * (rounds > 1)
+    tried = try_peers(name, job, folder, args, deadline - kept_for_rounds)
+    peers, runners = ([side for side in sides if side.runs] for sides in (tried, ours))
+    if not peers or not runners:
+        print("There is no contest, as one side has no result.")
+        return False
+    best = fastest(peers)
+    for side in [*runners, best] * (rounds - 1):
+        if not side.take_turn(args.steps, deadline):
+            break
+    met = all([print_contest(job, side, best, peers) for side in runners])
+    if untried := [side.name for side in tried if side.ran_out_of_time and not side.runs]:
+        print(f"Time ran out for: {'; '.join(untried)}. So no target is shown to be met.")
+    sound = all(side.runs and not side.failed for side in ours)
+    return sound and (args.quick or args.tiny or (met and not untried))
 
 
 def main() -> int:
@@ -171,7 +239,11 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=20, help="timed in each round")
     parser.add_argument("--kernels", type=int, default=15, help="how many of the slowest to list")
-    parser.add_argument("--modes", nargs="+", default=["default"], help="torch.compile's, to try")
+    parser.add_argument(
+        "--modes", nargs="*", default=MODES, help="torch.compile's, after its default"
+    )
+    parser.add_argument("--quick", action="store_true", help="one round, one mode, and no verdict")
+    parser.add_argument("--seconds", type=float, default=3600, help="the most for each job")
     parser.add_argument("--gpt2-onnx", metavar="FILE", help="an export of GPT-2 124M, to run too")
     parser.add_argument("--cluster", metavar="FILE", help="from partita calibrate")
     parser.add_argument("--tiny", action="store_true")
@@ -180,9 +252,9 @@ def main() -> int:
         parser.error(f"the jobs are {', '.join(FULL)}, and the counts must be positive")
     met = True
     for name in args.jobs or FULL:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             met &= race(name, Path(folder), args)
-    return 0 if met or args.tiny else 1
+    return 0 if met else 1
 
 
 if __name__ == "__main__":

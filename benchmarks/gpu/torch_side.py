@@ -85,6 +85,7 @@ def training_step(job: Workload, device: str, args: argparse.Namespace) -> Calla
     loss_of = torch.compile(models.WithLoss(model), **how)
 
     def step() -> None:
+        torch.compiler.cudagraph_mark_step_begin()  # For the modes that use CUDA graphs.
         attention = sdpa_kernel(ATTENTION[args.attention]) if args.attention else nullcontext()
         with attention, torch.autocast(device, torch.bfloat16):
             loss = loss_of(inputs, labels)

@@ -3,9 +3,15 @@
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+def english_text() -> str:
+    """Python's own manual of the language, which a host without a network has too."""
+    return "\n".join(topics.values())
 
 
 @dataclass(frozen=True)
