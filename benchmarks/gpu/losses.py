@@ -28,7 +28,7 @@ TOLERANCES = {"fp32": 1e-3, "bf16": 1e-2}  # Relative, for each step's loss.
 
 def read_tokens(job: Workload) -> torch.Tensor:
     """Real text, over and over. With no tokenizer at hand, each word is hashed to a token."""
-    words = re.findall(r"\w+|\S", english_text())
+    words = re.findall(r"\w+|[^\w\s]+", english_text())
     tokens = (zlib.crc32(word.encode()) % job.config["vocab_size"] for word in cycle(words))
     return torch.tensor(list(islice(tokens, STEPS * job.batch * job.seq + 1)))
 
@@ -93,7 +93,7 @@ def main() -> int:
         figures = " | ".join(f"{losses[step - 1]:.5f}" for step in (1, 10, STEPS))
         print(f"| {side}, {precision} | {figures} | {max(errors):.1e} |")
         follows = all(error <= TOLERANCES[precision] for error in errors)
-        failed += side == "partita" and not (follows and losses[-1] < losses[0])
+        failed += side == "partita" and not (follows and sum(losses[-10:]) < sum(losses[:10]))
     print(f"\n{len(TOLERANCES) - failed} passed, {failed} failed")
     return 1 if failed else 0
 

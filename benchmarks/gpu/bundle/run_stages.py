@@ -71,6 +71,8 @@ def main() -> int:
         if not args.parts:
             waves = (wave for part in DEFAULT.values() for wave in part(host))
             scheduler.run(waves, DEFAULT_SECONDS)
+    if args.cpu:
+        print("\nThis tried only the bundle: nothing ran on a GPU, in a graph or through NCCL.")
     print(f"\n{scheduler.summary()}", end="")
     return 1 if scheduler.failures() else 0
 

@@ -101,7 +101,7 @@ def steps(host: Host) -> Iterator[Wave]:
     plain = [host.small_job("step", job, {"PARTITA_CUDA_GRAPHS": "0"}) for job in jobs]
     yield Wave(plain, 35, "layers.log")
     known = ("Gpu/Layer.", "Gpu/KernelConformance.", "CudaLibrary.")
-    others = [host.case("captured step", c) for c in host.cases() if not c.startswith(known)]
+    others = [host.case("rest of gpu_test", c) for c in host.cases() if not c.startswith(known)]
     captured = [host.small_job("captured step", f"{job} --captured", {}) for job in jobs]
     yield Wave(captured + [replace(stage, may_skip=True) for stage in others], 35, "layers.log")
 
@@ -155,7 +155,7 @@ def sanitizer(host: Host) -> Iterator[Wave]:
             stages.append(replace(stage, environment=environment))
         job = host.small_job(tool, "--precision bf16", {})
         stages.append(replace(job, environment=environment))
-    yield Wave(stages, NAMED_SECONDS, "sanitizer.log")
+    yield Wave(stages, NAMED_SECONDS, "checks.log")
 
 
 def accept(level: str, host: Host) -> Iterator[Wave]:
