@@ -1,60 +1,19 @@
 """Runs the formatters and linters over the tree. `./dev lint` calls it with the tools on PATH."""
 
 import argparse
-import hashlib
-import os
-import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
 from pathlib import Path
 
-GENERATED = Path("bazel-bin")
-INCLUDE = re.compile(r'^\s*#\s*(?:include|define HWY_TARGET_INCLUDE) "([^"]+)"', re.MULTILINE)
-DEFINES = ["-DONNX_ML=1", "-DONNX_NAMESPACE=onnx", "-DOMPI_SKIP_MPICXX"]
+from tidy import GENERATED, Tidy
+
+DEFINES = ["-DONNX_ML=1", "-DONNX_NAMESPACE=onnx", "-DOMPI_SKIP_MPICXX", "-DCLI11_COMPILE"]
 
 
 def project_files(paths: list[str]) -> list[Path]:
     command = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "--", *paths]
     names = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return [path for path in map(Path, names.splitlines()) if path.exists()]
-
-
-@cache
-def direct_includes(path: Path) -> list[Path]:
-    candidates = (
-        folder / name
-        for name in INCLUDE.findall(path.read_text())
-        for folder in (Path(), GENERATED)
-    )
-    return [candidate for candidate in candidates if candidate.exists()]
-
-
-def content_key(source: Path, flags: list[str]) -> str:
-    """Changes whenever the source, a project header that it reaches, or the set-up does."""
-    seen, pending = {source}, [source]
-    while pending:
-        found = set(direct_includes(pending.pop())) - seen
-        seen |= found
-        pending += found
-    digest = hashlib.sha256(" ".join(flags).encode())
-    for path in [Path(".clang-tidy"), Path("third_party/environments/linters.yml"), *sorted(seen)]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-def tidy(flags: list[str], cache_folder: Path, source: Path) -> bool:
-    stamp = cache_folder / content_key(source, flags)
-    if stamp.exists():
-        return True
-    command = ["clang-tidy", "--quiet", str(source), "--", *flags]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode == 0:
-        stamp.touch()
-    else:
-        print(result.stdout or result.stderr, flush=True)
-    return result.returncode == 0
 
 
 def tidy_all(files: list[Path], args: argparse.Namespace) -> bool:
@@ -66,9 +25,7 @@ def tidy_all(files: list[Path], args: argparse.Namespace) -> bool:
     flags += ["-nostdinc++", "-idirafter", str(gcc / "include")]
     for folder in ("include/c++", f"include/c++/{target}"):
         flags += ["-isystem", str(gcc / folder)]
-    args.cache.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return all(list(pool.map(partial(tidy, flags, args.cache), sources)))
+    return Tidy(flags, args.cache).check_all(sources)
 
 
 def run(command: list[str], files: list[Path]) -> bool:
