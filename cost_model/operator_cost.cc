@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cost_model/kernel_cost.h"
+#include "cost_model/resharding.h"
 #include "ops_info/op_info.h"
 
 namespace partita {

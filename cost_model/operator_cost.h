@@ -3,11 +3,13 @@
 #include <optional>
 #include <vector>
 
-#include "cost_model/resharding.h"
 #include "ops_info/operator_kind.h"
 #include "ops_info/strategy.h"
 
 namespace partita {
+
+class Resharder;
+struct Cluster;
 
 // What an operator and its gradient do under one strategy, on the member with the largest shards.
 // What it takes to reshard between operators is not part of this.

@@ -5,7 +5,7 @@
 
 #include "graph/graph.h"
 #include "graph/layout.h"
-#include "ops_info/signature.h"
+#include "graph/reduction.h"
 
 namespace partita {
 

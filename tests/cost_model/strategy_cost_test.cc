@@ -5,6 +5,7 @@
 
 #include "cost_model/kernel_cost.h"
 #include "cost_model/operator_cost.h"
+#include "cost_model/resharding.h"
 #include "ops_info/op_info.h"
 #include "ops_info/ops/functions.h"
 #include "tests/support/refusal.h"
