@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Mapping
+from pathlib import Path
 
 import onnx_ir as ir
 from onnx_ir.tensor_adapters import TorchTensor
@@ -10,17 +11,21 @@ from torch.export import ExportedProgram
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from partita import _notes
+from partita._check.verdict import check_export
 from partita._errors import Error, some_of
 from partita._example import ExampleInputs, read_example
-from partita._export_checks import check_exportable, check_kept
-from partita._files import PathLike, staged
+from partita._export_checks import check_exportable, check_kept, check_operators
+from partita._files import PathLike, refuse_source, staged
 from partita._gradients import refuse_hidden_changes, upstream
+from partita._state import in_training, random_state_kept
 from partita._tensors import first_names, named_tensors, unwrapped
 from partita._trace import PREFIX, OutputPicker, first_output, trace
 from partita._translate import translate
 
 # Half of protobuf's limit. Larger weights are streamed to a second file, and never copied.
 _MAX_INLINE_BYTES = 1 << 30
+# The module or the example may have come from such a file.
+_OTHER_SUFFIXES = {".bin", ".ckpt", ".gguf", ".json", ".npy", ".npz", ".pt", ".pth", ".safetensors"}
 
 
 def export(
@@ -29,6 +34,7 @@ def export(
     path: PathLike,
     *,
     output: OutputPicker = first_output,
+    check: bool = True,
 ) -> None:
     """Writes `module` to `path` as ONNX for training, with an open batch, and leaves it unchanged.
 
@@ -42,6 +48,8 @@ def export(
         path: Appears whole or not at all.
         output: Picks the tensor that the loss reads from what `forward` returns. By default it is
             the first.
+        check: Whether to run the graph and the module on the example, and compare their outputs
+            and gradients. If `partita` is on PATH, it takes a step too.
 
     Raises:
         Error: If the file would not train as the module does.
@@ -50,11 +58,18 @@ def export(
     tensors = named_tensors(module)
     check_exportable(module, tensors)
     example = read_example(module, example_inputs)
+    _refuse_inputs_as_path(path, [*tensors.values(), *example.leaves])
     # PyTorch traces several times, and attention must give the same strides in each.
-    with staged(path) as draft, sdpa_kernel(SDPBackend.MATH):
-        program = trace(module, example, output)
+    with (
+        staged(path) as draft,
+        sdpa_kernel(SDPBackend.MATH),
+        random_state_kept(),
+        in_training(module),
+    ):
+        traced = trace(module, example, output)
+        program = traced.program
         refuse_hidden_changes(program)
-        model = translate(program)
+        model, origins = translate(program)
         _name_tensors(model.graph, tensors, list(example.inputs))
         _name_scopes(model.graph)
         parameters = dict(module.named_parameters())
@@ -65,9 +80,23 @@ def export(
             frozen=[name for name, p in parameters.items() if not p.requires_grad],
         )
         check_kept(model.graph, parameters, program)
+        check_operators(model.graph, origins)
+        compared = check_export(traced, model, origins, draft.parent) if check else set()
+        if unchecked := sorted(traced.custom_backwards - compared):
+            raise Error(
+                f"ONNX cannot hold {some_of(unchecked)}, and no check shows that it is the "
+                "derivative of its forward; write the autograd.Function with plain operators"
+            )
         size = sum(tensors[name].nbytes for name in model.graph.initializers if name in tensors)
         data = f"{draft.name}.data" if size > _MAX_INLINE_BYTES else None
         ir.save(model, draft, format="protobuf", external_data=data)
+
+
+def _refuse_inputs_as_path(path: PathLike, inputs: list[object]) -> None:
+    if Path(path).suffix.lower() in _OTHER_SUFFIXES:
+        raise Error(f"{path} is named as weights, data or a config are; end the name in .onnx")
+    for file in path, f"{path}.data":
+        refuse_source(file, (x.data_ptr() for x in inputs if isinstance(x, Tensor)))
 
 
 def _name_tensors(graph: ir.Graph, tensors: dict[str, Tensor], inputs: list[str]) -> None:

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from partita._check.run_graph import unknown_nodes
 from partita._errors import Error, some_of
 from partita._gradients import upstream
 from partita._notes import STOP_GRADIENT
+from partita._origins import Origins, describe_node
+from partita._training_ops import operands_read
 
 
 def check_exportable(module: nn.Module, tensors: dict[str, Tensor]) -> None:
@@ -25,11 +28,18 @@ def check_exportable(module: nn.Module, tensors: dict[str, Tensor]) -> None:
                 "apart; tie them by using one, as in b.weight = a.weight"
             )
     for name, part in module.named_modules():
-        if isinstance(part, nn.modules.batchnorm._BatchNorm):
-            trains = part.training or not module.training
-            if trains and part.track_running_stats and part.momentum is None:
-                raise Error(f"the BatchNorm '{name}' has momentum=None; give it one, such as 0.1")
-        if isinstance(part, nn.Embedding) and (part.max_norm or part.scale_grad_by_freq):
+        trains = part.training or not module.training
+        is_batch_norm = isinstance(part, nn.modules.batchnorm._BatchNorm)
+        if is_batch_norm and trains and part.track_running_stats and part.momentum is None:
+            raise Error(f"the BatchNorm '{name}' has momentum=None; give it one, such as 0.1")
+        is_instance_norm = isinstance(part, nn.modules.instancenorm._InstanceNorm)
+        if is_instance_norm and trains and part.track_running_stats:
+            raise Error(
+                f"partita would not update the statistics of the InstanceNorm '{name}'; "
+                "set track_running_stats=False"
+            )
+        is_table = isinstance(part, nn.Embedding | nn.EmbeddingBag)
+        if is_table and (part.max_norm or part.scale_grad_by_freq):
             raise Error(
                 f"ONNX cannot say max_norm or scale_grad_by_freq, which the Embedding '{name}' "
                 "has; turn that off"
@@ -60,6 +70,25 @@ def check_kept(graph: ir.Graph, parameters: Mapping[str, Tensor], traced: Export
     matter = any(call.name in targets for call in upstream(stops))
     if matter and not any(STOP_GRADIENT in node.metadata_props for node in nodes):
         raise _exporter_error("detach() and no_grad()")
+
+
+def check_operators(graph: ir.Graph, origins: Origins) -> None:
+    """partita needs to know each operator, and every shape and branch before it sees the data."""
+    if unknown := unknown_nodes(graph):
+        raise Error(
+            f"partita has no operator {unknown[0].op_type}, which "
+            f"{describe_node(unknown[0], origins)} needs; compute that with other operators"
+        )
+    of_data = set(graph.inputs)
+    for node in graph:
+        if node.op_type in ("If", "NonZero") and node.inputs[0] in of_data:
+            raise Error(
+                f"{describe_node(node, origins)} has a shape or a branch that depends on the data; "
+                "use torch.where, as in torch.where(mask, x, 0).sum() / mask.sum() for "
+                "x[mask].mean()"
+            )
+        if of_data.intersection(operands_read(node)):
+            of_data.update(node.outputs)
 
 
 def _holds(graph: ir.Graph, name: str, parameter: Tensor) -> bool:

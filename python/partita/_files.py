@@ -1,7 +1,7 @@
 """Writes files so that they appear whole or not at all."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,6 +9,20 @@ from tempfile import TemporaryDirectory
 from partita._errors import Error
 
 PathLike = str | os.PathLike[str]
+
+_MAPS = Path("/proc/self/maps")
+
+
+def refuse_source(path: PathLike, addresses: Iterable[int]) -> None:
+    """Refuses a file that is mapped at one of the addresses, as those of loaded tensors are."""
+    if not _MAPS.exists():  # Only Linux has it.
+        return
+    target, addresses = os.fsencode(Path(path).resolve()), list(addresses)
+    for line in _MAPS.read_bytes().splitlines():
+        span, *_, name = line.split(maxsplit=5)
+        start, end = (int(bound, 16) for bound in span.split(b"-"))
+        if name == target and any(start <= address < end for address in addresses):
+            raise Error(f"{path} holds the tensors that are to be written; name another file")
 
 
 @contextmanager

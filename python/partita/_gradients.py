@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from partita._errors import Error
 
 
-def custom_backwards(output: Tensor) -> list[str]:
+def custom_backwards(output: Tensor) -> set[str]:
     """The hand-written backward passes that the output's gradient goes through."""
     seen, pending = set(), [output.grad_fn]
     while pending:
@@ -20,7 +20,7 @@ def custom_backwards(output: Tensor) -> list[str]:
         if step is not None and step not in seen:
             seen.add(step)
             pending += [earlier for earlier, _ in step.next_functions]
-    return sorted({type(step).__name__ for step in seen if isinstance(step, BackwardCFunction)})
+    return {type(step).__name__ for step in seen if isinstance(step, BackwardCFunction)}
 
 
 def detach_results_of_no_grad(program: ExportedProgram) -> None:

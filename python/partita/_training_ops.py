@@ -1,5 +1,6 @@
 """Writes operators as they train, where PyTorch's exporter writes them as they infer."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ def translations() -> dict[Any, Callable[..., Any]]:
         aten.bernoulli.p: _bernoulli,
         aten.detach.default: _stop_gradient,
         aten.embedding.default: _embedding,
+        aten.scaled_dot_product_attention.default: _attention,
     }
 
 
@@ -34,24 +36,21 @@ def set_training_mode(model: ir.Model) -> None:
             node.resize_outputs(3)
             for value, kind in zip(node.outputs[1:], ("mean", "var"), strict=True):
                 value.name = f"{node.outputs[0].name}_running_{kind}"
-        elif node.op_type == "Dropout" and len(node.inputs) == 2:
-            # Attention's dropout comes without the operand that switches it on.
-            switch = ir.node("Constant", [], {"value": ir.tensor(True)})
-            switch.outputs[0].name = f"{node.outputs[0].name}_training"
-            node.prepend(switch)
-            node.resize_inputs(3)
-            node.replace_input_with(2, switch.outputs[0])
 
 
 def drop_idle_stops(graph: ir.Graph, parameters: set[str]) -> None:
     """A stop with no parameter behind it would only hide masks and tables from partita's passes."""
     behind = {value for name, value in graph.initializers.items() if name in parameters}
     for node in graph:
-        operands = node.inputs[: {"Shape": 0, "Size": 0, "CastLike": 1}.get(node.op_type)]
-        if node.op_type in ("If", "Loop") or behind.intersection(operands):
+        if node.op_type in ("If", "Loop") or behind.intersection(operands_read(node)):
             behind.update(node.outputs)
         else:
             node.metadata_props.pop(STOP_GRADIENT, None)
+
+
+def operands_read(node: ir.Node) -> list[ir.Value | None]:
+    """Those whose values matter, and not only their shapes or types."""
+    return list(node.inputs[: {"Shape": 0, "Size": 0, "CastLike": 1}.get(node.op_type)])
 
 
 def _stop_gradient(x: Any) -> Any:
@@ -110,3 +109,53 @@ def _bernoulli(x: Any, p: float = 0.5, generator: None = None) -> Any:
     means = op.Expand(op.Constant(value_float=p), op.Shape(x))
     mask, _ = op.Dropout(means, op.Constant(value_float=1.0 - p), True)
     return op.CastLike(mask, x)
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """The exporter's has its dropout off, and gives a query that sees no key the mean or NaN."""
+
+    def number(x: Any) -> Any:
+        return op.CastLike(op.Constant(value_float=x) if isinstance(x, float) else x, query)
+
+    rank = len(key.shape)
+    if enable_gqa:
+        key, value = (_with_heads(x, query.shape[-3]) for x in (key, value))
+    if scale is None:
+        width = op.Squeeze(op.Shape(query, start=-1))
+        scale = op.Reciprocal(op.Sqrt(op.Cast(width, to=ir.DataType.FLOAT)))
+    keys = op.Transpose(key, perm=[*range(rank - 2), rank - 1, rank - 2])
+    factor = number(float(scale) if isinstance(scale, int) else scale)
+    scores = op.MatMul(op.Mul(query, factor), keys)
+    if is_causal:
+        rows, columns = (op.Range(0, op.Gather(op.Shape(x), -2), 1) for x in (query, key))
+        seen = op.LessOrEqual(columns, op.Unsqueeze(rows, [1]))
+        scores = op.Add(scores, op.Where(seen, number(0.0), number(-math.inf)))
+    if attn_mask is None:
+        shares = op.Softmax(scores, axis=-1)
+    else:
+        if attn_mask.dtype == ir.DataType.BOOL:
+            attn_mask = op.Where(attn_mask, number(0.0), number(-math.inf))
+        shares = op.Softmax(op.Add(scores, op.CastLike(attn_mask, query)), axis=-1)
+        shares = op.Where(op.IsNaN(shares), number(0.0), shares)
+    if dropout_p:
+        shares, _ = op.Dropout(shares, op.Constant(value_float=float(dropout_p)), True)
+    return op.MatMul(shares, value)
+
+
+def _with_heads(x: Any, heads: int) -> Any:
+    """Repeats each head of keys or values for the queries of its group."""
+    if x.shape[-3] == heads:
+        return x
+    repeated = op.Expand(op.Unsqueeze(x, [-3]), [heads // x.shape[-3], 1, 1])
+    count = op.Constant(value_ints=[heads])
+    shape = op.Concat(op.Shape(x, end=-3), count, op.Shape(x, start=-2), axis=0)
+    return op.Reshape(repeated, shape)

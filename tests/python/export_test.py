@@ -1,11 +1,11 @@
 """What `export` takes, what it refuses, and what it leaves behind."""
 
-import warnings
 from types import SimpleNamespace
 from unittest import mock
 
 import onnx
 import torch
+from safetensors.torch import load_file, save_file
 from support import Case, Lambda, state_of
 from torch import nn
 
@@ -20,16 +20,6 @@ class Several(nn.Module):
     def forward(self, linear_1, scale, extras, *more):
         y = self.linear(linear_1 * scale + extras["shift"] + more[0])
         return SimpleNamespace(first=y, second=y.view(len(y), 3)[:, :2])
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return -gradient
 
 
 def two_layers(function):
@@ -113,6 +103,7 @@ class ExportTest(Case):
             (two_layers(lambda m, x: setattr(m.a.bias, "data", x[0])), "assigns to .data"),
             (shared, "'a.weight' and 'b.weight' share memory"),
             (nn.BatchNorm1d(4, momentum=None), "momentum=None"),
+            (nn.InstanceNorm1d(4, track_running_stats=True), "statistics of the InstanceNorm"),
             (nn.Embedding(4, 4, max_norm=1), "max_norm"),
             (nn.LazyLinear(4), "run the module once"),
             (nn.Linear(4, 4, device="meta"), "meta device"),
@@ -131,19 +122,16 @@ class ExportTest(Case):
         found = self.run_partita("inspect")["parameters"]
         self.assertEqual({p["name"] for p in found if p["trained"]}, {"b.weight", "b.bias"})
 
-    def test_what_the_file_cannot_hold_is_warned_of(self):
-        def forward(m, x):
-            m.seen.add_(x.mean(0))
-            m.last = x
-            return Reversed.apply(m.a(x) * (2 if x.shape[0] > 4 else 3))
-
-        module = Lambda(forward, a=nn.Linear(4, 4), seen=nn.Buffer(torch.zeros(4)))
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            self.export(module)
-        self.assertFalse(hasattr(module, "last") or module.seen.any())
-        messages = "\n".join(str(warning.message) for warning in caught)
-        for part in "'ReversedBackward'", "holds for 2 to 4 rows", "updates 'seen'":
-            self.assertIn(part, messages)
+    def test_the_file_that_the_weights_came_from_is_not_written_over(self):
+        module = nn.Linear(4, 4)
+        for name, reason in ("w.safetensors", "end the name in .onnx"), ("w", "holds the tensors"):
+            self.model = self.folder / name
+            save_file(module.state_dict(), self.model)
+            before = self.model.read_bytes()
+            module.load_state_dict(load_file(self.model), assign=True)
+            with self.assert_refused(reason):
+                self.export(module)
+            self.assertEqual(self.model.read_bytes(), before)
 
     def test_an_exporter_that_loses_training_mode_is_caught(self):
         with (

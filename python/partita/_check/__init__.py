@@ -1,0 +1,1 @@
+"""Holds an export to its module, by running both on the example."""
