@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from partita._check.trial import Trial, widened
@@ -89,12 +88,14 @@ class _Widened(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             return func(*args, **(kwargs or {}))
         if func in (Tensor.half, Tensor.bfloat16):
             func = Tensor.float
-        args, kwargs = pytree.tree_map(_wide, (args, kwargs or {}))
+        args, kwargs = _wide(args), {name: _wide(x) for name, x in (kwargs or {}).items()}
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             return func(*args, **kwargs)
 
 
 def _wide(x: Any) -> Any:
+    if type(x) in (list, tuple):
+        return type(x)(map(_wide, x))
     if x is torch.float16 or x is torch.bfloat16:
         return torch.float32
     return widened(x) if isinstance(x, Tensor) else x
