@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cost_model/speed_name.h"
+#include "cost_model/kernel_work.h"
 #include "ops_info/op_info.h"
 
 namespace partita {
@@ -48,34 +48,35 @@ double OccupiedFlops(const Device& device, const Work::Products& products) {
 }  // namespace
 
 double KernelSeconds(const Device& device, std::string_view op, const OpTypes& types) {
-  const OpInfo& info = InfoOf(op);
-  return info.IsView()
-             ? 0
-             : WorkSeconds(device, SpeedName(op, types), types.inputs[0].dtype, info.WorkOf(types));
+  if (InfoOf(op).IsView()) return 0;
+  const auto [name, work] = KernelWorkOf(device, op, types);
+  return WorkSeconds(device, name, types.inputs[0].dtype, work);
 }
 
 double WorkSeconds(const Device& device, std::string_view op, DType dtype, const Work& work) {
   const OperatorSpeed speed = device.SpeedOf(op);
   double arithmetic = work.flops / BestRate(device, op, dtype, work);
-  if (work.products && !IsFusedAttention(op)) {
+  if (work.products && !IsFusedAttention(op) && !IsBlockedAttention(op)) {
     const double tiled = OccupiedFlops(device, *work.products) / MatrixRate(device, dtype);
     // Products that would leave their tiles nearly empty run on the vector units.
     arithmetic = std::max(arithmetic, std::min(tiled, work.flops / device.vector_flops));
   }
   arithmetic /= speed.arithmetic;
   const double memory = StreamSeconds(device, speed, work.bytes);
+  const double stall_share = IsBlockedAttention(op) ? 1 : device.stall_share;
   return device.kernel_seconds + std::max(arithmetic, memory) +
-         device.stall_share * std::min(arithmetic, memory);
+         stall_share * std::min(arithmetic, memory);
 }
 
 double LeastWorkSeconds(const Device& device, std::string_view op, const OpTypes& types) {
-  // Its parts may have too few channels to go by its own name.
-  const OperatorSpeed own = device.SpeedOf(SpeedName(op, types));
+  const auto [name, work] = LeastKernelWorkOf(device, op, types);
+  // A convolution's parts may have too few channels to go by its own name.
+  const OperatorSpeed own = device.SpeedOf(name);
   const OperatorSpeed plain = device.SpeedOf(op);
-  const Work work = InfoOf(op).WorkOf(types);
-  return std::max(work.flops / BestRate(device, op, types.inputs[0].dtype, work) /
-                      std::max(own.arithmetic, plain.arithmetic),
-                  work.bytes / BestBandwidth(device) / std::max(own.memory, plain.memory));
+  const double arithmetic = work.flops / BestRate(device, name, types.inputs[0].dtype, work) /
+                            std::max(own.arithmetic, plain.arithmetic);
+  const double memory = work.bytes / BestBandwidth(device) / std::max(own.memory, plain.memory);
+  return IsBlockedAttention(name) ? arithmetic + memory : std::max(arithmetic, memory);
 }
 
 double MemorySeconds(const Device& device, double bytes, std::string_view op) {

@@ -4,6 +4,7 @@
 
 #include "cost_model/kernel_cost.h"
 #include "cost_model/traffic_cost.h"
+#include "ops_info/op_info.h"
 #include "tests/support/samples.h"
 
 namespace partita {
@@ -76,6 +77,66 @@ TEST(KernelCost, SmallWindowsOverManyChannelsHaveASpeedOfTheirOwn) {
   EXPECT_DOUBLE_EQ(seconds_per_flop(3, 3, 1), 1);
   EXPECT_DOUBLE_EQ(seconds_per_flop(32, 1, 1), 1);
   EXPECT_DOUBLE_EQ(seconds_per_flop(32, 3, 2), 1);
+}
+
+Call CausalAttention(const std::string& op, DType dtype, const Shape& q, int64_t key_heads,
+                     double dropout = 0) {
+  const TensorType k = {dtype, {q[0], q[1], key_heads, q[3]}};
+  OpTypes types = {{{"scale", 1.0}, {"causal", 1}, {"dropout", dropout}, {"stream", 0}},
+                   {{dtype, q}, k, k}};
+  if (op == "AttentionGrad") {
+    types.inputs.insert(types.inputs.end(),
+                        {{dtype, q}, {DType::kFloat32, {q[0], q[1], q[2]}}, {dtype, q}});
+  }
+  if (dropout > 0) types.inputs.push_back({DType::kInt64, {3}});
+  types.outputs = InfoOf(op).Infer(types.attributes, types.inputs);
+  return WholeCall(op, types);
+}
+
+TEST(KernelCost, AttentionInBlocksPaysForItsProductsAndThenForItsScores) {
+  Device gpu{.matrix_flops_16 = 2, .matrix_flops_32 = 1, .memory_bandwidth = 1e30};
+  gpu.attention_efficiency = 0.5;
+  gpu.tiles_per_wave = 100;
+  const Shape q = {1, 1024, 1, 64};
+  const auto seconds = [&](DType dtype, double dropout = 0) {
+    return KernelSeconds(gpu, "Attention", CausalAttention("Attention", dtype, q, 1, dropout));
+  };
+  constexpr double kFlopsPerScore = 4 * 64;
+  constexpr double kUnmasked = 1024 * 1024 / 2.0;
+  // Its workspace of 8 MiB holds blocks of 256 queries, and so does that of 4 MiB in 16 bits.
+  constexpr double kInBlocks = 256 * (256 + 512 + 768 + 1024);
+  EXPECT_DOUBLE_EQ(seconds(DType::kFloat32), kInBlocks * kFlopsPerScore);
+  EXPECT_DOUBLE_EQ(seconds(DType::kBFloat16, 0.1), kInBlocks * kFlopsPerScore / 2);
+  EXPECT_DOUBLE_EQ(seconds(DType::kBFloat16), kUnmasked * kFlopsPerScore / 2 / 0.5);
+
+  // Each score is written, read, written and read. The operands and their copies add under a half.
+  gpu.memory_bandwidth = 1;
+  const double moving = seconds(DType::kFloat32) - kInBlocks * kFlopsPerScore;
+  EXPECT_GT(moving, 16 * kInBlocks);
+  EXPECT_LT(moving, 24 * kInBlocks);
+
+  // A CPU has one kernel for every form.
+  gpu.tiles_per_wave = 0;
+  EXPECT_DOUBLE_EQ(seconds(DType::kFloat32), kUnmasked * kFlopsPerScore / 0.5);
+}
+
+TEST(KernelCost, TheLeastWorkBoundsAttentionInBlocksOfAnySize) {
+  const Device device = FindPreset("h100")->device;
+  std::mt19937 random(2);
+  const auto size = [&](int bits) -> int64_t { return 1 + random() % (2U << random() % bits); };
+  for (int trial = 0; trial < 300; ++trial) {
+    const int64_t key_heads = size(4);
+    const Call whole =
+        CausalAttention(trial % 2 == 0 ? "Attention" : "AttentionGrad",
+                        trial % 3 == 0 ? DType::kFloat32 : DType::kBFloat16,
+                        {size(6), size(18), key_heads * size(3), size(8)}, key_heads, 0.1);
+    const double least = LeastWorkSeconds(device, whole.op, whole);
+    ASSERT_LE(least, KernelSeconds(device, whole.op, whole)) << Describe(whole);
+    double parts = 0;
+    for (const Call& part : SplitCall(whole, /*factor=*/1, 3))
+      parts += KernelSeconds(device, part.op, part);
+    ASSERT_LE(least, parts) << Describe(whole);
+  }
 }
 
 TEST(KernelCost, ALargerProductIsNeverCheaper) {

@@ -1,0 +1,128 @@
+#include "cost_model/attention_blocks.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "graph/arithmetic.h"
+
+namespace partita {
+namespace {
+
+constexpr int64_t kWidthStep = 8;
+constexpr int64_t kRowStep = 16;  // Of keys too. So many rows of 8 16-bit elements are 256 bytes.
+constexpr int64_t kWidestDnnHead = 256;
+
+// The most holds enough rows to fill a GPU. Below it, the workspace stays in proportion to the
+// call.
+constexpr int64_t kLeastBudget = 1 << 20;
+constexpr int64_t kMostBudget = 256 << 20;
+constexpr int64_t kBudgetPerOperandByte = 8;
+
+// Fewer rows would leave the products' tiles empty.
+constexpr int64_t kFewestRows = 64;
+// A causal block wastes the half of its last square that is masked, so it is small beside the keys.
+// But each block also reads and writes all of its keys' gradients.
+constexpr int64_t kFewestCausalRows = 256;
+constexpr int64_t kKeysPerCausalQuery = 8;
+// Each length of a range of keys has products of its own to choose algorithms for.
+constexpr int64_t kMostKeyLengths = 32;
+
+int64_t BlockQueries(const AttentionSizes& sizes, int64_t rows_that_fit) {
+  int64_t queries = std::max(rows_that_fit, kFewestRows) / sizes.group;
+  if (sizes.causal) {
+    queries = std::min(queries,
+                       std::max(kFewestCausalRows / sizes.group, sizes.keys / kKeysPerCausalQuery));
+  }
+  if (queries < sizes.queries) {
+    const int64_t step = kRowStep / std::gcd(kRowStep, sizes.group);
+    queries = std::bit_floor<uint64_t>(std::max(queries, step));
+  }
+  return std::min(queries, sizes.queries);
+}
+
+}  // namespace
+
+AttentionSizes::AttentionSizes(std::string_view op, const OpTypes& types)
+    : dtype(types.inputs[0].dtype),
+      backward(op.ends_with("Grad")),
+      causal(types.attributes.Flag("causal")),
+      drops(types.attributes.Float("dropout") > 0),
+      trains_bias(backward && types.attributes.Flag("bias_gradient")) {
+  const bool packed = op.starts_with("AttentionPacked");
+  const Shape& q = types.inputs[0].shape;
+  const Shape& v = types.inputs[packed ? 0 : 2].shape;
+  const int64_t query_heads = packed ? types.attributes.Int("query_heads") : q[2];
+  batch = q[0];
+  queries = q[1];
+  keys = v[1];
+  key_heads = packed ? (q[2] - query_heads) / 2 : v[2];
+  group = query_heads / std::max<int64_t>(key_heads, 1);
+  width = q[3];
+  value_width = v[3];
+  if (types.attributes.Flag("has_bias")) bias = types.inputs.rbegin()[drops ? 1 : 0].shape;
+}
+
+// cuDNN's dropout has a mask that depends on the plan, and some of its kernels drop only at
+// multiples of 1/16 (PyTorch's pull request 174245).
+bool AttentionSizes::NeedsBlocks() const {
+  const auto suits = [](int64_t side) { return side % kWidthStep == 0 && side <= kWidestDnnHead; };
+  return !IsHalf(dtype) || drops || !suits(width) || !suits(value_width);
+}
+
+AttentionBlocks::AttentionBlocks(const AttentionSizes& sizes)
+    : sizes(sizes),
+      rows(RoundUp(sizes.queries * sizes.group, kRowStep)),
+      keys(RoundUp(sizes.keys, kRowStep)),
+      width(RoundUp(sizes.width, kWidthStep)),
+      value_width(RoundUp(sizes.value_width, kWidthStep)) {
+  constexpr int64_t kWide = sizeof(float);
+  const int64_t size = SizeOf(sizes.dtype);
+  const int64_t narrow = IsHalf(sizes.dtype) ? size : 0;
+  // The gradient has twice the operands, and twice the arrays of scores.
+  const int64_t copies = sizes.backward ? 2 : 1;
+  const int64_t operand_bytes = copies * sizes.batch * sizes.key_heads * size *
+                                (sizes.queries * sizes.group + sizes.keys) *
+                                (sizes.width + sizes.value_width);
+  budget = std::clamp(kBudgetPerOperandByte * operand_bytes, kLeastBudget, kMostBudget);
+  block_queries = BlockQueries(sizes, budget / 2 / (copies * (kWide + narrow) * keys));
+
+  const int64_t scores = block_queries * sizes.group * keys;
+  head_bytes[kQueries] = rows * width * size;
+  head_bytes[kKeys] = keys * width * size;
+  head_bytes[kValues] = keys * value_width * size;
+  head_bytes[kResults] = rows * (sizes.backward ? width : value_width) * kWide;
+  head_bytes[kScores] = scores * kWide;
+  head_bytes[kNarrowWeights] = scores * narrow;
+  if (sizes.backward) {
+    head_bytes[kOutSlopes] = rows * value_width * size;
+    head_bytes[kKeySlopes] = keys * width * kWide;
+    head_bytes[kValueSlopes] = keys * value_width * kWide;
+    head_bytes[kWeightSlopes] = scores * kWide;
+    head_bytes[kNarrowScoreSlopes] = scores * narrow;
+  } else {
+    head_bytes[kRowFactors] = rows * kWide;
+  }
+  const int64_t heads = budget / std::reduce(head_bytes.begin(), head_bytes.end());
+  round_heads = std::clamp<int64_t>(heads, 1, sizes.key_heads);
+  round_items = std::clamp<int64_t>(heads / sizes.key_heads, 1, sizes.batch);
+}
+
+int64_t AttentionBlocks::Blocks() const { return CeilDiv(sizes.queries, block_queries); }
+
+int64_t AttentionBlocks::Rounds() const {
+  return CeilDiv(sizes.batch, round_items) * CeilDiv(sizes.key_heads, round_heads);
+}
+
+AttentionBlocks::Range AttentionBlocks::QueriesOf(int64_t block) const {
+  const int64_t begin = block * block_queries;
+  return {begin, std::min(block_queries, sizes.queries - begin)};
+}
+
+AttentionBlocks::Range AttentionBlocks::KeysOf(Range queries, int64_t first_query) const {
+  if (!sizes.causal) return {0, keys};
+  const int64_t step = std::bit_ceil<uint64_t>(std::max(keys / kMostKeyLengths, kRowStep));
+  return {0, std::min(keys, RoundUp(first_query + queries.begin + queries.size, step))};
+}
+
+}  // namespace partita

@@ -1,0 +1,84 @@
+#pragma once
+
+// How a GPU cuts attention into blocks of matrix products. The price, the prediction of memory and
+// the CUDA back end all read it.
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "ops_info/call.h"
+
+namespace partita {
+
+// One rank's part of Attention, AttentionGrad or a packed form of them.
+struct AttentionSizes {
+  AttentionSizes(std::string_view op, const OpTypes& types);
+
+  // Whether cuDNN's fused kernels lack this form on every GPU. No split changes the answer.
+  bool NeedsBlocks() const;
+
+  DType dtype = DType::kFloat32;
+  bool backward = false;
+  bool causal = false;
+  bool drops = false;
+  bool trains_bias = false;
+  int64_t batch = 0;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t key_heads = 0;
+  int64_t group = 1;  // The query heads of each key head.
+  int64_t width = 0;
+  int64_t value_width = 0;
+  Shape bias;  // Empty if there is none.
+};
+
+// A *head* here is one key head of one item of the batch. Its *rows* are its queries, each followed
+// by the others of its group, so that one product serves the whole group.
+//
+// A *round* copies some heads into the workspace. It then takes a *block* of their queries at a
+// time through all the keys that those can see, so every row of scores is whole.
+struct AttentionBlocks {
+  // What the workspace holds for each head of a round. A pass has no bytes for what it does not
+  // use.
+  enum Part : uint8_t {
+    kQueries,  // These four have the operands' type.
+    kKeys,
+    kValues,
+    kOutSlopes,
+    kResults,  // These are float32. The results are out, or dq.
+    kKeySlopes,
+    kValueSlopes,
+    kRowFactors,
+    kScores,
+    kWeightSlopes,
+    kNarrowWeights,  // These two are for 16-bit products. In float32 they overwrite the two above.
+    kNarrowScoreSlopes,
+    kParts,
+  };
+
+  struct Range {
+    int64_t begin = 0;
+    int64_t size = 0;
+  };
+
+  explicit AttentionBlocks(const AttentionSizes& sizes);
+
+  int64_t Blocks() const;
+  int64_t Rounds() const;
+  Range QueriesOf(int64_t block) const;
+  // Covers every key that those queries may see, in whole steps of the padding. `first_query` is
+  // the global position of the rank's first query.
+  Range KeysOf(Range queries, int64_t first_query) const;
+
+  AttentionSizes sizes;
+  // Padded, so that every matrix starts on a boundary of 256 bytes and suits the tensor cores.
+  int64_t rows, keys, width, value_width;
+  int64_t budget;  // For all parts. Only a single head that needs more exceeds it.
+  int64_t block_queries;
+  std::array<int64_t, kParts> head_bytes = {};
+  // A round has some of one item's heads, or all the heads of some items.
+  int64_t round_items, round_heads;
+};
+
+}  // namespace partita

@@ -1,0 +1,102 @@
+#include "cost_model/kernel_work.h"
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+
+#include "cost_model/attention_blocks.h"
+#include "cost_model/speed_name.h"
+#include "graph/arithmetic.h"
+
+namespace partita {
+namespace {
+
+constexpr std::string_view kBlocked = "BlockedAttention";
+constexpr std::string_view kBlockedGrad = "BlockedAttentionGrad";
+
+// The sizes of a call that runs in blocks.
+std::optional<AttentionSizes> InBlocks(const Device& device, std::string_view op,
+                                       const OpTypes& types) {
+  if (device.tiles_per_wave == 0 || !op.starts_with("Attention")) return std::nullopt;
+  AttentionSizes sizes(op, types);
+  const bool is_empty = NumElements(types.inputs[0].shape) == 0 || sizes.keys == 0;
+  if (is_empty || !sizes.NeedsBlocks()) return std::nullopt;
+  return sizes;
+}
+
+// Forward: the scores and out. Backward: the scores, dq and dk; the weights' gradient and dv.
+double FlopsPerScore(bool backward, int64_t width, int64_t value_width) {
+  return 2.0 * (backward ? 3 * width + 2 * value_width : width + value_width);
+}
+
+// Products write one array in float32, or two for the gradient. The rows' kernel reads those and
+// writes as many in the operands' type, which one product reads, or three.
+double BytesPerScore(const AttentionSizes& sizes) {
+  const double size = SizeOf(sizes.dtype);
+  return sizes.backward ? 4 * sizeof(float) + 5 * size : 2 * sizeof(float) + 2 * size;
+}
+
+// The keys of the average block. Where queries are split, these are the last rank's.
+double MeanKeys(const AttentionBlocks& blocks) {
+  constexpr int64_t kMostSamples = 64;
+  const AttentionSizes& sizes = blocks.sizes;
+  const int64_t first_query = std::max<int64_t>(sizes.keys - sizes.queries, 0);
+  const int64_t run = CeilDiv(blocks.Blocks(), kMostSamples);
+  double pairs = 0;
+  for (int64_t first = 0; first < blocks.Blocks(); first += run) {
+    // The last block of a run stands for all of it.
+    const AttentionBlocks::Range last =
+        blocks.QueriesOf(std::min(first + run, blocks.Blocks()) - 1);
+    const int64_t queries = last.begin + last.size - blocks.QueriesOf(first).begin;
+    pairs += 1.0 * queries * blocks.KeysOf(last, first_query).size;
+  }
+  return pairs / sizes.queries;
+}
+
+Work WorkInBlocks(const Device& device, const AttentionBlocks& blocks, double operand_bytes) {
+  using enum AttentionBlocks::Part;
+  const AttentionSizes& sizes = blocks.sizes;
+  const auto& bytes = blocks.head_bytes;
+  const double heads = 1.0 * sizes.batch * sizes.key_heads;
+  const double keys = MeanKeys(blocks);
+  const double scores = heads * sizes.queries * sizes.group * keys;
+  // The copies are written and read once. Each block then reads its keys and values, and for the
+  // gradient reads the keys again and adds to two sums.
+  const double copies = 2.0 * std::reduce(&bytes[kQueries], &bytes[kScores]);
+  const double of_keys = (sizes.backward ? 2 : 1) * bytes[kKeys] + bytes[kValues] +
+                         2 * (bytes[kKeySlopes] + bytes[kValueSlopes]);
+  const double moved = operand_bytes + scores * BytesPerScore(sizes) +
+                       heads * (copies + blocks.Blocks() * of_keys * keys / blocks.keys);
+  // Work counts as one launch. The others count as the bytes that could have moved meanwhile.
+  const double launches =
+      blocks.Rounds() * (sizes.backward ? 9 + 6 * blocks.Blocks() : 4 + 3 * blocks.Blocks());
+  const double flops = scores * FlopsPerScore(sizes.backward, blocks.width, blocks.value_width);
+  const int64_t rows = blocks.block_queries * sizes.group;
+  return {flops, moved + (launches - 1) * device.kernel_seconds * device.memory_bandwidth,
+          Work::Products{flops / 2 / rows / blocks.keys / blocks.width, rows, blocks.keys,
+                         blocks.width}};
+}
+
+}  // namespace
+
+KernelWork KernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
+  const Work own = InfoOf(op).WorkOf(types);
+  const std::optional<AttentionSizes> sizes = InBlocks(device, op, types);
+  if (!sizes) return {SpeedName(op, types), own};
+  return {sizes->backward ? kBlockedGrad : kBlocked,
+          WorkInBlocks(device, AttentionBlocks(*sizes), own.bytes)};
+}
+
+KernelWork LeastKernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
+  Work work = InfoOf(op).WorkOf(types);
+  const std::optional<AttentionSizes> sizes = InBlocks(device, op, types);
+  if (!sizes) return {SpeedName(op, types), work};
+  const double scores =
+      work.flops / FlopsPerScore(sizes->backward, sizes->width, sizes->value_width);
+  work.bytes += scores * BytesPerScore(*sizes);
+  return {sizes->backward ? kBlockedGrad : kBlocked, work};
+}
+
+bool IsBlockedAttention(std::string_view name) { return name.starts_with(kBlocked); }
+
+}  // namespace partita
