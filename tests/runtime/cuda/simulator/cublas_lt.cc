@@ -1,5 +1,7 @@
 // Strided batches of column-major products, with epilogues. Like the real library, it refuses
-// shapes that do not agree, settings of the wrong size and pointers that are not aligned.
+// types that its manual does not pair, shapes and batches that do not agree, settings of the wrong
+// size and pointers that are not aligned. It also refuses what the manual leaves undefined: results
+// that overlap each other or a factor.
 #include <cublasLt.h>
 
 #include <Eigen/Core>
@@ -7,9 +9,9 @@
 #include <bit>
 #include <cstddef>
 #include <cstring>
+#include <utility>
 
 #include "graph/array.h"
-#include "graph/error.h"
 #include "ops_info/ops/scalar_functions.h"
 #include "tests/runtime/cuda/simulator/libraries.h"
 #include "tests/runtime/cuda/simulator/node.h"
@@ -32,6 +34,13 @@ struct Layout : cublasLtMatrixLayoutOpaque_t {
 
   int64_t ByteOffset(int64_t item, int64_t column) const {
     return (item * item_stride + column * leading) * SizeOf(dtype);
+  }
+  int64_t ItemElements() const { return (columns - 1) * leading + rows; }
+  int64_t Bytes() const { return ((items - 1) * item_stride + ItemElements()) * SizeOf(dtype); }
+  // One after another, or else side by side within the leading dimension.
+  bool ItemsAreApart() const {
+    return items == 1 || item_stride >= ItemElements() ||
+           (item_stride >= rows && (items - 1) * item_stride + rows <= leading);
   }
 };
 
@@ -58,6 +67,31 @@ cublasStatus_t Assign(T& setting, const void* value, size_t bytes) {
   if (bytes != sizeof(T)) return CUBLAS_STATUS_INVALID_VALUE;
   std::memcpy(static_cast<void*>(&setting), value, bytes);
   return CUBLAS_STATUS_SUCCESS;
+}
+
+const Layout& LayoutOf(cublasLtMatrixLayout_t handle) { return static_cast<Layout&>(*handle); }
+
+cublasStatus_t Validate(const Product& product, const Layout& a, const Layout& b, const Layout& c,
+                        const Layout& d) {
+  const auto extents = [](const Layout& layout, int32_t operation = CUBLAS_OP_N) {
+    return operation == CUBLAS_OP_N ? std::pair(layout.rows, layout.columns)
+                                    : std::pair(layout.columns, layout.rows);
+  };
+  const auto [m, k] = extents(a, product.a_operation);
+  if (extents(b, product.b_operation) != std::pair(k, d.columns) || d.rows != m ||
+      extents(c) != extents(d) || a.items != d.items || b.items != d.items || c.items != d.items ||
+      !d.ItemsAreApart() || product.auxiliary_leading % 8 != 0) {
+    return CUBLAS_STATUS_INVALID_VALUE;
+  }
+  const bool types_pair = a.dtype == b.dtype && c.dtype == d.dtype &&
+                          (d.dtype == a.dtype || d.dtype == DType::kFloat32) &&
+                          (!product.tf32 || a.dtype == DType::kFloat32);
+  return types_pair ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
+bool Overlap(const void* x, int64_t x_bytes, const void* y, int64_t y_bytes) {
+  const int64_t distance = reinterpret_cast<intptr_t>(y) - reinterpret_cast<intptr_t>(x);
+  return distance < x_bytes && -distance < y_bytes;
 }
 
 Eigen::MatrixXd Read(const void* data, const Layout& layout, int64_t item,
@@ -95,8 +129,6 @@ struct Multiplication {
   void RunItem(int64_t item) const {
     Eigen::MatrixXd left = Read(a, a_layout, item, product.a_operation);
     Eigen::MatrixXd right = Read(b, b_layout, item, product.b_operation);
-    PARTITA_CHECK(left.cols() == right.rows() && left.rows() == d_layout.rows &&
-                  right.cols() == d_layout.columns);
     for (Eigen::MatrixXd* factor : {&left, &right}) {
       if (product.tf32) *factor = factor->unaryExpr(&ToTf32);
     }
@@ -137,6 +169,9 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type,
                                           uint64_t rows, uint64_t cols, int64_t ld) {
   if (ld < static_cast<int64_t>(rows)) return CUBLAS_STATUS_INVALID_VALUE;
+  if (type != CUDA_R_16F && type != CUDA_R_16BF && type != CUDA_R_32F) {
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
   const DType dtype = type == CUDA_R_16F    ? DType::kFloat16
                       : type == CUDA_R_16BF ? DType::kBFloat16
                                             : DType::kFloat32;
@@ -217,20 +252,22 @@ cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t prefer
 
 // It has no epilogue for a single row or column.
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t product_handle,
-                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t d,
-                                              cublasLtMatmulPreference_t, int most,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int most,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int* count) {
   constexpr int32_t kMostItems = 65535;
   const auto& product = static_cast<const Product&>(*product_handle);
-  const auto& layout = static_cast<const Layout&>(*d);
-  if (product.auxiliary_leading % 8 != 0) return CUBLAS_STATUS_INVALID_VALUE;
+  const Layout& layout = LayoutOf(d);
+  const cublasStatus_t status = Validate(product, LayoutOf(a), LayoutOf(b), LayoutOf(c), layout);
+  if (status != CUBLAS_STATUS_SUCCESS) return status;
   const bool is_vector = layout.rows == 1 || layout.columns == 1;
   if (layout.items > kMostItems || (is_vector && product.epilogue != CUBLASLT_EPILOGUE_DEFAULT)) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
   }
-  *count = std::min(most, kAlgorithms);
+  const bool has_room = static_cast<Preference&>(*preference).workspace_bytes >= kWorkspaceBytes;
+  *count = has_room ? std::min(most, kAlgorithms) : 0;
   for (int i = 0; i < *count; ++i) {
     results[i] = {.algo = {{static_cast<uint64_t>(i)}}, .workspaceSize = kWorkspaceBytes};
   }
@@ -245,7 +282,6 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t product_han
                               cublasLtMatrixLayout_t d_handle,
                               const cublasLtMatmulAlgo_t* algorithm, void* workspace,
                               size_t workspace_bytes, cudaStream_t stream) {
-  const auto layout = [](cublasLtMatrixLayout_t handle) { return static_cast<Layout&>(*handle); };
   const auto& product = static_cast<const Product&>(*product_handle);
   const Multiplication work = {product,
                                *static_cast<const float*>(alpha),
@@ -254,17 +290,25 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t product_han
                                b,
                                c,
                                d,
-                               layout(a_handle),
-                               layout(b_handle),
-                               layout(c_handle),
-                               layout(d_handle)};
+                               LayoutOf(a_handle),
+                               LayoutOf(b_handle),
+                               LayoutOf(c_handle),
+                               LayoutOf(d_handle)};
   for (const void* pointer :
        std::initializer_list<const void*>{a, b, c, d, product.bias, product.auxiliary, workspace}) {
     if (reinterpret_cast<uintptr_t>(pointer) % 256 != 0) return CUBLAS_STATUS_INVALID_VALUE;
   }
+  const cublasStatus_t status =
+      Validate(product, work.a_layout, work.b_layout, work.c_layout, work.d_layout);
+  if (status != CUBLAS_STATUS_SUCCESS) return status;
   const int32_t items = work.d_layout.items;
-  if (workspace_bytes < kWorkspaceBytes || work.a_layout.items != items ||
-      work.b_layout.items != items) {
+  const auto meets_d = [&](const void* data, int64_t bytes) {
+    return Overlap(d, work.d_layout.Bytes(), data, bytes);
+  };
+  const bool in_place = c == d && c_handle == d_handle;
+  if (workspace_bytes < kWorkspaceBytes || meets_d(workspace, workspace_bytes) ||
+      meets_d(a, work.a_layout.Bytes()) || meets_d(b, work.b_layout.Bytes()) ||
+      (!in_place && meets_d(c, work.c_layout.Bytes()))) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
   const simulator::LibraryRun run = {static_cast<int>(algorithm->data[0]),
