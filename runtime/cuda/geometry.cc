@@ -89,6 +89,16 @@ GatherShape GatherShapeOf(const Call& call, const Shard& data) {
           NumElements(call.inputs.back().shape)};
 }
 
+CrossEntropyShape CrossEntropyShapeOf(const Call& call) {
+  const Shape& logits = call.inputs[0].shape;
+  const double smoothing = call.attributes.Float("smoothing");
+  return {.rows = NumElements(logits) / logits.back(),
+          .classes = logits.back(),
+          .first_class = call.input_shards[0].Begin(logits.size() - 1),
+          .label_weight = static_cast<float>(1 - smoothing),
+          .base_weight = static_cast<float>(smoothing / call.attributes.Int("classes"))};
+}
+
 DropoutMask MaskOf(const Shard& shard, double rate, int64_t stream) {
   const StridedCopy first = CopyOut(shard.AtRow(0));
   return {.rate = rate,

@@ -15,6 +15,7 @@
 #include "runtime/cuda/kernels/movement.h"
 #include "runtime/cuda/kernels/operands.h"
 #include "runtime/cuda/kernels/reduction.h"
+#include "runtime/cuda/kernels/softmax.h"
 
 namespace partita::cuda {
 
@@ -27,6 +28,9 @@ AxesReduction ReductionOver(const Shape& shape, const std::vector<int64_t>& axes
 
 // For Gather or a gradient of it, where this rank holds `data` of the table.
 GatherShape GatherShapeOf(const Call& call, const Shard& data);
+
+// For CrossEntropySums or CrossEntropyGrad.
+CrossEntropyShape CrossEntropyShapeOf(const Call& call);
 
 // The mask for a tensor of which this rank holds `shard`.
 DropoutMask MaskOf(const Shard& shard, double rate, int64_t stream);

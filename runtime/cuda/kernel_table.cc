@@ -111,15 +111,7 @@ Prepared Softmax(Device&, const Call& call) {
 
 template <auto kLaunch>
 Prepared CrossEntropy(Device&, const Call& call) {
-  const Shape& logits = call.inputs[0].shape;
-  const double smoothing = call.attributes.Float("smoothing");
-  const CrossEntropyShape shape = {
-      .rows = NumElements(logits) / logits.back(),
-      .classes = logits.back(),
-      .first_class = call.input_shards[0].Begin(logits.size() - 1),
-      .label_weight = static_cast<float>(1 - smoothing),
-      .base_weight = static_cast<float>(smoothing / call.attributes.Int("classes"))};
-  return {Bind(kLaunch, shape)};
+  return {Bind(kLaunch, CrossEntropyShapeOf(call))};
 }
 
 LayerNormShape LayerNormShapeOf(const Call& call) {

@@ -14,6 +14,7 @@
 #include "runtime/cuda/kernels/layer_norm.h"
 #include "runtime/cuda/kernels/many_vectors.h"
 #include "runtime/cuda/kernels/optimizer.h"
+#include "runtime/cuda/kernels/split_cross_entropy.h"
 
 namespace partita::cuda {
 namespace {
@@ -50,6 +51,32 @@ Tuned CrossEntropyAndGradient(const Call& call, int multiprocessors) {
                           .label_weight = static_cast<float>(1 - smoothing),
                           .base_weight = static_cast<float>(smoothing / classes)};
   return Prepared{Bind(LaunchFusedCrossEntropy, rows, multiprocessors)};
+}
+
+// Shorter rows would leave most of a block idle, and a few very long ones most of the GPU.
+bool SuitsABlockForEachRow(const TensorType& x, int multiprocessors) {
+  constexpr int64_t kShortest = 1024;
+  constexpr int64_t kLongestOfFew = 1 << 18;
+  if (!IsNarrowFloat(x) || x.shape.empty()) return false;
+  const int64_t width = x.shape.back();
+  const bool many = NumElements(x.shape) / width >= multiprocessors;
+  return width >= kShortest && width <= (many ? INT_MAX / 2 : kLongestOfFew);
+}
+
+Tuned MaximaOfRows(const Call& call, int multiprocessors) {
+  const TensorType& x = call.inputs[0];
+  if (call.attributes.Ints("axes") != Shape{std::ssize(x.shape) - 1} ||
+      !SuitsABlockForEachRow(x, multiprocessors)) {
+    return std::nullopt;
+  }
+  const int width = x.shape.back();
+  return Prepared{Bind(LaunchRowMaxima, NumElements(x.shape) / width, width)};
+}
+
+template <auto kLaunch>
+Tuned SplitCrossEntropy(const Call& call, int multiprocessors) {
+  if (!SuitsABlockForEachRow(call.inputs[0], multiprocessors)) return std::nullopt;
+  return Prepared{Bind(kLaunch, CrossEntropyShapeOf(call))};
 }
 
 template <bool kInto>
@@ -108,6 +135,8 @@ std::optional<Prepared> PrepareTuned(const Device& device, const Call& call) {
       {"AddLayerNormGrad", HeldNorm<true, true>},
       {"AddSquares", Squares},
       {"Cast", ConvertFloats},
+      {"CrossEntropyGrad", SplitCrossEntropy<LaunchSplitCrossEntropyGrad>},
+      {"CrossEntropySums", SplitCrossEntropy<LaunchSplitCrossEntropySums>},
       {"FusedCrossEntropy", CrossEntropyAndGradient},
       {"FusedSquares", Squares},
       {"FusedUpdate", Update},
@@ -115,6 +144,7 @@ std::optional<Prepared> PrepareTuned(const Device& device, const Call& call) {
       {"GatherGradInto", EmbeddingGrad<true>},
       {"LayerNorm", HeldNorm<false, false>},
       {"LayerNormGrad", HeldNorm<false, true>},
+      {"ReduceMax", MaximaOfRows},
       {"ReduceSum", SumOfColumns},
   };
   const auto found = kTuned.find(call.op);

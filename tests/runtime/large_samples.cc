@@ -245,6 +245,14 @@ void AddWholeVectors(Samples& s) {
   // Each row starts at another distance from a vector's boundary.
   Add(s, "FusedCrossEntropy", {Floats({9, 16411}, -9, 9), Ints({9}, -1, 16410), Floats({9})},
       {{"smoothing", 0.0}, {"classes", 16411}});
+  // The same for a vocabulary that is split.
+  const Sample::Input logits = Floats({3, 16411}, -9, 9);
+  const Sample::Input labels = Ints({3}, -1, 16410);
+  const Sample::Input shifts = Floats({3}, 9, 10);
+  const Attributes smoothed = {{"smoothing", 0.1}, {"classes", 16411}};
+  Add(s, "ReduceMax", {logits}, {{"axes", Shape{1}}, {"wide", 1}});
+  Add(s, "CrossEntropySums", {logits, labels, shifts}, smoothed);
+  Add(s, "CrossEntropyGrad", {logits, labels, shifts, Floats({3}), Floats({3})}, smoothed);
   // Each row is picked many times.
   Add(s, "GatherGrad", {Floats({533, 16}), Ints({533}, -6, 5)}, {{"axis", 0}, {"extent", 5}});
   Add(s, "Rotary", {Floats({2, 9, 3, 32}), Floats({1, 9, 1, 32}), Floats({2, 9, 1, 32})},

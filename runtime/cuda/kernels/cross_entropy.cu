@@ -4,7 +4,7 @@
 
 #include "runtime/cuda/kernels/cross_entropy.h"
 #include "runtime/cuda/kernels/elements.cuh"
-#include "runtime/cuda/kernels/full_packs.cuh"
+#include "runtime/cuda/kernels/logit_row.cuh"
 #include "runtime/cuda/kernels/teams.cuh"
 
 namespace partita::cuda {
@@ -13,10 +13,6 @@ namespace {
 // Few and large blocks, so that the rows under way fit the L2 cache: 26 MB for GPT-2 on an H100.
 constexpr int kLogitThreads = 512;
 constexpr int kLogitBlocks = 2;  // On a multiprocessor.
-constexpr int kLogitPacksInFlight = 4;
-
-// Two instructions, where std::exp takes about eight. Its error grows only as its result vanishes.
-__device__ inline float ExpOfNonPositive(float x) { return exp2f(x * 1.44269504088896341F); }
 
 // Of the logits that a thread has seen so far.
 struct RunningSoftmax {
@@ -26,7 +22,7 @@ struct RunningSoftmax {
 
   __device__ void RaiseTo(float value) {
     const float raised = fmaxf(most, value);
-    exponentials *= ExpOfNonPositive(most - raised);
+    exponentials *= QuickExp(most - raised);
     most = raised;
   }
 
@@ -38,38 +34,15 @@ struct RunningSoftmax {
     RaiseTo(largest);
 #pragma unroll
     for (int e = 0; e < P::kSize; ++e) {
-      exponentials += ExpOfNonPositive(pack[e] - most);
+      exponentials += QuickExp(pack[e] - most);
       logits += pack[e];
     }
   }
 };
 
-// A logit's gradient is factor * exp(logit - most), less `base`, and less `labelled` for the label.
-struct LogitSlope {
-  float most;
-  float factor;
-  float base;
-  float labelled;
-  int label;
-
-  template <typename P>
-  __device__ P Of(const P& pack, int first_class) const {
-    P result;
-#pragma unroll
-    for (int e = 0; e < P::kSize; ++e) {
-      const float wanted = label - first_class == e ? base + labelled : base;
-      result.Set(e, factor * ExpOfNonPositive(pack[e] - most) - wanted);
-    }
-    return result;
-  }
-};
-
-// A row may start anywhere. It is a few loose classes, whole packs, and a few more loose ones.
 template <typename T, int kSize>
 struct CrossEntropyOfRows {
-  using P = Pack<T, kSize>;
   using Loose = Pack<T, 1>;
-  static constexpr int kRound = kLogitPacksInFlight * kLogitThreads;
 
   LogitRows shape;
   int64_t blocks;
@@ -84,40 +57,16 @@ struct CrossEntropyOfRows {
     for (int64_t row = block; row < shape.rows; row += blocks) OneRow(row);
   }
 
-  // Calls visit(pack, its position) for this thread's share of one round.
-  template <typename Visitor>
-  __device__ static void ForEachPack(const void* data, int packs, int round, const Visitor& visit) {
-    const int first = round * kRound + threadIdx.x;
-    P held[kLogitPacksInFlight];
-#pragma unroll
-    for (int k = 0; k < kLogitPacksInFlight; ++k) {
-      held[k] = LoadPackIf<P>(first + k * kLogitThreads < packs, data, first + k * kLogitThreads);
-    }
-#pragma unroll
-    for (int k = 0; k < kLogitPacksInFlight; ++k) {
-      if (first + k * kLogitThreads < packs) visit(held[k], first + k * kLogitThreads);
-    }
-  }
-
   __device__ void OneRow(int64_t row) const {
-    const int64_t start = row * shape.pitch;
-    const Loose* logits = all_logits + start;
-    Loose* slopes = all_slopes + start;
-    const int head = scalar::Min<int64_t>(-start & (kSize - 1), shape.classes);
-    const int packs = (shape.classes - head) / kSize;
-    const int rounds = (packs + kRound - 1) / kRound;
+    const LogitRow<T, kSize, kLogitThreads> logits(all_logits, row * shape.pitch, shape.classes);
     const int thread = threadIdx.x;
-    const int loose = thread < head ? thread : thread + packs * kSize;
     const int label = labels[row] >= 0 && labels[row] < shape.classes ? labels[row] : -1;
     const float weight = weights[row];
     // Before the barriers, after which its place may be written.
-    const float labelled = thread == 0 && label >= 0 ? logits[label][0] : 0.0F;
+    const float labelled = thread == 0 && label >= 0 ? logits[label] : 0.0F;
 
     RunningSoftmax running;
-    if (loose < shape.classes) running.Add(logits[loose]);
-    for (int round = 0; round < rounds; ++round) {
-      ForEachPack(logits + head, packs, round, [&](const P& pack, int) { running.Add(pack); });
-    }
+    logits.Read([&](const auto& pack) { running.Add(pack); });
     float most[1] = {running.most};
     TeamReduce<kLogitThreads>(most, kLogitThreads, [](float a, float b) { return fmaxf(a, b); });
     running.RaiseTo(most[0]);
@@ -133,13 +82,8 @@ struct CrossEntropyOfRows {
 
     const LogitSlope slope = {most[0], weight / sums[0], weight * shape.base_weight,
                               weight * shape.label_weight, label};
-    // Backwards, as what was read last is the likeliest to be in the cache.
-    for (int round = rounds - 1; round >= 0; --round) {
-      ForEachPack(logits + head, packs, round, [&](const P& pack, int position) {
-        reinterpret_cast<P*>(slopes + head)[position] = slope.Of(pack, head + position * kSize);
-      });
-    }
-    if (loose < shape.classes) slopes[loose] = slope.Of(logits[loose], loose);
+    logits.WriteSlopes(slope, all_slopes);
+    Loose* slopes = all_slopes + row * shape.pitch;
     for (int i = shape.classes + thread; i < shape.pitch; i += kLogitThreads) slopes[i].Set(0, 0);
   }
 };
