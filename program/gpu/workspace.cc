@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <string>
 
+#include "cost_model/attention_blocks.h"
 #include "graph/arithmetic.h"
-#include "ops_info/fused/parts.h"
+#include "program/gpu/attention_layout.h"
 #include "program/gpu/convolution_layout.h"
 #include "program/gpu/product_layout.h"
 
@@ -14,36 +15,31 @@ namespace {
 constexpr int64_t kMebibyte = 1 << 20;
 constexpr int64_t kHalfBytes = 2;
 
-struct AttentionSizes {
-  explicit AttentionSizes(const Call& call) : backward(call.op.ends_with("Grad")) {
-    const Call plain = call.op.starts_with("AttentionPacked") ? UnpackedAttention(call) : call;
-    const Shape& q = plain.inputs[0].shape;
-    const Shape& v = plain.inputs[2].shape;
-    matrices = q[0] * q[2];
-    queries = q[1];
-    keys = v[1];
-    width = q[3];
-    value_width = v[3];
-    grouped = q[2] != v[2];
-    trains_bias = backward && call.attributes.Flag("bias_gradient");
-    if (!call.attributes.Flag("has_bias")) return;
-    const Shape& bias = plain.inputs[backward ? 6 : 3].shape;
-    bias_rows = trains_bias ? matrices * queries : NumElements(bias) / bias.back();
-  }
+// cuDNN takes wider heads on some GPUs only.
+constexpr int64_t kWidestOnEveryGpu = 128;
 
-  bool backward, grouped, trains_bias;
-  int64_t matrices, queries, keys, width, value_width;
-  int64_t bias_rows = 0;
-};
+int64_t QueryHeadsOfAllItems(const AttentionSizes& sizes) {
+  return sizes.batch * sizes.key_heads * sizes.group;
+}
+
+// With what is staged for it.
+int64_t ThroughDnnBytes(const Call& call, const AttentionSizes& sizes) {
+  const int64_t rows = QueryHeadsOfAllItems(sizes) * sizes.queries;
+  const int64_t statistics = rows * sizeof(float);
+  // A trained bias goes in full, and so does its gradient.
+  int64_t bias_rows = sizes.bias.empty() ? 0 : NumElements(sizes.bias) / sizes.bias.back();
+  if (sizes.trains_bias) bias_rows = 2 * rows;
+  return statistics + bias_rows * RoundUp(sizes.keys, 8) * kHalfBytes +
+         std::max(sizes.trains_bias ? kReductionWorkspaceBytes : 0,
+                  DnnAttentionWorkspaceBytes(call));
+}
 
 int64_t AttentionWorkspaceBytes(const Call& call) {
-  const AttentionSizes sizes(call);
-  const int64_t statistics = sizes.matrices * sizes.queries * sizeof(float);
-  const int64_t bias_sums = sizes.trains_bias ? 2 * kMebibyte : 0;
-  if (!IsHalf(call.inputs[0].dtype)) return statistics + bias_sums;
-  const int64_t bias = sizes.bias_rows * RoundUp(sizes.keys, 8) * kHalfBytes;
-  return statistics + (sizes.trains_bias ? 2 : 1) * bias +
-         std::max(bias_sums, DnnAttentionWorkspaceBytes(call));
+  const AttentionSizes sizes(call.op, call);
+  const int64_t in_blocks = AttentionLayout(AttentionBlocks(sizes)).bytes;
+  if (sizes.NeedsBlocks()) return in_blocks;
+  const bool may_be_refused = std::max(sizes.width, sizes.value_width) > kWidestOnEveryGpu;
+  return std::max(ThroughDnnBytes(call, sizes), may_be_refused ? in_blocks : 0);
 }
 
 // The place of each window's maximum, in a byte where channels are packed.
@@ -67,7 +63,7 @@ int64_t AlgorithmWorkspaceBytes(const Call& call) {
 
 int64_t DnnAttentionWorkspaceBytes(const Call& call) {
   constexpr int64_t kTile = 128;
-  const AttentionSizes sizes(call);
+  const AttentionSizes sizes(call.op, call);
   if (!sizes.backward) return kMebibyte;
   const int64_t queries = RoundUp(sizes.queries, kTile);
   const int64_t keys = RoundUp(sizes.keys, kTile);
@@ -76,8 +72,8 @@ int64_t DnnAttentionWorkspaceBytes(const Call& call) {
   const int64_t for_dq = stores_scores ? keys * kHalfBytes : 2 * sizes.width * sizeof(float);
   int64_t bytes = queries * (for_dq + sizeof(float));
   // Each query head gets a dk and a dv of its own.
-  if (sizes.grouped) bytes += keys * (sizes.width + sizes.value_width) * kHalfBytes;
-  return sizes.matrices * bytes + kMebibyte;
+  if (sizes.group > 1) bytes += keys * (sizes.width + sizes.value_width) * kHalfBytes;
+  return QueryHeadsOfAllItems(sizes) * bytes + kMebibyte;
 }
 
 int64_t GpuWorkspaceBytes(const Call& call) {

@@ -7,6 +7,8 @@
 namespace partita {
 
 inline constexpr int64_t kOperandAlignment = 256;
+// The most that a reduction takes for the parts of its sums.
+inline constexpr int64_t kReductionWorkspaceBytes = 2 << 20;
 
 // What the algorithm of a product or a convolution may take for itself.
 int64_t AlgorithmWorkspaceBytes(const Call& call);

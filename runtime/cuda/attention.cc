@@ -10,8 +10,9 @@
 #include <string_view>
 #include <utility>
 
-#include "graph/error.h"
+#include "cost_model/attention_blocks.h"
 #include "runtime/cuda/attention_call.h"
+#include "runtime/cuda/blocked_attention.h"
 #include "runtime/cuda/geometry.h"
 #include "runtime/cuda/kernels/attention_staging.h"
 #include "runtime/cuda/kernels/product.h"
@@ -20,10 +21,9 @@ namespace partita::cuda {
 namespace {
 
 std::string KeyOf(const DnnAttentionShape& shape) {
-  std::string key =
-      fmt::format("attention {} {} {} {} {} {} {} {}", shape.backward, NameOf(shape.dtype),
-                  shape.bias_gradient, shape.scale, shape.causal_offset.value_or(-1),
-                  shape.has_lengths, shape.dropout, shape.deterministic);
+  std::string key = fmt::format(
+      "attention {} {} {} {} {} {} {}", shape.backward, NameOf(shape.dtype), shape.bias_gradient,
+      shape.scale, shape.causal_offset.value_or(-1), shape.has_lengths, shape.deterministic);
   for (const DnnAttentionShape::View& view :
        {shape.q, shape.k, shape.v, shape.out, shape.bias.value_or(DnnAttentionShape::View())}) {
     key += fmt::format(" {}{}", view.extents, view.strides);
@@ -32,49 +32,12 @@ std::string KeyOf(const DnnAttentionShape& shape) {
 }
 
 // cuDNN's refusal may run to pages, which start with the first engine's reason.
-std::string Refused(const DnnAttention& attention) {
+std::string_view FirstReason(std::string_view refusal) {
   constexpr std::string_view kLabel = "Reason: ";
-  std::string_view refusal = attention.refusal();
-  if (refusal.empty()) return "";
   if (const size_t at = refusal.find(kLabel); at != std::string_view::npos) {
     refusal.remove_prefix(at + kLabel.size());
   }
-  return fmt::format("cuDNN says: {}", refusal.substr(0, refusal.find('\n')));
-}
-
-// The rule is the same for both passes, as with dropout each must draw the other's mask.
-std::string WhyNotDnn(Device& device, const AttentionCall& call, bool any_mask) {
-  if (!IsHalf(call.dtype)) return "cuDNN needs --precision bf16 or fp16";
-  if (call.shape.width % 8 != 0 || call.shape.value_width % 8 != 0) {
-    return "cuDNN needs head widths that are multiples of 8";
-  }
-  if (call.shape.dropout.rate == 0) return "";
-  if (!any_mask) return "cuDNN's dropout mask would depend on the plan";
-  if (const float rate = call.ForDnn().dropout; rate == 0 || rate == 1) {
-    return "cuDNN drops in steps of 1/16";
-  }
-  AttentionCall pass = call;
-  pass.bias_gradient = false;
-  for (const bool backward : {false, true}) {
-    pass.backward = backward;
-    const DnnAttentionShape shape = pass.ForDnn();
-    const auto why = device.cache().Share<std::string>("refusal of " + KeyOf(shape), [&] {
-      return std::make_shared<std::string>(Refused(DnnAttention({device.Dnn()}, shape)));
-    });
-    if (!why->empty()) return *why;
-  }
-  return "";
-}
-
-Prepared Tiled(const AttentionCall& call) {
-  if (!call.backward) {
-    return {[=](const Operands& operands) { LaunchAttention(call.Name(operands), call.shape); }};
-  }
-  const AxesReduction bias_sums = call.BiasSums();
-  return {[=](const Operands& operands) {
-            LaunchAttentionGrad(call.Name(operands), call.shape, bias_sums);
-          },
-          call.shape.GradWorkspaceBytes() + bias_sums.grid.WorkspaceBytes()};
+  return refusal.substr(0, refusal.find('\n'));
 }
 
 // cuDNN's kernels, between ours that stage its operands.
@@ -86,10 +49,6 @@ class ThroughDnn {
     const DnnAttentionShape dnn = call.ForDnn();
     unplaced_.keys = dnn.k.extents[2];
     stats_ = Reserve(shape.rows() * sizeof(float));
-    if (dnn.dropout > 0) {
-      seed_ = Reserve(sizeof(int64_t));
-      offset_ = Reserve(sizeof(int64_t));
-    }
     if (dnn.has_lengths) {
       query_lengths_ = Reserve(shape.batch * sizeof(int32_t));
       key_lengths_ = Reserve(shape.batch * sizeof(int32_t));
@@ -119,8 +78,6 @@ class ThroughDnn {
     };
     AttentionStaging staging = unplaced_;
     staging.stats = static_cast<float*>(at(stats_));
-    staging.seed = static_cast<int64_t*>(at(seed_));
-    staging.offset = static_cast<int64_t*>(at(offset_));
     staging.query_lengths = static_cast<int32_t*>(at(query_lengths_));
     staging.key_lengths = static_cast<int32_t*>(at(key_lengths_));
     staging.bias = {at(bias_), call_.dtype};
@@ -138,8 +95,6 @@ class ThroughDnn {
                      .dk = operands.dk.data,
                      .dv = operands.dv.data,
                      .dbias = staging.dbias.data,
-                     .seed = staging.seed,
-                     .offset = staging.offset,
                      .query_lengths = staging.query_lengths,
                      .key_lengths = staging.key_lengths,
                      .workspace = at(rest_)});
@@ -175,7 +130,7 @@ class ThroughDnn {
   AttentionCall call_;
   std::shared_ptr<const DnnAttention> attention_;
   AttentionStaging unplaced_;
-  Place stats_, seed_, offset_, query_lengths_, key_lengths_, bias_, dbias_, rest_;
+  Place stats_, query_lengths_, key_lengths_, bias_, dbias_, rest_;
   int64_t workspace_bytes_ = 0;
   AxesReduction bias_sums_;
   Box unseen_keys_, unseen_values_;
@@ -184,36 +139,26 @@ class ThroughDnn {
 }  // namespace
 
 Prepared PrepareAttention(Device& device, const Call& plain_or_packed) {
-  const AttentionCall call(plain_or_packed);
-  std::string why = WhyNotDnn(device, call, plain_or_packed.attributes.Flag("any_mask"));
-  if (why.empty()) {
-    const DnnAttentionShape shape = call.ForDnn();
-    const auto attention = device.cache().Share<DnnAttention>(KeyOf(shape), [&] {
-      auto made = std::make_shared<DnnAttention>(DnnTarget{device.Dnn()}, shape);
-      made->Build();
-      return made;
-    });
-    why = Refused(*attention);
-    if (why.empty()) {
-      if (shape.dropout != static_cast<float>(call.shape.dropout.rate)) {
-        device.cache().Warn(fmt::format(
-            "attention's dropout is {} and not {:g}, as cuDNN drops in steps of 1/16; --without "
-            "attention-fusion keeps the rate",
-            shape.dropout, call.shape.dropout.rate));
-      }
-      const ThroughDnn kernel(call, attention);
-      return {kernel, kernel.WorkspaceBytes()};
-    }
-    if (shape.dropout > 0) {
-      throw InputError(
-          "attention with dropout needs cuDNN for both passes or for neither, but for {} {}; pass "
-          "--without attention-fusion",
-          plain_or_packed.op, why);
-    }
+  if (AttentionSizes(plain_or_packed.op, plain_or_packed).NeedsBlocks()) {
+    return PrepareBlockedAttention(device, plain_or_packed);
   }
-  device.cache().Warn(fmt::format("{} attention with heads of width {} runs on slow kernels; {}",
-                                  NameOf(call.dtype), call.shape.width, why));
-  return Tiled(call);
+  const AttentionCall call(plain_or_packed);
+  const DnnAttentionShape shape = call.ForDnn();
+  const auto attention = device.cache().Share<DnnAttention>(KeyOf(shape), [&] {
+    auto made = std::make_shared<DnnAttention>(DnnTarget{device.Dnn()}, shape);
+    made->Build();
+    return made;
+  });
+  if (attention->refusal().empty()) {
+    const ThroughDnn kernel(call, attention);
+    return {kernel, kernel.WorkspaceBytes()};
+  }
+  device.cache().Warn(fmt::format(
+      "{} with heads of width {} runs as blocks of products, which is slower than the plan "
+      "expects; cuDNN says: {}",
+      call.backward ? "attention's gradient" : "attention", call.shape.width,
+      FirstReason(attention->refusal())));
+  return PrepareBlockedAttention(device, plain_or_packed);
 }
 
 }  // namespace partita::cuda

@@ -5,7 +5,7 @@
 namespace partita::cuda {
 
 // Attention, AttentionGrad and their packed forms: by cuDNN where it takes the call, and otherwise
-// by the tiled kernels, with a warning that says why.
+// as blocks of products. It warns if cuDNN refuses a call that the plan expected it to take.
 Prepared PrepareAttention(Device& device, const Call& call);
 
 }  // namespace partita::cuda

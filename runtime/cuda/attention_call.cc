@@ -1,11 +1,11 @@
 #include "runtime/cuda/attention_call.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <vector>
 
 #include "graph/arithmetic.h"
+#include "graph/error.h"
 #include "ops_info/fused/parts.h"
 #include "runtime/cuda/geometry.h"
 
@@ -16,9 +16,6 @@ namespace {
 // partial tile unmasked unless they are told the lengths, and that overflows for very low scores.
 constexpr int64_t kDnnTile = 128;
 constexpr int64_t kAlignedElements = 8;
-// Some of cuDNN's kernels drop at multiples of this only (PyTorch's pull request 174245). Given
-// another rate, their mask and their scale would disagree.
-constexpr double kDnnRateStep = 1.0 / 16;
 
 Shape ScoresOf(const AttentionShape& shape) {
   return {shape.batch, shape.query_heads, shape.queries, shape.keys};
@@ -104,6 +101,7 @@ AxesReduction AttentionCall::BiasSums() const {
 }
 
 DnnAttentionShape AttentionCall::ForDnn() const {
+  PARTITA_CHECK(shape.dropout.rate == 0);
   const int64_t keys =
       shape.causal ? std::min(shape.keys, shape.first_query + shape.queries) : shape.keys;
   const auto of_queries = [&](int64_t width, int64_t pitch) -> DnnAttentionShape::View {
@@ -123,7 +121,6 @@ DnnAttentionShape AttentionCall::ForDnn() const {
       .bias_gradient = bias_gradient,
       .scale = shape.scale,
       .has_lengths = keys % kDnnTile != 0 || shape.queries % kDnnTile != 0,
-      .dropout = static_cast<float>(std::round(shape.dropout.rate / kDnnRateStep) * kDnnRateStep),
       .deterministic = deterministic || !backward};
   // Where even the first query sees every key, there is nothing to mask.
   if (shape.causal && shape.first_query < keys - 1) dnn.causal_offset = shape.first_query;

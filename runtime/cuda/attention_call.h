@@ -5,6 +5,7 @@
 #include "ops_info/call.h"
 #include "runtime/cuda/dnn_attention.h"
 #include "runtime/cuda/kernels/attention.h"
+#include "runtime/cuda/kernels/reduction.h"
 
 namespace partita::cuda {
 
@@ -15,7 +16,7 @@ struct AttentionCall {
   AttentionOperands Name(const Operands& operands) const;
   // Sums the gradients of [batch, query_heads, queries, keys] to the bias's shape.
   AxesReduction BiasSums() const;
-  // The same work in cuDNN's terms, with the bias as AttentionStaging holds it.
+  // The same work in cuDNN's terms, with the bias as AttentionStaging holds it. Not for dropout.
   DnnAttentionShape ForDnn() const;
 
   AttentionShape shape;

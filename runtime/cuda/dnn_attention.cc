@@ -27,8 +27,6 @@ enum Id : uint8_t {
   kDk,
   kDv,
   kDbias,
-  kSeed,
-  kOffset,
   kQueryLengths,
   kKeyLengths,
 };
@@ -72,10 +70,6 @@ Options OptionsOf(fe::graph::Graph& graph, const DnnAttentionShape& shape) {
     options.set_padding_mask(true)
         .set_seq_len_q(Input(graph, kQueryLengths, lengths, fe::DataType_t::INT32))
         .set_seq_len_kv(Input(graph, kKeyLengths, lengths, fe::DataType_t::INT32));
-  }
-  if (shape.dropout > 0) {
-    options.set_dropout(shape.dropout, Input(graph, kSeed, Vector(1), fe::DataType_t::INT64),
-                        Input(graph, kOffset, Vector(1), fe::DataType_t::INT64));
   }
   return options;
 }
@@ -162,8 +156,6 @@ void DnnAttention::Run(const DnnAttentionOperands& operands) const {
       {kDk, operands.dk},
       {kDv, operands.dv},
       {kDbias, operands.dbias},
-      {kSeed, operands.seed},
-      {kOffset, operands.offset},
       {kQueryLengths, operands.query_lengths},
       {kKeyLengths, operands.key_lengths}};
   // An identifier that the graph does not use may have gone to one of the frontend's own tensors.

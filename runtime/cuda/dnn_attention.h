@@ -28,7 +28,6 @@ struct DnnAttentionShape {
   // Query i sees the keys up to i + this, or else all of them.
   std::optional<int> causal_offset;
   bool has_lengths = false;
-  float dropout = 0;
   bool deterministic = true;
 };
 
@@ -39,7 +38,6 @@ struct DnnAttentionOperands {
   const float* stats;  // The log-sum-exp, as a dense [batch, heads, queries].
   const void* dout;
   void *dq, *dk, *dv, *dbias;
-  const int64_t *seed, *offset;                // Of dropout.
   const int32_t *query_lengths, *key_lengths;  // For each item of the batch.
   void* workspace;
 };

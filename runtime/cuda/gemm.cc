@@ -31,7 +31,7 @@ void Set(cublasStatus_t (*set)(Handle, Attribute, const void*, size_t), Handle h
 }
 
 cublasLtMatrixLayout_t NewLayout(DType dtype, int64_t rows, int64_t columns, bool transposed,
-                                 int32_t items) {
+                                 int32_t items, int64_t stride) {
   if (transposed) std::swap(rows, columns);
   cublasLtMatrixLayout_t layout = nullptr;
   Check(cublasLtMatrixLayoutCreate(&layout, TypeOf(dtype), /*rows=*/columns, /*cols=*/rows,
@@ -40,7 +40,7 @@ cublasLtMatrixLayout_t NewLayout(DType dtype, int64_t rows, int64_t columns, boo
   if (items > 1) {
     Set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, items);
     Set(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
-        int64_t{rows * columns});
+        stride);
   }
   return layout;
 }
@@ -65,6 +65,13 @@ bool HasAuxiliary(const GemmProblem& problem) {
   return problem.keeps_sum || problem.activation == Activation::kGeluTanhGrad;
 }
 
+ItemStrides StridesOf(const GemmProblem& problem) {
+  const ProductShape& shape = problem.shape;
+  return {std::max(problem.strides.a, shape.m * shape.k),
+          std::max(problem.strides.b, shape.k * shape.n),
+          std::max(problem.strides.c, shape.m * shape.n)};
+}
+
 template <typename Void>
 Void* Skip(Void* pointer, int64_t bytes) {
   using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
@@ -76,13 +83,17 @@ Void* Skip(Void* pointer, int64_t bytes) {
 std::string GemmProblem::ToString() const {
   return fmt::format(
       "{} of {} [{},{}]{} x [{},{}]{} -> {}, bias={:d} addend={:d} activation={} sum={:d} "
-      "tf32={:d} timed={:d} in {}",
+      "tf32={:d} timed={:d} strides={},{},{} in {}",
       shape.batch, NameOf(factors), shape.m, shape.k, shape.a_transposed ? "T" : "", shape.k,
       shape.n, shape.b_transposed ? "T" : "", NameOf(result), has_bias, has_addend,
-      static_cast<int>(activation), keeps_sum, tf32, timed, workspace_budget);
+      static_cast<int>(activation), keeps_sum, tf32, timed, strides.a, strides.b, strides.c,
+      workspace_budget);
 }
 
-Gemm::Gemm(Device& device, const GemmProblem& problem) : handle_(device.Blas()), problem_(problem) {
+Gemm::Gemm(Device& device, const GemmProblem& problem)
+    : handle_(device.Blas()), problem_(problem), strides_(StridesOf(problem)) {
+  PARTITA_CHECK(problem.strides.c == 0 ||
+                (!problem.has_bias && problem.activation == Activation::kNone));
   Describe(kNoEpilogue, CUBLASLT_EPILOGUE_DEFAULT);
   if (problem.has_bias) Describe(kBias, CUBLASLT_EPILOGUE_BIAS);
   // On large products such an epilogue can be slower than two kernels, so it must win a race.
@@ -94,9 +105,9 @@ Gemm::Gemm(Device& device, const GemmProblem& problem) : handle_(device.Blas()),
     const int32_t items = std::min(kMostItems, batch - first);
     Part part = {.first = first,
                  .items = items,
-                 .a = Layout(NewLayout(problem.factors, m, k, a_transposed, items)),
-                 .b = Layout(NewLayout(problem.factors, k, n, b_transposed, items)),
-                 .c = Layout(NewLayout(problem.result, m, n, false, items))};
+                 .a = Layout(NewLayout(problem.factors, m, k, a_transposed, items, strides_.a)),
+                 .b = Layout(NewLayout(problem.factors, k, n, b_transposed, items, strides_.b)),
+                 .c = Layout(NewLayout(problem.result, m, n, false, items, strides_.c))};
     part.chosen = Choose(device, part);
     workspace_bytes_ = std::max(workspace_bytes_, part.chosen.workspace_bytes);
     parts_.push_back(std::move(part));
@@ -167,7 +178,7 @@ Gemm::Algorithm Gemm::Choose(Device& device, const Part& part) const {
         NameOf(problem_.factors), shape.m, shape.k, shape.k, shape.n);
   }
   const auto like_result = [&](bool present) {
-    return TensorType{problem_.result, {present ? part.items : 0, shape.m, shape.n}};
+    return TensorType{problem_.result, {present ? part.items : 0, strides_.c}};
   };
   const auto run = [&](int candidate, std::span<void* const> at, void* workspace) {
     RunPart(device.Use(), part, algorithms[candidate],
@@ -178,8 +189,8 @@ Gemm::Algorithm Gemm::Choose(Device& device, const Part& part) const {
                                       part.items, problem_.ToString()),
                .multiplications = 1.0 * part.items * shape.m * shape.n * shape.k,
                .candidates = static_cast<int>(algorithms.size()),
-               .operands = {{problem_.factors, {part.items, shape.m, shape.k}},
-                            {problem_.factors, {part.items, shape.k, shape.n}},
+               .operands = {{problem_.factors, {part.items, strides_.a}},
+                            {problem_.factors, {part.items, strides_.b}},
                             {problem_.result, {shape.n}},
                             like_result(problem_.has_addend),
                             like_result(HasAuxiliary(problem_)),
@@ -223,15 +234,19 @@ void Gemm::RunPart(cudaStream_t stream, const Part& part, const Algorithm& algor
 }
 
 void Gemm::Run(cudaStream_t stream, const GemmOperands& all) const {
-  const ProductShape& shape = problem_.shape;
   for (const Part& part : parts_) {
-    const int64_t depth = part.first * shape.k * SizeOf(problem_.factors);
-    const int64_t done = part.first * shape.m * shape.n * SizeOf(problem_.result);
+    const int64_t before = part.first * SizeOf(problem_.factors);
+    const int64_t done = part.first * strides_.c * SizeOf(problem_.result);
     RunPart(stream, part, part.chosen,
-            {Skip(all.a, depth * shape.m), Skip(all.b, depth * shape.n), all.bias,
+            {Skip(all.a, before * strides_.a), Skip(all.b, before * strides_.b), all.bias,
              Skip(all.addend, done), Skip(all.saved, done), Skip(all.y, done), Skip(all.z, done),
              all.workspace});
   }
+}
+
+std::shared_ptr<const Gemm> SharedGemm(Device& device, const GemmProblem& problem) {
+  return device.cache().Share<Gemm>("product " + problem.ToString(),
+                                    [&] { return std::make_shared<Gemm>(device, problem); });
 }
 
 }  // namespace partita::cuda

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,14 @@
 #include "runtime/cuda/owned.h"
 
 namespace partita::cuda {
+
+// Elements from one item of a batch to the next, where they are parts of larger matrices. 0 means
+// that they follow each other. That of c serves all that is shaped like the result.
+struct ItemStrides {
+  int64_t a = 0;
+  int64_t b = 0;
+  int64_t c = 0;
+};
 
 // z = a b + bias + addend, and y = activation(z). Sums are kept in float32.
 struct GemmProblem {
@@ -26,6 +35,7 @@ struct GemmProblem {
   bool tf32 = false;
   bool timed = false;  // Otherwise every GPU of one model takes the same algorithm.
   int64_t workspace_budget = 0;
+  ItemStrides strides;  // Only for a problem without a bias or an activation.
 
   std::string ToString() const;
 };
@@ -75,9 +85,13 @@ class Gemm {
 
   cublasLtHandle_t handle_;
   GemmProblem problem_;
+  ItemStrides strides_;                      // None is 0.
   std::array<Description, 3> descriptions_;  // For each reach that the problem allows.
   std::vector<Part> parts_;
   int64_t workspace_bytes_ = 0;
 };
+
+// Calls with equal problems share one.
+std::shared_ptr<const Gemm> SharedGemm(Device& device, const GemmProblem& problem);
 
 }  // namespace partita::cuda

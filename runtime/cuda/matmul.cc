@@ -104,8 +104,7 @@ class MatMul {
       part.activation = Activation::kNone;
       part.keeps_sum = false;
     }
-    gemm_ = device.cache().Share<Gemm>("product " + part.ToString(),
-                                       [&] { return std::make_shared<Gemm>(device, part); });
+    gemm_ = SharedGemm(device, part);
   }
 
   int64_t WorkspaceBytes() const { return staged_bytes_ + (gemm_ ? gemm_->WorkspaceBytes() : 0); }

@@ -3,7 +3,6 @@
 #include <cstdint>
 
 #include "runtime/cuda/kernels/operands.h"
-#include "runtime/cuda/kernels/reduction.h"
 
 namespace partita::cuda {
 
@@ -30,8 +29,6 @@ struct AttentionShape {
   DropoutMask dropout;  // Its positions are rows of the scores.
 
   int64_t rows() const { return batch * query_heads * queries; }
-  // The gradient keeps a float for each row, ahead of what the bias's reduction needs.
-  int64_t GradWorkspaceBytes() const { return (rows() + rows() % 2) * sizeof(float); }
 };
 
 // What a pass does not use is null.
@@ -43,11 +40,5 @@ struct AttentionOperands {
   Out dq, dk, dv, dbias;
   void* workspace = nullptr;
 };
-
-// Neither stores the scores: each block works out those that it needs, a tile at a time.
-void LaunchAttention(const AttentionOperands& operands, const AttentionShape& shape);
-// If there is a dbias, `bias_sums` says which scores each element of the bias reaches.
-void LaunchAttentionGrad(const AttentionOperands& operands, const AttentionShape& shape,
-                         const AxesReduction& bias_sums);
 
 }  // namespace partita::cuda

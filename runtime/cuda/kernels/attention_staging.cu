@@ -20,19 +20,11 @@ __device__ int64_t StatsOffset(const AttentionShape& shape, int64_t row) {
   return matrix * shape.queries + position % shape.queries;
 }
 
-void StageScalars(cudaStream_t stream, const AttentionShape& shape, In key,
+void StageLengths(cudaStream_t stream, const AttentionShape& shape,
                   const AttentionStaging& staging) {
   ThreadForEach(stream, shape.batch, [=] __device__(int64_t item) {
-    if (staging.query_lengths != nullptr) {
-      staging.query_lengths[item] = shape.queries;
-      staging.key_lengths[item] = staging.keys;
-    }
-    if (staging.seed == nullptr || item > 0) return;
-    const PhiloxWords words =
-        RandomWords(Load<int64_t>(key, 0), Load<int64_t>(key, 1), shape.dropout.stream,
-                    GlobalPosition(shape.dropout, key, 0));
-    *staging.seed = (uint64_t{words.word[0]} << 32 | words.word[1]) >> 1;
-    *staging.offset = 0;
+    staging.query_lengths[item] = shape.queries;
+    staging.key_lengths[item] = staging.keys;
   });
 }
 
@@ -65,9 +57,7 @@ void StageStats(cudaStream_t stream, const AttentionShape& shape, const float* l
 
 void LaunchAttentionPrologue(const AttentionOperands& operands, const AttentionShape& shape,
                              const AttentionStaging& staging) {
-  if (staging.seed != nullptr || staging.query_lengths != nullptr) {
-    StageScalars(operands.stream, shape, operands.key, staging);
-  }
+  if (staging.query_lengths != nullptr) StageLengths(operands.stream, shape, staging);
   if (shape.has_bias) StageBias(operands.stream, shape, operands.bias, staging);
   if (operands.dout.data != nullptr) {
     StageStats(operands.stream, shape, static_cast<const float*>(operands.lse.data), staging.stats);

@@ -5,15 +5,14 @@
 #include <cstdint>
 
 #include "runtime/cuda/kernels/attention.h"
+#include "runtime/cuda/kernels/reduction.h"
 
 namespace partita::cuda {
 
 // What cuDNN reads and writes in the workspace. What a call does not need is null.
 struct AttentionStaging {
-  int64_t keys = 0;         // Those that any query sees, which are all that cuDNN is given.
-  float* stats = nullptr;   // The log-sum-exp, as [batch, heads, queries].
-  int64_t* seed = nullptr;  // Dropout's, as is the offset.
-  int64_t* offset = nullptr;
+  int64_t keys = 0;        // Those that any query sees, which are all that cuDNN is given.
+  float* stats = nullptr;  // The log-sum-exp, as [batch, heads, queries].
   int32_t* query_lengths = nullptr;
   int32_t* key_lengths = nullptr;
 
@@ -27,8 +26,7 @@ struct AttentionStaging {
   }
 };
 
-// Before either pass. Dropout's seed follows from the key and from where the shard lies, so shards
-// differ while replicas and the two passes agree.
+// Before either pass.
 void LaunchAttentionPrologue(const AttentionOperands& operands, const AttentionShape& shape,
                              const AttentionStaging& staging);
 // After the forward pass: writes lse, and zeroes the output of queries that saw no key.

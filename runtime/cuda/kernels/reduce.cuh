@@ -20,13 +20,22 @@ __device__ inline T IdentityOf(Reduction reduction) {
   }
 }
 
-// Writes [parts, results]. A part's lanes take every (parts * kLanes)th term.
-template <typename T, int kLanes, typename Term>
+struct StoreIn {
+  Out out;
+
+  template <typename T>
+  __device__ void operator()(int64_t at, T value) const {
+    Store(out, at, value);
+  }
+};
+
+// Hands over [parts, results]. A part's lanes take every (parts * kLanes)th term.
+template <typename T, int kLanes, typename Term, typename Taker>
 struct ReduceParts {
   ReductionGrid grid;
   Reduction reduction;
   Term term;
-  Out out;
+  Taker take;
 
   __device__ void operator()(int64_t item) const {
     const int64_t result = item % grid.results;
@@ -37,7 +46,7 @@ struct ReduceParts {
       value = Combine<T>(reduction, value, term(result, t));
     }
     if constexpr (kLanes > 1) value = WarpReduce(reduction, value);
-    if (lane == 0) Store(out, item, value);
+    if (lane == 0) take(item, value);
   }
 };
 
@@ -51,23 +60,35 @@ struct PartAsTerm {
   }
 };
 
-// out[r] = the reduction over t of term(r, t), in an order that only `grid` decides.
-template <typename T, typename Term>
-void Reduce(cudaStream_t stream, const ReductionGrid& grid, Reduction reduction, const Term& term,
-            Out out, void* workspace) {
-  const DType wide = std::is_integral_v<T> ? DType::kInt64 : DType::kFloat64;
-  const Out first = grid.parts == 1 ? out : Out{workspace, wide};
+template <typename T, typename Term, typename Taker>
+void LaunchParts(cudaStream_t stream, const ReductionGrid& grid, Reduction reduction,
+                 const Term& term, const Taker& take) {
   const int64_t items = grid.parts * grid.results;
   if (grid.warp_per_part) {
-    WarpForEach(stream, items, ReduceParts<T, kWarpSize, Term>{grid, reduction, term, first});
+    WarpForEach(stream, items, ReduceParts<T, kWarpSize, Term, Taker>{grid, reduction, term, take});
   } else {
-    ThreadForEach(stream, items, ReduceParts<T, 1, Term>{grid, reduction, term, first});
+    ThreadForEach(stream, items, ReduceParts<T, 1, Term, Taker>{grid, reduction, term, take});
   }
-  if (grid.parts == 1) return;
+}
+
+// Calls take(r, the reduction over t of term(r, t)), in an order of terms that only `grid` decides.
+template <typename T, typename Term, typename Taker>
+void ReduceAndTake(cudaStream_t stream, const ReductionGrid& grid, Reduction reduction,
+                   const Term& term, const Taker& take, void* workspace) {
+  if (grid.parts == 1) return LaunchParts<T>(stream, grid, reduction, term, take);
+  const DType wide = std::is_integral_v<T> ? DType::kInt64 : DType::kFloat64;
+  LaunchParts<T>(stream, grid, reduction, term, StoreIn{{workspace, wide}});
   const ReductionGrid last = {grid.results, grid.parts, 1, true};
   const PartAsTerm<T> parts = {{workspace, wide}, grid.results};
   WarpForEach(stream, grid.results,
-              ReduceParts<T, kWarpSize, PartAsTerm<T>>{last, reduction, parts, out});
+              ReduceParts<T, kWarpSize, PartAsTerm<T>, Taker>{last, reduction, parts, take});
+}
+
+// The same, into out[r].
+template <typename T, typename Term>
+void Reduce(cudaStream_t stream, const ReductionGrid& grid, Reduction reduction, const Term& term,
+            Out out, void* workspace) {
+  ReduceAndTake<T>(stream, grid, reduction, term, StoreIn{out}, workspace);
 }
 
 }  // namespace partita::cuda

@@ -2,8 +2,11 @@
 #include <gmock/gmock.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <numeric>
 
+#include "cost_model/attention_blocks.h"
 #include "ops_info/ops/sample_inputs.h"
 #include "program/gpu/workspace.h"
 #include "tests/runtime/cuda/library_samples.h"
@@ -52,39 +55,129 @@ TEST_P(KernelConformance, RandomAttentionRunsOnCudnn) {
   EXPECT_EQ(GetCapturedStderr(), "");
 }
 
-// Equal scores, and values that are unit vectors, make the output the mask itself. So does such a
-// dout make dv its transpose.
-TEST_P(KernelConformance, CudnnDropsTheSameInBothPassesAndOthersInEachShard) {
-  constexpr int64_t kSide = 64;
+TEST_P(KernelConformance, RandomAttentionRunsInBlocks) {
+  std::mt19937 random(12);
+  const auto pick = [&](const Shape& choices) { return choices[random() % choices.size()]; };
+  for (int round = 0; round < 36; ++round) {
+    const DType dtype = std::array{DType::kFloat32, DType::kBFloat16, DType::kFloat16}[round % 3];
+    AttentionCase drawn = {.batch = pick({1, 2}), .queries = pick({1, 5, 19, 32})};
+    drawn.packed = round % 4 == 0;
+    if (!drawn.packed) drawn.keys = pick({drawn.queries, 1, 11, 134});
+    drawn.key_heads = pick({1, 2});
+    drawn.query_heads = drawn.key_heads * pick({1, 3});
+    drawn.width = pick({1, 4, 8, 12});
+    drawn.causal = pick({0, 1}) != 0;
+    if (pick({0, 1}) != 0 || drawn.width == 8) drawn.dropout = 0.1;
+    if (pick({0, 1}) != 0) {
+      drawn.bias = {pick({1, drawn.batch}), pick({1, drawn.query_heads}), pick({1, drawn.queries}),
+                    drawn.keys};
+      drawn.trains_bias = pick({0, 1, 1}) != 0;
+    }
+    for (const bool backward : {false, true}) {
+      ASSERT_TRUE(AttentionSizes(drawn.Op(backward), drawn.ToCall(backward, dtype)).NeedsBlocks());
+      Check(*backend_, drawn.Op(backward), drawn.ToSample(backward), dtype, random, round % 2 == 1);
+    }
+  }
+}
+
+// Narrow heads get a small workspace, so these few already take several rounds of several blocks.
+TEST_P(KernelConformance, AttentionInSeveralRoundsAndBlocks) {
+  std::mt19937 random(13);
+  const AttentionCase by_heads = {.batch = 2,
+                                  .queries = 140,
+                                  .keys = 301,
+                                  .query_heads = 6,
+                                  .key_heads = 3,
+                                  .width = 3,
+                                  .causal = true,
+                                  .bias = {2, 6, 1, 301},
+                                  .trains_bias = true,
+                                  .dropout = 0.1};
+  const AttentionCase by_items = {.batch = 3,
+                                  .queries = 270,
+                                  .width = 4,
+                                  .causal = true,
+                                  .packed = true,
+                                  .bias = {1, 1, 270, 270},
+                                  .trains_bias = true};
+  for (const auto& [form, dtype] : {std::pair{by_heads, DType::kFloat32},
+                                    {by_heads, DType::kBFloat16},
+                                    {by_items, DType::kFloat16}}) {
+    for (const bool backward : {false, true}) {
+      const AttentionBlocks blocks({form.Op(backward), form.ToCall(backward, dtype)});
+      EXPECT_GT(blocks.Blocks(), 1);
+      EXPECT_GT(blocks.Rounds(), form.key_heads == 1 ? 1 : form.batch);
+      Check(*backend_, form.Op(backward), form.ToSample(backward), dtype, random);
+    }
+  }
+}
+
+TEST_P(KernelConformance, AttentionOverRowsTooLongForAWarp) {
+  std::mt19937 random(14);
+  const AttentionCase form = {.queries = 2201, .width = 2, .causal = true, .dropout = 0.1};
+  constexpr int kQueryFactor = 1;
+  for (const bool backward : {false, true}) {
+    // The last of many ranks, whose few queries see nearly all keys.
+    const Call call = SplitCall(form.ToCall(backward, DType::kFloat32), kQueryFactor, 100).back();
+    Trial trial = {call};
+    for (const TensorType& type : call.inputs) trial.inputs.push_back(RandomArray(type, random()));
+    trial.inputs.back() = Array::FromInts({3}, {7, 1, 0});
+    if (backward) trial.inputs[4] = RandomArray(call.inputs[4], random(), 7, 8);
+    ExpectMatchesReference(*backend_, trial);
+  }
+}
+
+// Equal scores, and values that are unit vectors, make the output the mask itself.
+TEST_P(KernelConformance, AttentionDropsAtTheRateAskedForAndByThePlansMask) {
+  constexpr int64_t kSide = 128;
   const Shape shape = {1, kSide, 1, kSide};
   std::vector<double> identity(kSide * kSide);
   const Array zeros = Array::FromDoubles(shape, identity, DType::kBFloat16);
   for (int64_t i = 0; i < kSide; ++i) identity[i * (kSide + 1)] = 1;
   const Array units = Array::FromDoubles(shape, identity, DType::kBFloat16);
-  const AttentionCase dropping = {
-      .queries = kSide, .width = kSide, .dropout = 0.1, .flags = {"any_mask"}};
-  const auto key = [](int64_t step) { return Array::FromInts({3}, {7, step, 0}); };
-  const auto forward = [&](int64_t step, int64_t head = 0) {
-    Trial trial = {dropping.ToCall(false), {zeros, zeros, units, key(step)}};
-    trial.call.input_shards[0].dims[2] = {{.extent = 2, .begin = head}};
-    return RunTrial(*backend_, trial);
-  };
-  CaptureStderr();
-  const std::vector<Array> results = forward(1);
-  EXPECT_THAT(GetCapturedStderr(), testing::HasSubstr("dropout is 0.125 and not 0.1"));
-  const std::vector<double> mask = results[0].ToDoubles();
-  // Four standard deviations.
-  EXPECT_NEAR(1.0 * std::ranges::count(mask, 0) / mask.size(), 0.125, 0.021);
-  EXPECT_NEAR(std::ranges::max(mask) * kSide, 1 / 0.875, 0.01);
-  EXPECT_FALSE(SameBits(forward(2)[0], results[0]));
-  EXPECT_FALSE(SameBits(forward(1, 1)[0], results[0]));
+  for (const double rate : {0.1, 0.125, 0.01}) {
+    SCOPED_TRACE(rate);
+    const AttentionCase dropping = {
+        .queries = kSide, .width = kSide, .dropout = rate, .flags = {"may_vary"}};
+    Trial trial = {dropping.ToCall(false), {zeros, zeros, units, Array::FromInts({3}, {7, 1, 0})}};
+    trial.call.input_shards[0].dims[2] = {{.extent = 2, .begin = 1}};
+    const std::vector<double> mask = RunTrial(*backend_, trial)[0].ToDoubles();
+    const double deviation = std::sqrt(rate * (1 - rate) / mask.size());
+    EXPECT_NEAR(1.0 * std::ranges::count(mask, 0) / mask.size(), rate, 4 * deviation);
+    EXPECT_NEAR(std::ranges::max(mask) * kSide, 1 / (1 - rate), 0x1p-8);
+    EXPECT_TRUE(mask == EvaluateReference(trial.call, trial.inputs)[0].ToDoubles())
+        << "the mask is not the reference's";
+  }
+}
 
-  Trial backward = {dropping.ToCall(true),
-                    {zeros, zeros, units, results[0], results[1], units, key(1)}};
-  backward.call.input_shards[0].dims[2] = {{.extent = 2}};
-  const std::vector<double> dv = RunTrial(*backend_, backward)[2].ToDoubles();
-  for (int64_t i = 0; i < kSide * kSide; ++i) {
-    ASSERT_EQ(dv[i % kSide * kSide + i / kSide] == 0, mask[i] == 0) << i;
+// Three ranks' parts, whose rows start at every distance from a pack's boundary. The labels lie at
+// the parts' edges, and every seventh class is masked.
+TEST_P(KernelConformance, CrossEntropyOverEachPartOfAVocabulary) {
+  constexpr int64_t kPart = 1031;
+  constexpr int kClassFactor = 1;
+  const Array labels = Array::FromInts(
+      {8}, {0, kPart - 1, kPart, 2 * kPart - 1, 2 * kPart, 3 * kPart - 1, 505, -100});
+  const Array rows = RandomArray({DType::kFloat32, {8}}, 1, 1, 2);
+  const Shape shape = {8, 3 * kPart};
+  for (const auto& [dtype, smoothing] :
+       {std::pair{DType::kFloat32, 0.0}, {DType::kBFloat16, 0.0}, {DType::kFloat16, 0.1}}) {
+    std::vector<double> values = RandomArray({dtype, shape}, 2, -6, 1).ToDoubles();
+    for (size_t i = 0; smoothing == 0 && i < values.size(); ++i) {
+      if (i % shape[1] % 7 == 4) values[i] = -INFINITY;
+    }
+    const Array logits = Array::FromDoubles(shape, values, dtype);
+    values[kPart + 500] = values.back() = NAN;
+    const Attributes attributes = {{"smoothing", smoothing}, {"classes", shape[1]}};
+    for (const Trial& whole :
+         {MakeTrial("ReduceMax", {{"axes", Shape{1}}, {"wide", 1}},
+                    {Array::FromDoubles(shape, values, dtype)}),
+          MakeTrial("CrossEntropySums", attributes, {logits, labels, rows}),
+          MakeTrial("CrossEntropyGrad", attributes, {logits, labels, rows, rows, rows})}) {
+      for (const Call& part : SplitCall(whole.call, kClassFactor, 3)) {
+        ASSERT_EQ(part.inputs[0].shape[1], kPart);
+        ExpectMatchesReference(*backend_, {part, LocalInputs(part, whole.inputs)});
+      }
+    }
   }
 }
 
@@ -182,6 +275,32 @@ TEST_P(KernelConformance, WorkspacesAreWithinTheirPrediction) {
     EXPECT_LE(bytes, GpuWorkspaceBytes(call)) << Describe(call);
     if (call.op.starts_with("Conv")) continue;  // cuDNN may do without its own padded copy.
     EXPECT_GE(bytes, 0.9 * (GpuWorkspaceBytes(call) - for_library)) << Describe(call);
+  }
+}
+
+TEST_P(KernelConformance, AttentionInBlocksTakesItsPredictedWorkspaceWhichIsBounded) {
+  const AttentionCase many = {.batch = 64,
+                              .queries = 1024,
+                              .query_heads = 12,
+                              .width = 64,
+                              .causal = true,
+                              .packed = true,
+                              .dropout = 0.1};
+  const AttentionCase lengthy = {.queries = 32768,
+                                 .query_heads = 8,
+                                 .key_heads = 2,
+                                 .width = 64,
+                                 .causal = true,
+                                 .dropout = 0.1};
+  for (const AttentionCase& form : {many, lengthy}) {
+    for (const bool backward : {false, true}) {
+      for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+        const Call call = form.ToCall(backward, dtype);
+        const int64_t bytes = backend_->Prepare(call)->WorkspaceBytes();
+        EXPECT_EQ(bytes, GpuWorkspaceBytes(call)) << Describe(call);
+        EXPECT_LE(bytes, 289 << 20) << Describe(call);
+      }
+    }
   }
 }
 

@@ -68,12 +68,8 @@ const AttentionCase kGrouped = {.batch = 4,
                                 .width = 128,
                                 .causal = true,
                                 .flags = {"may_vary"}};
-const AttentionCase kPadded = {.batch = 8,
-                               .queries = 197,
-                               .query_heads = 12,
-                               .width = 80,
-                               .bias = {8, 1, 1, 197},
-                               .dropout = 0.1};
+const AttentionCase kPadded = {
+    .batch = 8, .queries = 197, .query_heads = 12, .width = 80, .bias = {8, 1, 1, 197}};
 const AttentionCase kBiased = {.batch = 8,
                                .queries = 512,
                                .keys = 301,

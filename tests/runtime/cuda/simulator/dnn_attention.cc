@@ -1,5 +1,5 @@
 // Stands in for cuDNN's attention, at partita's own interface to it. It follows the strides that it
-// is given, has a dropout mask of its own, and refuses what is not aligned or not finite.
+// is given, and refuses what is not aligned or not finite.
 #include "runtime/cuda/dnn_attention.h"
 
 #include <algorithm>
@@ -11,7 +11,6 @@
 
 #include "graph/array.h"
 #include "graph/error.h"
-#include "ops_info/ops/philox.h"
 #include "tests/runtime/cuda/simulator/node.h"
 
 namespace partita::cuda {
@@ -87,7 +86,6 @@ void Attend(const DnnAttentionShape& shape, const DnnAttentionOperands& at) {
   Rows out(shape.out, shape.dtype, at.out, shape.backward);
   Rows dout(shape.out, shape.dtype, at.dout, true);
   PARTITA_CHECK(shape.has_lengths || keys % 128 == 0);
-  PARTITA_CHECK(std::fmod(shape.dropout, 1.0 / 16) == 0);
   PARTITA_CHECK(!shape.bias_gradient || of_bias.strides[2] == keys);
   PARTITA_CHECK(!shape.bias || of_bias.extents[3] == keys);
 
@@ -113,17 +111,14 @@ void Attend(const DnnAttentionShape& shape, const DnnAttentionOperands& at) {
     const double mean = shape.backward ? Dot(dout(b, h, i), out(b, h, i)) : 0;
     for (size_t j = 0; j < scores.size(); ++j) {
       const double probability = std::exp(scores[j] - lse);
-      const bool kept =
-          shape.dropout == 0 || Keep(*at.seed, *at.offset, 0, row * keys + j, shape.dropout);
-      const double weight = kept ? probability / (1 - shape.dropout) : 0;
       if (!shape.backward) {
-        AddScaled(out(b, h, i), weight, v(b, g, j));
+        AddScaled(out(b, h, i), probability, v(b, g, j));
         continue;
       }
-      const double dscore = weight * Dot(dout(b, h, i), v(b, g, j)) - probability * mean;
+      const double dscore = probability * (Dot(dout(b, h, i), v(b, g, j)) - mean);
       AddScaled(dq(b, h, i), dscore * shape.scale, k(b, g, j));
       AddScaled(dk(b, g, j), dscore * shape.scale, q(b, h, i));
-      AddScaled(dv(b, g, j), weight, dout(b, h, i));
+      AddScaled(dv(b, g, j), probability, dout(b, h, i));
       if (shape.bias_gradient) dbias(b, h, i)[j] += dscore;
     }
   }

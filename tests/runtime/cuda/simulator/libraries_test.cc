@@ -3,6 +3,7 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -83,6 +84,14 @@ TEST_F(SimulatedTuning, AConvolutionIsTimedToo) {
   EXPECT_EQ(latest_run.algorithm, kFastestAlgorithm);
 }
 
+// Its products read parts of larger matrices, so they are timed on more than their own elements.
+TEST_F(SimulatedTuning, SoAreTheProductsOfAttention) {
+  AttentionCase form = {.queries = 512, .query_heads = 2, .width = 128, .causal = true};
+  EXPECT_FALSE(IsTimed(form.ToCall(false, DType::kFloat32)));
+  form.flags = {"may_vary"};
+  EXPECT_TRUE(IsTimed(form.ToCall(false, DType::kFloat32)));
+}
+
 TEST_F(SimulatedTuning, WhatMustNotVaryAndWhatIsSmallGoUntimed) {
   EXPECT_FALSE(IsTimed(GeluLayer(kSide, /*may_vary=*/false).call));
   const Trial small = GeluLayer(16, /*may_vary=*/true);
@@ -108,7 +117,20 @@ TEST(SimulatedLibraries, Float32IsRoundedOnlyOnRequest) {
   }
 }
 
-TEST(SimulatedLibraries, SlowAttentionSaysWhyAndOnlyOnce) {
+// The second key's score is 1 higher only if its last bits survive.
+TEST(SimulatedLibraries, AttentionIsRoundedOnlyOnRequest) {
+  const Array q = Array::FromDoubles({1, 1, 1, 1}, {0x1p12}, DType::kFloat32);
+  const Array k = Array::FromDoubles({1, 2, 1, 1}, {1, 1 + 0x1p-12}, DType::kFloat32);
+  const Array v = Array::FromDoubles({1, 2, 1, 1}, {1, 0}, DType::kFloat32);
+  for (const bool tf32 : {false, true}) {
+    const Trial trial =
+        MakeTrial("Attention", {{"scale", 1.0}, {"dropout", 0.0}, {"tf32", tf32}}, {q, k, v});
+    EXPECT_NEAR(RunTrial(*NewBackend(), trial)[0].ToDoubles()[0],
+                tf32 ? 0.5 : 1 / (1 + std::exp(1.0)), 1e-6);
+  }
+}
+
+TEST(SimulatedLibraries, AttentionWarnsOnceAndOnlyWhereThePlanExpectedCudnn) {
   const auto said = [](const Call& call) {
     const auto backend = NewBackend();
     const std::string first = SaidWhilePreparing(*backend, call);
@@ -116,18 +138,14 @@ TEST(SimulatedLibraries, SlowAttentionSaysWhyAndOnlyOnce) {
     return first;
   };
   EXPECT_EQ(said(AttentionCase{.queries = 9}.ToCall(true)), "");
-  EXPECT_THAT(said(AttentionCase().ToCall(false, DType::kFloat32)), HasSubstr("--precision bf16"));
-  EXPECT_THAT(said(AttentionCase{.width = 12}.ToCall(false)), HasSubstr("multiples of 8"));
-  EXPECT_THAT(said(AttentionCase{.dropout = 0.25}.ToCall(false)), HasSubstr("depend on the plan"));
-  EXPECT_THAT(said(AttentionCase{.dropout = 0.01, .flags = {"any_mask"}}.ToCall(false)),
-              HasSubstr("steps of 1/16"));
+  EXPECT_EQ(said(AttentionCase().ToCall(false, DType::kFloat32)), "");
+  EXPECT_EQ(said(AttentionCase{.width = 12}.ToCall(false)), "");
+  EXPECT_EQ(said(AttentionCase{.dropout = 0.1}.ToCall(false)), "");
 
-  // Only the backward pass is refused. With dropout the forward one must follow, for its mask.
-  AttentionCase wide = {.width = 136, .flags = {"any_mask"}};
+  // Only the backward pass is refused.
+  const AttentionCase wide = {.queries = 9, .width = 136};
   EXPECT_EQ(said(wide.ToCall(false)), "");
   EXPECT_THAT(said(wide.ToCall(true)), HasSubstr("cuDNN says: the heads are too wide"));
-  wide.dropout = 0.25;
-  EXPECT_THAT(said(wide.ToCall(false)), HasSubstr("cuDNN says: the heads are too wide"));
 }
 
 }  // namespace
