@@ -123,7 +123,7 @@ class Pricer {
 
   double ComputeSeconds(const Step& step) {
     const auto price = [&] {
-      const auto [op, dtype, work] = WorkOf(program_, step);
+      const auto [op, dtype, work] = WorkOf(program_, step, device_);
       return WorkSeconds(device_, op, dtype, work);
     };
     const auto* kernel = std::get_if<KernelStep>(&step.action);

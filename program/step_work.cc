@@ -1,14 +1,15 @@
 #include "program/step_work.h"
 
 #include "cost_model/kernel_cost.h"
-#include "cost_model/speed_name.h"
+#include "cost_model/kernel_work.h"
 
 namespace partita {
 
-StepWork WorkOf(const Program& program, const Step& step) {
+StepWork WorkOf(const Program& program, const Step& step, const Device& device) {
   if (const auto* kernel = std::get_if<KernelStep>(&step.action)) {
     const Call& call = *kernel->call;
-    return {SpeedName(call.op, call), call.inputs[0].dtype, InfoOf(call.op).WorkOf(call)};
+    const auto [name, work] = KernelWorkOf(device, call.op, call);
+    return {name, call.inputs[0].dtype, work};
   }
   if (const auto* copying = std::get_if<CopyStep>(&step.action)) {
     const StridedCopy& copy = copying->copy;

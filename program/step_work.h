@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "cost_model/cluster.h"
 #include "ops_info/op_info.h"
 #include "program/program.h"
 
@@ -15,6 +16,6 @@ struct StepWork {
 };
 
 // For any step but traffic and waits.
-StepWork WorkOf(const Program& program, const Step& step);
+StepWork WorkOf(const Program& program, const Step& step, const Device& device);
 
 }  // namespace partita

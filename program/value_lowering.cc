@@ -88,11 +88,10 @@ std::shared_ptr<const Call> ValueLowering::CallOf(const OperatorKind& kind, Node
     call.output_shards.push_back(
         ShardOf(kind.factoring.tensors[node.outputs[i]], factors.OutputLayout(strategy, i), site));
   }
-  // Ranks that repeat a call must get the same bits, and what is stored is compared across plans.
+  // Ranks that repeat a call must get the same bits.
   const LoweringOptions& options = context_.options;
   Grant({.tf32 = options.tf32,
-         .may_vary = !options.deterministic && strategy.ReplicatedAxes(site.mesh) == 0,
-         .any_mask = !options.store_everything},
+         .may_vary = !options.deterministic && strategy.ReplicatedAxes(site.mesh) == 0},
         call);
   return known = std::make_shared<Call>(std::move(call));
 }

@@ -78,7 +78,7 @@ class Timer {
   }
 
  private:
-  static Timing TimeKernels(Executor& executor, const std::function<void()>& take_step) {
+  Timing TimeKernels(Executor& executor, const std::function<void()>& take_step) const {
     executor.SetTimed(true);
     std::map<const Step*, std::vector<double>> seconds;
     std::vector<double> totals(kTimedSteps);
@@ -94,7 +94,7 @@ class Timer {
             std::holds_alternative<WaitStep>(step.action)) {
           continue;
         }
-        const auto [op, dtype, work] = WorkOf(executor.program(), step);
+        const auto [op, dtype, work] = WorkOf(executor.program(), step, device_.cluster.device);
         const std::vector<double>& own = seconds[&step];
         samples.push_back({std::string(op), dtype, work, std::max(Median(own), kLeastSeconds),
                            1.0 * own.size() / kTimedSteps});

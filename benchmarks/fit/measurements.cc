@@ -53,13 +53,14 @@ Target TargetOfRuns(const std::string& source) {
 }
 
 std::string ConfigOf(const Row& row) {
-  const std::string text =
-      Choice<bool>(row, "family", {{"gpt", true}, {"llama", false}})
-          ? R"("model_type": "gpt2", "n_layer": {0}, "n_embd": {1}, "n_head": {2},
+  std::string text = Choice<bool>(row, "family", {{"gpt", true}, {"llama", false}})
+                         ? R"("model_type": "gpt2", "n_layer": {0}, "n_embd": {1}, "n_head": {2},
                "n_inner": {4}, "n_positions": {5}, "vocab_size": {6})"
-          : R"("model_type": "llama", "num_hidden_layers": {0}, "hidden_size": {1},
+                         : R"("model_type": "llama", "num_hidden_layers": {0}, "hidden_size": {1},
                "num_attention_heads": {2}, "num_key_value_heads": {3}, "intermediate_size": {4},
                "max_position_embeddings": {5}, "vocab_size": {6})";
+  // These runs had a fused kernel, and dropout would make partita price attention in blocks.
+  if (row.Text("flash_attention") != "0") text += R"(, "attn_pdrop": 0)";
   return fmt::format(fmt::runtime("{{" + text + "}}"), row.Count("layers"), row.Count("hidden"),
                      row.Count("heads"), row.Count("kv_heads"), row.Count("ffn"), row.Count("seq"),
                      row.Count("vocab"));

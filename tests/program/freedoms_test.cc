@@ -46,12 +46,7 @@ TEST(Freedoms, OnlyWorkThatNoRankRepeatsMayVary) {
 
 TEST(Freedoms, Tf32IsOnRequest) {
   EXPECT_THAT(Flagged("tf32", {}), IsEmpty());
-  EXPECT_THAT(Flagged("tf32", {.tf32 = true}), ElementsAre("product"));
-}
-
-TEST(Freedoms, WhatIsCheckedKeepsThePlansOwnDropoutMask) {
-  EXPECT_THAT(Flagged("any_mask", {}), ElementsAre("attention"));
-  EXPECT_THAT(Flagged("any_mask", {.store_everything = true}), IsEmpty());
+  EXPECT_THAT(Flagged("tf32", {.tf32 = true}), ElementsAre("attention", "product"));
 }
 
 }  // namespace
