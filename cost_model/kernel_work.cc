@@ -17,7 +17,7 @@ constexpr std::string_view kBlockedGrad = "BlockedAttentionGrad";
 // The sizes of a call that runs in blocks.
 std::optional<AttentionSizes> InBlocks(const Device& device, std::string_view op,
                                        const OpTypes& types) {
-  if (device.tiles_per_wave == 0 || !op.starts_with("Attention")) return std::nullopt;
+  if (!device.IsGpu() || !op.starts_with("Attention")) return std::nullopt;
   AttentionSizes sizes(op, types);
   const bool is_empty = NumElements(types.inputs[0].shape) == 0 || sizes.keys == 0;
   if (is_empty || !sizes.NeedsBlocks()) return std::nullopt;

@@ -1,11 +1,13 @@
 #include "ops_info/ops/attention_reference.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <optional>
 #include <span>
 
+#include "ops_info/ops/attention_ties.h"
 #include "ops_info/ops/dropout_mask.h"
 
 namespace partita {
@@ -124,6 +126,14 @@ double LogSumExp(const std::vector<double>& scores) {
   return largest + std::log(sum);
 }
 
+std::vector<double> Probabilities(std::vector<double> scores, double log_sum_exp) {
+  for (double& score : scores) score = std::exp(score - log_sum_exp);
+  if (!LacksCountOfTies(std::max<double>(log_sum_exp, -FLT_MAX))) return scores;
+  const double sum = std::reduce(scores.begin(), scores.end());
+  for (double& score : scores) score /= sum;
+  return scores;
+}
+
 }  // namespace
 
 void EvaluateAttention(const Call& call, const std::vector<Array>& inputs,
@@ -135,9 +145,10 @@ void EvaluateAttention(const Call& call, const std::vector<Array>& inputs,
     lse[query.row] = LogSumExp(row);
     if (lse[query.row] == -INFINITY) return;
     const Vector out = Scores::OfQuery(outputs[0], query);
+    const std::vector<double> probabilities = Probabilities(row, lse[query.row]);
     for (int64_t key = 0; key < std::ssize(row); ++key) {
-      const double probability = std::exp(row[key] - lse[query.row]);
-      AddScaled(out, scores.Dropped(probability, query, key), scores.OfKey(inputs[2], query, key));
+      AddScaled(out, scores.Dropped(probabilities[key], query, key),
+                scores.OfKey(inputs[2], query, key));
     }
   });
 }
@@ -149,7 +160,7 @@ void EvaluateAttentionGrad(const Call& call, const std::vector<Array>& inputs,
   const Vector dbias = outputs.size() > 3 ? outputs[3].values<double>() : Vector();
   scores.ForEachQuery([&](const Query& query) {
     if (lse[query.row] == -INFINITY) return;
-    const std::vector<double> row = scores.Of(query);
+    const std::vector<double> row = Probabilities(scores.Of(query), lse[query.row]);
     const Vector q = Scores::OfQuery(inputs[0], query);
     const Vector dq = Scores::OfQuery(outputs[0], query);
     const Vector dout = Scores::OfQuery(inputs[5], query);
@@ -157,7 +168,7 @@ void EvaluateAttentionGrad(const Call& call, const std::vector<Array>& inputs,
     const double mean = Dot(dout, Scores::OfQuery(inputs[3], query));
     for (int64_t key = 0; key < std::ssize(row); ++key) {
       const auto of_key = [&](const Array& array) { return scores.OfKey(array, query, key); };
-      const double probability = std::exp(row[key] - lse[query.row]);
+      const double probability = row[key];
       const double kept = scores.Dropped(probability, query, key);
       const double dscore = kept * Dot(dout, of_key(inputs[2])) - probability * mean;
       AddScaled(dq, dscore * scores.scale(), of_key(inputs[1]));

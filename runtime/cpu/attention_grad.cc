@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <span>
 
 #include "graph/arithmetic.h"
 #include "ops_info/fused/parts.h"
+#include "ops_info/ops/attention_ties.h"
 #include "runtime/cpu/attention_problem.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/parallel.h"
@@ -107,12 +109,35 @@ class AttentionGradKernel final : public Kernel {
     }
   }
 
+  int64_t CountTies(const Job& job, const Stretch& band, int64_t row, int64_t key_head,
+                    float log_sum) const {
+    int64_t ties = 0;
+    for (int64_t first = 0; first < p_.k.length; first += kTileKeys) {
+      const Stretch keys = p_.KeysAt(band.batch, key_head, first);
+      const int64_t visible = p_.Visible(band.first + row, keys);
+      float bias[kTileKeys] = {};
+      p_.AddBias(job.inputs, band, row, keys, bias, visible);
+      ties += std::count_if(bias, bias + visible, [&](float one) { return Ties(one, log_sum); });
+    }
+    return std::max<int64_t>(ties, 1);
+  }
+
   void Recompute(const Job& job, const Stretch& band, const Stretch& keys, int64_t columns) const {
     const simd::Tile douts = douts_.In(job.mine);
     const simd::Tile weights = weights_.In(job.mine);
     const simd::Tile dscores = dscores_.In(job.mine);
     p_.Pack(job.inputs[kQ], p_.q, band, queries_.In(job.mine), p_.scale);
     p_.Pack(job.inputs[kDOut], p_.out, band, douts);
+    const float* stored_sums =
+        static_cast<const float*>(job.inputs[kLogSums]) + p_.log_sums.OffsetOf(band);
+    float log_sums[kBandQueries];
+    for (int64_t row = 0; row < band.size; ++row) {
+      log_sums[row] = stored_sums[row * p_.log_sums.stride()];
+      if (!p_.has_bias || !LacksCountOfTies(log_sums[row])) continue;
+      // Every gradient is linear in this row, so it can carry the probabilities' missing factor.
+      const float ties = CountTies(job, band, row, keys.head, log_sums[row]);
+      for (float& dout : std::span(douts.Row(row), p_.out.width)) dout /= ties;
+    }
     float output_dots[kBandQueries];
     simd::DotRows(douts, simd::ConstFloats{job.inputs[kOut], p_.dtype} + p_.out.OffsetOf(band),
                   p_.out.stride(), band.size, p_.out.width, output_dots);
@@ -123,11 +148,7 @@ class AttentionGradKernel final : public Kernel {
 
     const simd::Scores scores = p_.ScoresOf(weights, band, keys);
     const simd::Tile kept = p_.dropout > 0 ? kept_.In(job.mine) : simd::Tile();
-    const float* stored_sums =
-        static_cast<const float*>(job.inputs[kLogSums]) + p_.log_sums.OffsetOf(band);
-    float log_sums[kBandQueries];
     for (int64_t row = 0; row < band.size; ++row) {
-      log_sums[row] = stored_sums[row * p_.log_sums.stride()];
       if (p_.has_bias)
         p_.AddBias(job.inputs, band, row, keys, weights.Row(row), scores.Visible(row));
       if (kept.data == nullptr) continue;

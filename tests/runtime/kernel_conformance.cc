@@ -200,6 +200,30 @@ TEST_P(KernelConformance, AttentionWhereSomeQueriesSeeNothing) {
   }
 }
 
+// As PyTorch's softmax does, such a query weighs all its keys alike.
+TEST_P(KernelConformance, AttentionWhereAFiniteMaskHidesEveryKey) {
+  constexpr int64_t kKeys = 150;
+  const Attributes attributes = {{"scale", 0.5},   {"causal", 0}, {"has_bias", 1},
+                                 {"dropout", 0.0}, {"stream", 0}, {"bias_gradient", 0}};
+  const auto filled = [](const Shape& shape, double value) {
+    return Array::FromDoubles(shape, std::vector(NumElements(shape), value), DType::kFloat32);
+  };
+  for (const double mask : {-1e9, -3e38, double{std::numeric_limits<float>::lowest()}}) {
+    const Array ones = filled({1, kKeys, 1, 4}, 1);
+    const Trial forward =
+        MakeTrial("Attention", attributes, {ones, ones, ones, filled({1, 1, 1, kKeys}, mask)});
+    const std::vector<Array> results = RunTrial(*backend_, forward);
+    std::vector<Array> inputs = forward.inputs;
+    inputs.insert(inputs.begin() + 3, {results[0], results[1], ones});
+    const Trial backward = MakeTrial("AttentionGrad", attributes, inputs);
+    for (const Array& all_one : {results[0], RunTrial(*backend_, backward)[2],
+                                 EvaluateReference(forward.call, forward.inputs)[0],
+                                 EvaluateReference(backward.call, inputs)[2]}) {
+      for (const double value : all_one.ToDoubles()) ASSERT_NEAR(value, 1, 1e-5) << mask;
+    }
+  }
+}
+
 TEST_P(KernelConformance, LongSumsDoNotDrift) {
   // One running float32 sum would be off by about 1%.
   constexpr int64_t kCount = 1 << 20;

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "ops_info/ops/attention_ties.h"
 #include "runtime/cuda/kernels/attention_rows.h"
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/full_packs.cuh"
@@ -89,6 +90,15 @@ class ScoreRow {
     unsigned bits = KeptOfDraw(draw);
     if (skipped != 0) bits |= KeptOfDraw(draw + 1) << kKeysAtOnce;
     return bits >> skipped;
+  }
+
+  // What the probabilities lack where the keys tie. A warp calls it together.
+  __device__ float ShareOfTies(float log_sum_exp) const {
+    if (!in_.shape.has_bias || !LacksCountOfTies(log_sum_exp)) return 1;
+    float ties = 0;
+    for (int key = Lane(); key < end_; key += kWarpSize)
+      ties += Ties(BiasAt(bias_offset_ + key * in_.shape.bias_strides[3]), log_sum_exp) ? 1 : 0;
+    return 1 / fmaxf(WarpSum(ties), 1);
   }
 
  private:
@@ -194,6 +204,7 @@ struct SlopesOfRows {
     const int end = scalar::Min(first + kPacks, block.keys / kKeysAtOnce);
     const float mean = MeanSlope(row);
     const float shift = lse[row.offset()];
+    const float share = row.ShareOfTies(shift);
     for (int pack = first + Lane(); pack < end; pack += kWarpSize) {
       KeyValues scores, slopes, weights;
       LoadFloatsAs<float>(block.weight_slopes, row.Position(pack), slopes);
@@ -202,7 +213,7 @@ struct SlopesOfRows {
 #pragma unroll
       for (int e = 0; e < kKeysAtOnce; ++e) {
         const bool masked = scores[e] == -INFINITY || shift == -INFINITY;
-        const float probability = masked ? 0.0F : QuickExp(scores[e] - shift);
+        const float probability = masked ? 0.0F : share * QuickExp(scores[e] - shift);
         weights[e] = (kept >> e & 1) != 0 ? probability * in.keep_scale : 0.0F;
         slopes[e] = masked ? 0.0F : weights[e] * slopes[e] - probability * mean;
       }

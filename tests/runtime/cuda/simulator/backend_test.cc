@@ -50,7 +50,7 @@ TEST(SimulatedKernels, CommonProductsCopyNothing) {
   EXPECT_GT(workspace("bmhk,bnhk->bhmn", {5, 2, 6, 3}, {5, 4, 6, 3}), plain);
 }
 
-TEST(SimulatedKernels, AttentionWiderThanASlab) {
+TEST(SimulatedKernels, AttentionWithUnequalWidths) {
   const auto backend = MakeBackend();
   const Attributes attributes = {{"scale", 0.1}, {"causal", 1}, {"dropout", 0.0}, {"stream", 0}};
   for (const auto& [width, value_width] : {std::pair{131, 20}, std::pair{20, 259}}) {
