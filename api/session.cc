@@ -13,7 +13,7 @@ namespace partita {
 
 Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& purpose,
                  const std::optional<RunningDevice>& device)
-    : ranks_(ranks), seed_(options.seed) {
+    : ranks_(ranks), seed_(options.seed), weights_option_(options.weights) {
   WeightReader weights;
   ranks.Together([&] {
     const Ranks::Activity activity = ranks.Doing("Reading the model");

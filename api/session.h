@@ -71,6 +71,9 @@ class Session {
   void ReadState(TensorId parameter, int slot, const Shard& shard,
                  const std::function<void(const Array&)>& take) const;
 
+  // RunOptions::weights, as the session was given it.
+  const std::string& weights_option() const { return weights_option_; }
+
   uint64_t seed() const { return seed_; }
   void set_seed(uint64_t seed) { seed_ = seed; }
 
@@ -119,6 +122,7 @@ class Session {
 
   const Ranks& ranks_;
   uint64_t seed_;
+  std::string weights_option_;
   Job job_;
   RunningDevice device_;
   Cluster cluster_;
