@@ -64,7 +64,12 @@ int Dispatch(const Ranks& ranks, int argc, char** argv) {
       throw InputError("{}", Complaint(app, error));
     }
   });
-  return answered ? 0 : actions.at(app.get_subcommands().front())(ranks);
+  if (answered) return 0;
+  const CLI::App* chosen = app.get_subcommands().front();
+  const bool needs_ranks = chosen->get_name() != "inspect" && chosen->get_name() != "plan";
+  if (const std::string fault = LauncherFault(); needs_ranks && !fault.empty())
+    throw InputError("{}", fault);
+  return actions.at(chosen)(ranks);
 }
 
 int Main(int argc, char** argv) {
@@ -73,7 +78,8 @@ int Main(int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);
   std::unique_ptr<World> world;
   try {
-    world = JoinMpiWorld();
+    // Under another launcher, what needs no ranks still works.
+    world = LauncherFault().empty() ? JoinMpiWorld() : MakeSoloWorld();
     return Dispatch(Ranks(*world, PrintNotice), argc, argv);
   } catch (const SharedError& error) {
     if (world->rank() == 0) std::cerr << fmt::format("partita: {}\n", error.what());

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "graph/error.h"
+#include "runtime/comm/launcher.h"
 #include "runtime/comm/local_world.h"
 #include "runtime/comm/transport_world.h"
 
@@ -136,15 +137,11 @@ class MpiTransport final : public Transport {
   int unfinished_ = 0;
 };
 
-// mpirun sets the first, and every PMIx launcher, such as Slurm's srun, the second.
-bool WasLaunched() {
-  return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr || std::getenv("PMIX_RANK") != nullptr;
-}
-
 }  // namespace
 
 std::unique_ptr<World> JoinMpiWorld(const TrafficLimits& limits) {
-  if (!WasLaunched()) return MakeSoloWorld(limits);
+  if (const std::string fault = LauncherFault(); !fault.empty()) throw InputError("{}", fault);
+  if (!StartedAsMpiRank()) return MakeSoloWorld(limits);
   StartMpi();
   return MakeWorld(std::make_unique<MpiTransport>(MPI_COMM_WORLD, /*ends_mpi=*/true), limits);
 }

@@ -13,7 +13,8 @@ namespace partita {
 // finalised when the world and its communicators are gone, unless an exception is under way: then
 // the launcher ends the other ranks when this process exits.
 //
-// A process that no launcher started is a world of one, and never starts MPI.
+// A process that no launcher started is a world of one, and never starts MPI. One of several that
+// cannot find each other, as under torchrun, throws InputError.
 std::unique_ptr<World> JoinMpiWorld(const TrafficLimits& limits = {});
 
 // The ranks of the caller's communicator, all of which must call this. The caller has started MPI,
