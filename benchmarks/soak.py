@@ -73,9 +73,10 @@ def survives_kills(kills: int) -> None:
         require("damaged" not in Path("log").read_text(), "a kill damaged a checkpoint")
         in_saves += any(Path("saved").glob(".draft-*"))
     steps = ["--steps", str(steps_logged() + 5)]
-    require(start(*SAVING, *steps, "--save", "resumed").wait() == 0, "the last resume failed")
-    require(start(*steps, "--save", "unbroken").wait() == 0, "the unbroken run failed")
-    require(Path("resumed").read_bytes() == Path("unbroken").read_bytes(), "the weights differ")
+    resumed, unbroken = "resumed.safetensors", "unbroken.safetensors"
+    require(start(*SAVING, *steps, "--save", resumed).wait() == 0, "the last resume failed")
+    require(start(*steps, "--save", unbroken).wait() == 0, "the unbroken run failed")
+    require(Path(resumed).read_bytes() == Path(unbroken).read_bytes(), "the weights differ")
     print(f"{kills} kills, {in_saves} of them in a save, in {steps[1]} steps: the same weights")
 
 
