@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "api/data.h"
 #include "api/option_checks.h"
+#include "api/run_files.h"
 #include "api/trace.h"
 #include "cost_model/fit/median.h"
 #include "io/file.h"
@@ -17,11 +19,19 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
   const double start = SteadySeconds();
   run.weights = "random";
   const bool traces = !options.trace_file.empty();
-  ranks.Together([&] {
-    RequirePositive("steps", options.steps);
-    if (ranks.is_first() && traces) RequireWritable(options.trace_file);
-  });
+  const std::string dump_folder = std::exchange(run.dump_folder, "");
+  ranks.Together([&] { RequirePositive("steps", options.steps); });
   Session session(ranks, run, {});
+  ranks.Together([&] {
+    if (!ranks.is_first()) return;
+    const PendingDump dump(dump_folder, session);
+    RunFiles files(session.job().model, run);
+    files.Writes("--trace", options.trace_file);
+    files.WritesDump(dump_folder, ranks.world().size());
+    files.RequireApart();
+    if (traces) RequireWritable(options.trace_file);
+    dump.Write();
+  });
   ranks.Say(session.summary());
   ranks.Say(session.executor().recording_notice());
   const Job& job = session.job();

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "api/row_order.h"
 #include "api/session.h"
 #include "api/trainer.h"
 
@@ -17,25 +20,39 @@ struct CheckpointOptions {
   bool resume = false;
 };
 
-// What decides the order of the rows, besides the seed, the batch and the step.
+// What decides the order of the rows, besides the seed.
 struct DataOrder {
   int64_t rows = 0;
   bool shuffle = true;
 };
+
+// A run's settings by their flags, without the dashes, each with the values that follow it.
+using SettingValues = std::map<std::string, std::vector<std::string>>;
+
+// Those that the newest checkpoint keeps, if the options resume from one. It changes no file. All
+// ranks must call it.
+SettingValues SettingsToResume(const Ranks& ranks, const CheckpointOptions& options);
 
 // Saves and restores all of a run's state. The session must outlive it, and all ranks must make the
 // same calls. Errors come as SharedError.
 class Checkpoints {
  public:
   // Takes the folder for this job. One that holds checkpoints is refused, unless the job resumes.
-  Checkpoints(Session& session, CheckpointOptions options, DataOrder order);
+  // Each checkpoint keeps `settings`.
+  Checkpoints(Session& session, CheckpointOptions options, DataOrder order,
+              const SettingValues& settings = {});
   ~Checkpoints();
 
   // Puts the newest sound checkpoint's weights, optimizer state and seed into the session, and
   // returns how far its run had come. Returns nothing if there is no checkpoint.
   std::optional<Trainer::State> Restore();
+  // How far the restored run had read. Without one, the start.
+  const DataPlace& restored_place() const;
+
   // Does nothing if this step is saved already.
   void Save(const Trainer::State& state);
+  // The same, but it removes no older checkpoint.
+  void Add(const Trainer::State& state);
 
  private:
   class Impl;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "api/run_files.h"
 #include "io/safetensors.h"
 
 namespace partita {
@@ -34,6 +35,9 @@ class OutputsFile {
       entries.back().shape[0] = rows;
     }
     session.ranks().Together([&] {
+      if (entries.empty())
+        throw InputError(
+            "--outputs: the model computes no output for each row; leave the flag out");
       if (session.ranks().is_first()) writer_.emplace(path, entries);
     });
   }
@@ -95,9 +99,20 @@ Evaluation Evaluate(const Ranks& ranks, const RunOptions& run, const DataFiles& 
                     const std::function<void(int64_t, int64_t)>& on_rows) {
   const Purpose purpose{.training = false, .store_outputs = !outputs_file.empty()};
   RunOptions options = WithShapesOf(files, ranks, run);
+  options.dump_folder.clear();
   auto session = std::make_unique<Session>(ranks, options, purpose);
   const Dataset data = OpenData(files, *session);
   const int64_t batch = session->job().batch;
+  std::optional<PendingDump> dump;
+  ranks.Together([&] {
+    if (!ranks.is_first()) return;
+    dump.emplace(run.dump_folder, *session);
+    RunFiles all(session->job().model, run);
+    all.ReadsData("--data", files.paths);
+    all.Writes("--outputs", outputs_file);
+    all.WritesDump(run.dump_folder, ranks.world().size());
+    all.RequireApart();
+  });
   std::optional<OutputsFile> outputs;
   if (purpose.store_outputs) outputs.emplace(*session, outputs_file, data.rows());
 
@@ -119,6 +134,7 @@ Evaluation Evaluate(const Ranks& ranks, const RunOptions& run, const DataFiles& 
   const Evaluation evaluation = tally.Result(files.paths[0]);
   ranks.Together([&] {
     if (outputs) outputs->Commit();
+    if (dump) dump->Write();
   });
   return evaluation;
 }

@@ -2,6 +2,7 @@
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/strip.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cmath>
@@ -9,6 +10,8 @@
 #include <filesystem>
 #include <system_error>
 #include <utility>
+
+#include "io/file.h"
 
 namespace partita {
 namespace {
@@ -32,6 +35,14 @@ int64_t BytesUpTo(int64_t last_step, const std::string& path) {
 }
 
 }  // namespace
+
+// It is written in place, so one that exists needs no folder that takes new files.
+void MetricsFile::RequireWritable(const std::string& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return partita::RequireWritable(path);
+  if (access(path.c_str(), W_OK) != 0)
+    throw InputError("--metrics: cannot write {}: {}", path, std::strerror(errno));
+}
 
 MetricsFile::MetricsFile(std::string path, int64_t steps_done)
     : path_(std::move(path)), file_(path_, std::ios::app) {

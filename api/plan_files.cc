@@ -1,6 +1,7 @@
 #include "api/plan_files.h"
 
 #include "api/report/report.h"
+#include "api/run_files.h"
 #include "api/trace.h"
 #include "io/file.h"
 #include "planner/summary.h"
@@ -17,15 +18,23 @@ ExplainedPlan PlanAlone(const Ranks& ranks, const JobOptions& options,
   const Ranks::Activity activity = ranks.Doing("Planning");
   const Cluster cluster = ChooseCluster(planning);
   const Job job = LoadJob(options, {}, FixedMicrobatches(planning));
+  RunFiles files(job.model, planning);
+  files.Writes("-o", plan_file);
+  files.Writes("--report", report_file);
+  files.Writes("--trace", trace_file);
+  files.WritesDump(dump_folder, cluster.devices);
+  files.RequireApart();
   for (const std::string& warning : job.warnings) ranks.Warn(warning);
   const PlanResult result = PlanJob(job, planning, cluster);
   const PlanRequest request = MakeRequest(job, planning, cluster);
-  if (!plan_file.empty()) WriteFileAtomically(plan_file, PlanText(job, result.plan));
-  if (!dump_folder.empty()) Dump(job, result.plan, cluster, dump_folder);
+  // All that may still refuse the command comes before the first file.
+  ExplainedPlan explained{result, Summarize(request, result),
+                          explain.empty() ? "" : Explain(request, result.plan, explain)};
+  PendingDump(dump_folder, job, result.plan, cluster).Write();
   if (!trace_file.empty()) WriteSimulatedTrace(job, result.plan, cluster, trace_file);
   if (!report_file.empty()) WriteFileAtomically(report_file, ReportPage(job, request, result));
-  return {result, Summarize(request, result),
-          explain.empty() ? "" : Explain(request, result.plan, explain)};
+  if (!plan_file.empty()) WriteFileAtomically(plan_file, PlanText(job, result.plan));
+  return explained;
 }
 
 }  // namespace

@@ -1,17 +1,40 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "api/session.h"
 
 namespace partita {
 
-// Throws the InputError that SaveWeights would, so that it comes before training.
-void RequireSavable(const Job& job, const std::string& path, DType dtype);
+class RunFiles;
 
-// Writes the parameters whole, under the model's own names: as safetensors, or into a copy of the
-// model for a path that ends in ".onnx". A Hugging Face model goes into a folder, unless the path
-// names a file of weights. The first rank holds a few megabytes at a time.
+// A save that is prepared before training. It finds what would keep it from being written, and
+// takes a Hugging Face model's config and tokenizer as they are now. The session must outlive it,
+// and all ranks must make the same calls. Errors come as SharedError.
+class Saver {
+ public:
+  Saver(Session& session, std::string path, DType dtype = DType::kFloat32);
+  ~Saver();
+
+  // Adds what it would replace or remove. Only on the first rank.
+  void ListIn(RunFiles& files) const;
+
+  // Writes the parameters whole, under the model's own names: as safetensors, or into a copy of the
+  // model for a path that ends in ".onnx". A Hugging Face model goes into a folder, unless the path
+  // names a file of weights. The first rank holds a few megabytes at a time. If a weight that
+  // trains is not finite, nothing is written.
+  void Save() const;
+
+ private:
+  class Target;
+
+  Session& session_;
+  std::string path_;
+  std::unique_ptr<Target> target_;  // On the first rank.
+};
+
+// The same at once.
 void SaveWeights(Session& session, const std::string& path, DType dtype = DType::kFloat32);
 
 }  // namespace partita

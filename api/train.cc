@@ -1,49 +1,32 @@
 #include "api/train.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
+#include <cmath>
+#include <exception>
+#include <utility>
 
 #include "api/agreement.h"
 #include "api/metrics_file.h"
 #include "api/option_checks.h"
+#include "api/rescue.h"
+#include "api/run_files.h"
 #include "api/save.h"
+#include "api/settings.h"
 #include "api/trace.h"
 #include "io/file.h"
-#include "runtime/data/batch_order.h"
 
 namespace partita {
 namespace {
 
-int64_t TotalSteps(const TrainOptions& options, const BatchOrder& order) {
+using OnStep = std::function<void(const TrainProgress&)>;
+
+int64_t TotalSteps(const TrainOptions& options, const RowOrder& order) {
   if (options.steps && !options.epochs) return *options.steps;
-  const int64_t by_epochs = options.epochs.value_or(1) * order.steps_per_epoch();
+  const int64_t by_epochs = order.StepsFor(options.epochs.value_or(1));
   return std::min(options.steps.value_or(by_epochs), by_epochs);
 }
 
-Facts FactsOf(const TrainOptions& options, int64_t rows) {
-  const Hyperparameters& numbers = options.hyperparameters;
-  const LearningRate& rate = numbers.learning_rate;
-  const CheckpointOptions& checkpoints = options.checkpoints;
-  return {{"the data's rows", fmt::to_string(rows)},
-          {"--steps", fmt::to_string(options.steps.value_or(-1))},
-          {"--epochs", fmt::to_string(options.epochs.value_or(-1))},
-          {"--no-shuffle", fmt::to_string(!options.shuffle)},
-          {"--lr", fmt::to_string(rate.peak)},
-          {"the learning rate's schedule",
-           fmt::format("{}/{}/{}/{}", static_cast<int>(rate.decay), rate.warmup_steps,
-                       rate.decay_steps.value_or(-1), rate.least)},
-          {"--weight-decay", fmt::to_string(numbers.weight_decay.value_or(-1))},
-          {"--eps", fmt::to_string(numbers.epsilon)},
-          {"--betas", fmt::format("{},{}", numbers.betas[0], numbers.betas[1])},
-          {"--eval-data", fmt::to_string(options.eval_paths)},
-          {"--eval-every", fmt::to_string(options.eval_every.value_or(0))},
-          {"--save", options.save_file},
-          {"--trace", options.trace_file},
-          {"--checkpoint", checkpoints.folder},
-          {"--checkpoint-every", fmt::to_string(checkpoints.every.value_or(0))},
-          {"--resume", fmt::to_string(checkpoints.resume)}};
-}
+bool IsDue(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
 
 // The held-out data, with what evaluates it.
 class Validation {
@@ -72,87 +55,246 @@ class Validation {
   Dataset data_;
 };
 
-bool IsDue(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
+RunOptions ForSession(RunOptions run, const TrainOptions& options) {
+  run.defer_weights = options.checkpoints.resume;
+  run.dump_folder.clear();
+  return run;
+}
+
+// One call of Train. Making it finds all that would refuse the run, and changes no file.
+class TrainingRun {
+ public:
+  TrainingRun(const Ranks& ranks, const RunOptions& run, const TrainOptions& options)
+      : ranks_(ranks),
+        options_(options),
+        session_(ranks, ForSession(run, options), {}),
+        data_(OpenData(options.data, session_)) {
+    RequireAgreement(ranks,
+                     {{"the data's rows", fmt::to_string(data_.rows())},
+                      {"whether this is fine-tuning", fmt::to_string(IsFineTuning(session_))}});
+    const Hyperparameters numbers = WithDefaultRate(options.hyperparameters, session_);
+    TrainOptions settled = options;
+    settled.hyperparameters = numbers;
+    settings_ = KeptSettings(run, settled);
+    PrepareOutputs(run);
+
+    const std::optional<Trainer::State> restored =
+        checkpoints_ ? checkpoints_->Restore() : std::nullopt;
+    if (options.checkpoints.resume && !restored) session_.LoadWeights(run);
+    ranks.Together([&] {
+      order_.emplace(data_.rows(), session_.job().batch, session_.seed(), options.shuffle,
+                     checkpoints_ ? checkpoints_->restored_place() : DataPlace());
+      total_ = TotalSteps(options, *order_);
+      trainer_.emplace(session_, numbers, total_);
+      if (restored) trainer_->set_state(*restored);
+      if (traces() && total_ <= steps())
+        throw InputError("--trace shows the last step, so take at least one");
+    });
+    if (!options.eval_paths.empty()) validation_.emplace(session_, options);
+    Announce();
+    // A bad row, or too little memory, then ends the run before it has anything to lose.
+    if (validation_) {
+      result_.evaluation = validation_->Run();
+      ranks.Say(fmt::format("Validation loss before step {}: {:.4f}", steps() + 1,
+                            result_.evaluation->loss));
+    }
+  }
+
+  TrainResult Run(const OnStep& on_step) {
+    result_.predicted_step_seconds = session_.planned().prediction.step_seconds;
+    if (options_.on_start) options_.on_start();
+    try {
+      while (steps() < total_ && !result_.stopped) TakeStep(on_step);
+      if (result_.steps_taken == 0) ranks_.Together([&] { BeginOutputs(steps()); });
+      SaveAtEnd();
+    } catch (const SharedError& error) {
+      const std::string outcome = IsWorthKeeping(error) ? KeepLastStep() : "";
+      if (outcome.empty()) throw;
+      throw SharedError(error.status(), fmt::format("{}. {}", error.what(), outcome));
+    }
+    result_.steps = steps();
+    if (traces() && result_.stopped)
+      ranks_.Warn("--trace shows the last step, which was not reached");
+    if (traces() && !result_.stopped) WriteMeasuredTrace(session_, options_.trace_file);
+    return result_;
+  }
+
+ private:
+  int64_t steps() const { return trainer_->state().steps; }
+  bool traces() const { return !options_.trace_file.empty(); }
+  DataOrder data_order() const { return {data_.rows(), options_.shuffle}; }
+
+  // Folders come first, as the other outputs may lie in them.
+  void PrepareOutputs(const RunOptions& run) {
+    if (!options_.checkpoints.folder.empty())
+      checkpoints_.emplace(session_, options_.checkpoints, data_order(), settings_);
+    ranks_.Together([&] {
+      if (ranks_.is_first()) dump_.emplace(run.dump_folder, session_);
+    });
+    if (!options_.save_file.empty())
+      saver_.emplace(session_, options_.save_file, options_.save_dtype);
+    ranks_.Together([&] {
+      if (!ranks_.is_first()) return;
+      RunFiles files(session_.job().model, run);
+      files.ReadsData("--data", options_.data.paths);
+      files.ReadsData("--eval-data", options_.eval_paths);
+      files.KeepsCheckpointsIn(options_.checkpoints.folder);
+      if (saver_) saver_->ListIn(files);
+      files.Writes("--metrics", options_.metrics_file);
+      files.Writes("--trace", options_.trace_file);
+      files.WritesDump(run.dump_folder, ranks_.world().size());
+      files.RequireApart();
+      if (traces()) RequireWritable(options_.trace_file);
+      if (!options_.metrics_file.empty()) MetricsFile::RequireWritable(options_.metrics_file);
+    });
+  }
+
+  // Not before the first step is whole, as a bad row in it refuses the run too.
+  void BeginOutputs(int64_t steps_done) {
+    if (!ranks_.is_first()) return;
+    dump_->Write();
+    if (!options_.metrics_file.empty()) metrics_.emplace(options_.metrics_file, steps_done);
+  }
+
+  void Announce() const {
+    ranks_.Say(session_.summary());
+    ranks_.Say(fmt::format("Training on {} rows; each rank: {}", data_.rows(),
+                           session_.backend().Description()));
+    ranks_.Say(session_.executor().recording_notice());
+    const char* origin = options_.hyperparameters.learning_rate.peak ? ""
+                         : IsFineTuning(session_) ? " (the default for fine-tuning; see --lr)"
+                                                  : " (the default; see --lr)";
+    ranks_.Say(fmt::format("Learning rate: {}{}",
+                           trainer_->hyperparameters().learning_rate.Description(total_), origin));
+    if (const int64_t rows = order_->leftover_rows(); rows > 0) {
+      ranks_.Say(fmt::format("Each epoch leaves out {} row{}, too few for a batch of {}", rows,
+                             rows == 1 ? "" : "s", session_.job().batch));
+    }
+  }
+
+  void TakeStep(const OnStep& on_step) {
+    const int64_t step = steps();
+    const bool is_last = step + 1 == total_;
+    const std::vector<int64_t> next_rows =
+        is_last ? std::vector<int64_t>() : order_->RowsOfStep(step + 1);
+    if (traces() && is_last) session_.executor().SetTimed(true);
+    const StepReport report = trainer_->Step(data_, order_->RowsOfStep(step), next_rows);
+    if (traces() && is_last) session_.executor().SetTimed(false);
+    result_.loss = report.loss;
+    result_.seconds += report.seconds;
+    result_.step_seconds +=
+        (report.seconds - result_.step_seconds) / std::max<int64_t>(result_.steps_taken++, 1);
+
+    std::optional<Evaluation> evaluation;
+    if (validation_ && (is_last || IsDue(options_.eval_every, report.step)))
+      evaluation = validation_->Run();
+    result_.stopped = LogAndAskToStop(report, evaluation, on_step) && !is_last;
+    if (evaluation) Accept(*evaluation);
+    if (checkpoints_ && IsDue(options_.checkpoints.every, report.step) && !is_last &&
+        !result_.stopped) {
+      RequireFiniteLoss(next_rows, report.step + 1, "loss");
+      checkpoints_->Save(trainer_->state());
+    }
+  }
+
+  // One collective tells all ranks of a wish to stop, and of a file that could not be written.
+  bool LogAndAskToStop(const StepReport& report, const std::optional<Evaluation>& evaluation,
+                       const OnStep& on_step) {
+    enum Verdict : uint8_t { kGoOn, kStop, kFail };
+    std::exception_ptr failure;
+    try {
+      if (result_.steps_taken == 1) BeginOutputs(report.step - 1);
+      if (metrics_) metrics_->Add(report, evaluation);
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+    const Job& job = session_.job();
+    if (ranks_.is_first() && on_step)
+      on_step({report, total_, job.batch, job.batch * job.step.TokensInRow(), evaluation});
+    const int64_t verdict = ranks_.Largest(failure                  ? kFail
+                                           : options_.should_stop() ? kStop
+                                                                    : kGoOn);
+    if (verdict == kFail) {
+      ranks_.Together([&] {
+        if (failure) std::rethrow_exception(failure);
+      });
+    }
+    return verdict == kStop;
+  }
+
+  void Accept(const Evaluation& evaluation) {
+    if (std::isfinite(result_.evaluation->loss) && !std::isfinite(evaluation.loss)) {
+      throw NotFiniteError(fmt::format(
+          "step {}: the validation loss is no longer finite. Try a lower --lr, --clip or a wider "
+          "--precision",
+          steps()));
+    }
+    result_.evaluation = evaluation;
+  }
+
+  // No step has used the newest weights yet, and they are about to replace older ones.
+  void RequireFiniteLoss(std::span<const int64_t> rows, int64_t step, const char* what) {
+    if (!std::isfinite(trainer_->Rehearse(data_, rows)))
+      throw NotFiniteError(NotFiniteMessage(ranks_, step, what, data_, rows));
+  }
+
+  void SaveAtEnd() {
+    if (result_.steps_taken > 0 && (checkpoints_ || saver_))
+      RequireFiniteLoss(order_->RowsOfStep(steps() - 1), steps(), "loss after its update");
+    if (checkpoints_) checkpoints_->Save(trainer_->state());
+    if (saver_) saver_->Save();
+  }
+
+  // A loss that is not finite comes of a batch or of the weights. Sound weights do about as well on
+  // the last whole step's rows as that step did.
+  bool IsWorthKeeping(const SharedError& error) {
+    if (result_.steps_taken == 0 || (!checkpoints_ && !saver_)) return false;
+    const auto* not_finite = dynamic_cast<const NotFiniteError*>(&error);
+    if (not_finite != nullptr && not_finite->changed_weights()) return false;
+    try {
+      const double loss = trainer_->Rehearse(data_, order_->RowsOfStep(steps() - 1));
+      return std::isfinite(loss) &&
+             (not_finite == nullptr || loss <= result_.loss + std::abs(result_.loss) + 1);
+    } catch (const SharedError&) {
+      return not_finite == nullptr;  // The data can no longer be read.
+    }
+  }
+
+  std::string KeepLastStep() {
+    return Rescue({session_, trainer_->state(), data_order(), settings_,
+                   checkpoints_ ? &*checkpoints_ : nullptr, options_.checkpoints.folder,
+                   options_.save_file});
+  }
+
+  const Ranks& ranks_;
+  const TrainOptions& options_;
+  Session session_;
+  const Dataset data_;
+  SettingValues settings_;
+  std::optional<Checkpoints> checkpoints_;
+  std::optional<PendingDump> dump_;  // On the first rank, as the metrics are.
+  std::optional<Saver> saver_;
+  std::optional<MetricsFile> metrics_;
+  std::optional<RowOrder> order_;
+  int64_t total_ = 0;
+  std::optional<Trainer> trainer_;
+  std::optional<Validation> validation_;
+  TrainResult result_;
+};
 
 }  // namespace
 
-TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions& options,
-                  const std::function<void(const TrainProgress&)>& on_step) {
-  ranks.Together([&] { RequirePositive("eval_every", options.eval_every); });
-  RunOptions start = WithShapesOf(options.data, ranks, run);
-  start.defer_weights = options.checkpoints.resume;
-  Session session(ranks, start, {});
-  const Job& job = session.job();
-  const Dataset data = OpenData(options.data, session);
-  RequireAgreement(ranks, FactsOf(options, data.rows()));
-  std::optional<Checkpoints> checkpoints;
-  if (!options.checkpoints.folder.empty())
-    checkpoints.emplace(session, options.checkpoints, DataOrder{data.rows(), options.shuffle});
-  const std::optional<Trainer::State> restored =
-      checkpoints ? checkpoints->Restore() : std::nullopt;
-  if (start.defer_weights && !restored) session.LoadWeights(start);
-  const int64_t first_step = restored ? restored->steps : 0;
-
-  std::optional<BatchOrder> order;
-  std::optional<MetricsFile> metrics;
-  const bool traces = !options.trace_file.empty();
+TrainResult Train(const Ranks& ranks, const RunOptions& given_run, const TrainOptions& given,
+                  const OnStep& on_step) {
+  RunOptions run = given_run;
+  TrainOptions options = given;
+  const SettingValues kept = SettingsToResume(ranks, options.checkpoints);
   ranks.Together([&] {
-    order.emplace(data.rows(), job.batch, session.seed(), options.shuffle);
-    if (ranks.is_first() && !options.save_file.empty())
-      RequireSavable(job, options.save_file, options.save_dtype);
-    if (traces && TotalSteps(options, *order) <= first_step)
-      throw InputError("--trace shows the last step, so take at least one");
-    if (ranks.is_first() && traces) RequireWritable(options.trace_file);
-    if (ranks.is_first() && !options.metrics_file.empty())
-      metrics.emplace(options.metrics_file, first_step);
+    RequirePositive("eval_every", options.eval_every);
+    AdoptSettings(kept, ranks, run, options);
   });
-  std::optional<Validation> validation;
-  if (!options.eval_paths.empty()) validation.emplace(session, options);
-  ranks.Say(session.summary());
-  ranks.Say(fmt::format("Training on {} rows; each rank: {}", data.rows(),
-                        session.backend().Description()));
-  ranks.Say(session.executor().recording_notice());
-  if (order->leftover_rows() > 0) {
-    ranks.Say(fmt::format("Each epoch leaves out {} row{}, too few for a batch of {}",
-                          order->leftover_rows(), order->leftover_rows() == 1 ? "" : "s",
-                          job.batch));
-  }
-
-  const int64_t total = TotalSteps(options, *order);
-  TrainResult result{.predicted_step_seconds = session.planned().prediction.step_seconds};
-  // A bad row, or too little memory, then ends the run before it has anything to lose.
-  if (validation) {
-    result.evaluation = validation->Run();
-    ranks.Say(fmt::format("Validation loss before step {}: {:.4f}", first_step + 1,
-                          result.evaluation->loss));
-  }
-  Trainer trainer(session, options.hyperparameters, total);
-  if (restored) trainer.set_state(*restored);
-  for (int64_t step = first_step; step < total && !result.stopped; ++step) {
-    if (traces && step + 1 == total) session.executor().SetTimed(true);
-    const StepReport report =
-        trainer.Step(data, order->RowsOfStep(step),
-                     step + 1 < total ? order->RowsOfStep(step + 1) : std::vector<int64_t>());
-    result.loss = report.loss;
-    result.seconds += report.seconds;
-    result.step_seconds +=
-        (report.seconds - result.step_seconds) / std::max<int64_t>(result.steps_taken++, 1);
-    std::optional<Evaluation> evaluation;
-    if (validation && (report.step == total || IsDue(options.eval_every, report.step)))
-      result.evaluation = evaluation = validation->Run();
-    if (metrics) metrics->Add(report, evaluation);
-    if (ranks.is_first() && on_step)
-      on_step({report, total, job.batch, job.batch * job.step.TokensInRow(), evaluation});
-    result.stopped = step + 1 < total && ranks.Largest(options.should_stop() ? 1 : 0) > 0;
-    if (checkpoints && IsDue(options.checkpoints.every, report.step))
-      checkpoints->Save(trainer.state());
-  }
-  result.steps = trainer.state().steps;
-  if (checkpoints) checkpoints->Save(trainer.state());
-  if (!options.save_file.empty()) SaveWeights(session, options.save_file, options.save_dtype);
-  if (traces && result.stopped) ranks.Warn("--trace shows the last step, which was not reached");
-  if (traces && !result.stopped) WriteMeasuredTrace(session, options.trace_file);
-  return result;
+  RequireAgreement(ranks, AgreedSettings(run, options));
+  return TrainingRun(ranks, WithShapesOf(options.data, ranks, run), options).Run(on_step);
 }
 
 }  // namespace partita

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,11 @@ struct TrainOptions {
   CheckpointOptions checkpoints;
   // Asked after each step. If any rank's says so, the run saves and ends there.
   std::function<bool()> should_stop = [] { return false; };
+  // Called on every rank once the run is ready for its first step.
+  std::function<void()> on_start;
+  // On resuming, a checkpoint's settings replace those options that are at their defaults, but not
+  // the ones named here by their flags, such as "clip".
+  std::set<std::string> given;
 };
 
 struct TrainProgress {
@@ -54,6 +60,7 @@ struct TrainResult {
 };
 
 // Plans, trains and saves. `on_step` is called on the first rank, which also has the whole result.
+// A run that fails after its first step keeps its last whole step, and the error says where.
 TrainResult Train(const Ranks& ranks, const RunOptions& run, const TrainOptions& options,
                   const std::function<void(const TrainProgress&)>& on_step = {});
 

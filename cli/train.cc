@@ -1,13 +1,13 @@
 #include "api/train.h"
 
-#include <atomic>
-#include <csignal>
+#include <set>
 
 #include "api/calibration/calibrate.h"
 #include "api/text.h"
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
+#include "cli/stop_signals.h"
 
 namespace partita {
 namespace {
@@ -21,7 +21,10 @@ struct TrainFlags {
 void AddOptimizerFlags(CLI::App& command, Hyperparameters& numbers) {
   LearningRate& rate = numbers.learning_rate;
   command.option_defaults()->group("Optimizer");
-  command.add_option("--lr", rate.peak, "The learning rate; 0.001 by default")
+  command
+      .add_option(
+          "--lr", rate.peak,
+          "The learning rate; by default 0.001, or 2e-5 from a Hugging Face model's weights")
       ->check(Between(0, kHuge));
   command
       .add_option("--weight-decay", numbers.weight_decay,
@@ -62,17 +65,20 @@ void AddCheckpointFlags(CLI::App& command, CheckpointOptions& checkpoints) {
       ->check(Between(1, 1e9))
       ->needs(folder);
   command
-      .add_flag("--resume", checkpoints.resume,
-                "Go on from the newest checkpoint, or start afresh if there is none")
+      .add_flag(
+          "--resume", checkpoints.resume,
+          "Go on from the newest checkpoint, with its settings, or start afresh if there is none")
       ->needs(folder);
   command.option_defaults()->group("OPTIONS");
 }
 
-// Schedulers send these before they end a job.
-std::function<bool()> WatchStopSignals() {
-  static std::atomic<bool> seen = false;
-  for (const int signal : {SIGTERM, SIGUSR1}) std::signal(signal, [](int) { seen = true; });
-  return [] { return seen.load(); };
+// Without their dashes.
+std::set<std::string> FlagsGiven(const CLI::App& command) {
+  std::set<std::string> names;
+  for (const CLI::Option* option : command.get_options()) {
+    if (option->count() > 0) names.insert(option->get_lnames().begin(), option->get_lnames().end());
+  }
+  return names;
 }
 
 std::string Describe(const TrainResult& result) {
@@ -97,7 +103,8 @@ Action SetUpTrain(CLI::App& command) {
       ->check(Between(0, kHuge));
   command.add_option("--epochs", train.epochs, "Stop after this many epochs; 1 without --steps")
       ->check(Between(0, 1e6));
-  command.add_flag("!--no-shuffle", train.shuffle, "Read the rows in order");
+  command.add_flag("--shuffle,!--no-shuffle", train.shuffle,
+                   "Shuffle the rows, as by default, or read them in order");
   CLI::Option* held_out =
       command.add_option("--eval-data", train.eval_paths,
                          "Held-out files, evaluated before the first step and after the last");
@@ -118,8 +125,9 @@ Action SetUpTrain(CLI::App& command) {
   command.footer(
       "Example: mpirun -np 4 partita train model.onnx --data train.safetensors --batch 64 --epochs "
       "3 --save weights.safetensors");
-  return [flags](const Ranks& ranks) {
-    flags->train.should_stop = WatchStopSignals();
+  return [flags, &command](const Ranks& ranks) {
+    flags->train.given = FlagsGiven(command);
+    StopOnSignals(ranks, flags->train);
     ProgressLine line;
     const TrainResult result =
         Train(ranks, flags->run, flags->train,

@@ -6,6 +6,8 @@ namespace partita {
 // GradScaler. All ranks see the same global norm, so they agree on it.
 struct LossScale {
   static constexpr int kStepsToGrow = 2000;
+  // Gradients that overflow even below this scale are not finite in themselves.
+  static constexpr double kLeast = 1e-4;
 
   void Update(bool overflowed) {
     good_steps = overflowed ? 0 : (good_steps + 1) % kStepsToGrow;

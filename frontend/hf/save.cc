@@ -1,7 +1,9 @@
 #include "frontend/hf/save.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <random>
 
 #include "graph/error.h"
 #include "io/file.h"
@@ -14,65 +16,144 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kMostSettingsBytes = 1 << 30;
+constexpr int64_t kMostConfigBytes = 1 << 30;
+constexpr const char* kConfig = "config.json";
+constexpr const char* kWeights = "model.safetensors";
+constexpr const char* kTemplateFolder = "additional_chat_templates";
 
-bool GoesWithTheModel(const std::string& name) {
-  return MatchesAnyGlob({"generation_config.json", "tokenizer.json", "tokenizer_config.json",
-                         "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt",
-                         "added_tokens.json", "special_tokens_map.json", "chat_template.*"},
+// The names under which transformers' tokenizers keep a vocabulary.
+bool IsVocabulary(const std::string& name) {
+  return MatchesAnyGlob(
+      {"tokenizer.json", "tokenizer.*.json", "tokenizer.model*", "vocab.json", "vocab.txt",
+       "merges.txt", "bpe.codes", "spiece.model", "spm*.model", "sentencepiece*.model", "*.spm",
+       "tiktoken.model", "*.tiktoken", "tekken.json"},
+      name);
+}
+
+bool IsSettings(const std::string& name) {
+  return MatchesAnyGlob({"generation_config.json", "tokenizer_config.json", "added_tokens.json",
+                         "special_tokens_map.json", "chat_template.*"},
                         name);
 }
 
-// A link is replaced, and not followed: in transformers' cache, other models share its target.
-void Replace(const fs::path& path, const std::function<void(const std::string&)>& write) {
-  if (!fs::is_symlink(path)) return write(path);
-  const fs::path fresh = path.string() + ".new";
-  write(fresh);
-  RenameDurably(fresh, path);
+// What "auto_map" may name, in the config or the tokenizer's.
+bool IsCode(const std::string& name) {
+  return MatchesAnyGlob({"tokenization_*.py", "configuration_*.py", "modeling_*.py"}, name);
 }
 
-void ReplaceText(const fs::path& path, const std::string& text) {
-  Replace(path, [&](const std::string& target) { WriteFileAtomically(target, text); });
+// In order. A broken link counts, so that it is reported rather than passed over.
+std::vector<std::string> FilesIn(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    if (!entry.is_directory(ignored)) names.push_back(entry.path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
 }
+
+std::string BytesOf(const std::string& path) {
+  const InputFile file(path);
+  std::string bytes(file.size(), '\0');
+  file.ReadAt(0, bytes.data(), file.size());
+  return bytes;
+}
+
+// Written anew, as Python's parser takes no comments, and transformers loads in the stated type.
+std::string ConfigFor(DType dtype, const std::string& path) {
+  nlohmann::json settings = ParseJsonObject(ReadTextFile(path, kMostConfigBytes), path);
+  settings["dtype"] = settings["torch_dtype"] = NameOf(dtype);
+  settings.erase("transformers_weights");  // It names a file in place of model.safetensors.
+  return settings.dump(2) + "\n";
+}
+
+// New files for a folder, which wait inside it until all are written.
+class Draft {
+ public:
+  explicit Draft(const fs::path& folder)
+      : folder_(folder), path_(folder / fmt::format(".save.{:08x}.tmp", std::random_device()())) {
+    fs::create_directories(path_ / kTemplateFolder);
+  }
+  ~Draft() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  std::string PathOf(const std::string& name) const { return path_ / name; }
+
+  // A link is replaced, and not followed: in transformers' cache, other models share its target.
+  void Publish(const std::string& name) const {
+    fs::create_directories((folder_ / name).parent_path());
+    RenameDurably(path_ / name, folder_ / name);
+  }
+
+ private:
+  fs::path folder_;
+  fs::path path_;
+};
 
 }  // namespace
 
-void PrepareHuggingFaceFolder(const std::string& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) {
-    throw InputError("{}: the folder cannot be made ({}); name one that you can write to", folder,
-                     error.message());
-  }
-  for (const char* name : {"model.safetensors", "config.json"}) {
-    const fs::path path = fs::path(folder) / name;
-    RequireWritable(path.string() + (fs::is_symlink(path) ? ".new" : ""));
+std::vector<std::string> CompanionFiles(const std::string& folder) {
+  std::vector<std::string> names = FilesIn(folder);
+  std::erase_if(names, [](const std::string& name) {
+    return !IsVocabulary(name) && !IsSettings(name) && !IsCode(name);
+  });
+  for (const std::string& name : FilesIn(fs::path(folder) / kTemplateFolder))
+    names.push_back(fs::path(kTemplateFolder) / name);
+  return names;
+}
+
+FolderContents::FolderContents(const std::string& config_path, DType dtype) {
+  files_[kConfig] = ConfigFor(dtype, config_path);
+  const fs::path source = fs::absolute(config_path).parent_path();
+  for (const std::string& name : CompanionFiles(source)) {
+    files_[name] = BytesOf(source / name);
+    has_tokenizer_ |= IsVocabulary(name);
   }
 }
 
-void SaveHuggingFaceFolder(const std::string& model, const std::string& folder, DType dtype,
-                           const std::function<void(const std::string&)>& write_weights) {
-  const fs::path target = folder;
-  Replace(target / "model.safetensors", write_weights);
-  for (const fs::directory_entry& file : fs::directory_iterator(target)) {
-    if (MatchesAnyGlob({"model.safetensors.index.json", "model-*-of-*.safetensors"},
-                       file.path().filename()))
-      fs::remove(file);
+FolderContents::Changes FolderContents::ChangesTo(const std::string& folder) const {
+  Changes changes;
+  for (const auto& [name, bytes] : files_) changes.written.push_back(name);
+  for (const std::string& name : FilesIn(folder)) {
+    if (MatchesAnyGlob({"model.safetensors.index.json", "model-*-of-*.safetensors"}, name))
+      changes.old_shards.push_back(name);
   }
-
-  // Written anew, as Python's parser takes no comments, and transformers loads in the stated type.
-  const fs::path config =
-      fs::is_directory(model) ? fs::path(model) / "config.json" : fs::path(model);
-  nlohmann::json settings = ParseJsonObject(ReadTextFile(config, kMostSettingsBytes), config);
-  settings["dtype"] = settings["torch_dtype"] = NameOf(dtype);
-  ReplaceText(target / "config.json", settings.dump(2) + "\n");
-
-  const fs::path source = fs::absolute(config).parent_path();
-  if (fs::equivalent(source, target)) return;
-  for (const fs::directory_entry& file : fs::directory_iterator(source)) {
-    if (GoesWithTheModel(file.path().filename()))
-      ReplaceText(target / file.path().filename(), ReadTextFile(file.path(), kMostSettingsBytes));
+  // Only an earlier model's tokenizer goes, and only for another.
+  std::error_code ignored;
+  if (!has_tokenizer_ || !fs::exists(fs::path(folder) / kConfig, ignored)) return changes;
+  for (const std::string& name : CompanionFiles(folder)) {
+    if (!files_.contains(name) && !IsCode(name)) changes.old_companions.push_back(name);
   }
+  return changes;
+}
+
+void FolderContents::RequireWritableIn(const std::string& folder) const {
+  std::vector<std::string> names = ChangesTo(folder).written;
+  names.emplace_back(kWeights);
+  for (const std::string& name : names) {
+    const fs::path path = fs::path(folder) / name;
+    if (fs::exists(path.parent_path()))
+      RequireWritable(path.string() + (fs::is_symlink(path) ? ".new" : ""));
+  }
+}
+
+void FolderContents::Save(const std::string& folder,
+                          const std::function<void(const std::string&)>& write_weights) const {
+  const Changes changes = ChangesTo(folder);
+  const Draft draft(folder);
+  for (const auto& [name, bytes] : files_) WriteFileAtomically(draft.PathOf(name), bytes);
+  write_weights(draft.PathOf(kWeights));
+
+  // The config comes last, so a new folder is no model until it is whole.
+  draft.Publish(kWeights);
+  for (const std::string& name : changes.written) {
+    if (name != kConfig) draft.Publish(name);
+  }
+  for (const std::string& name : changes.old_companions) fs::remove(fs::path(folder) / name);
+  draft.Publish(kConfig);
+  for (const std::string& name : changes.old_shards) fs::remove(fs::path(folder) / name);
 }
 
 }  // namespace partita

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "io/output_folder.h"
+
 namespace partita {
 
 // The folder of one run's checkpoints, which one process holds at a time. A checkpoint is written
@@ -12,6 +14,7 @@ class CheckpointFolder {
  public:
   // Makes and locks it, and removes the drafts that a killed job left. Throws InputError.
   explicit CheckpointFolder(std::string path);
+  // If nothing was published, it removes the lock and the folders that it made.
   ~CheckpointFolder();
   CheckpointFolder(const CheckpointFolder&) = delete;
   CheckpointFolder& operator=(const CheckpointFolder&) = delete;
@@ -30,9 +33,15 @@ class CheckpointFolder {
 
  private:
   std::string path_;
+  OutputFolder folder_;
   int lock_ = -1;
+  mutable bool lock_stays_ = false;
 };
 
 std::string CheckpointPath(const std::string& folder, int64_t step);
+// Those of a folder's checkpoints, newest first. It takes no lock, and the folder may be absent.
+std::vector<int64_t> CheckpointSteps(const std::string& folder);
+// Whether an entry of the folder with this name is one that CheckpointFolder may replace or remove.
+bool IsCheckpointName(const std::string& name);
 
 }  // namespace partita

@@ -1,5 +1,7 @@
 #include "runtime/checkpoint/manifest.h"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 
 #include "graph/error.h"
@@ -11,7 +13,7 @@
 namespace partita {
 namespace {
 
-constexpr uint32_t kCheckpointVersion = 1;
+constexpr uint32_t kCheckpointVersion = 2;
 // A trillion parameters with their moments take a thirtieth of this.
 constexpr int64_t kMostManifestBytes = int64_t{1} << 30;
 // Far past any run, and low enough that counting on from them cannot overflow.
@@ -25,6 +27,10 @@ std::string FaultOf(const Manifest& manifest) {
       manifest.updates() > manifest.step() || !(manifest.loss_scale() > 0) ||
       manifest.steps_at_loss_scale() < 0 || manifest.steps_at_loss_scale() > kMostStepsAtScale) {
     return "its step, updates or loss scale are out of range";
+  }
+  if (manifest.epoch() < 0 || manifest.epoch() > kMostSteps || manifest.epoch_rows() < 0 ||
+      manifest.epoch_rows() > manifest.rows()) {
+    return "its place in the data is out of range";
   }
   for (const Manifest::File& file : manifest.files()) {
     if (file.name().find('/') != std::string::npos)
@@ -44,6 +50,33 @@ std::string FaultOf(const Manifest& manifest) {
     }
   }
   return "";
+}
+
+std::string ChecksumLine(std::string_view lines_before) {
+  return fmt::format("checksum: {}", ChecksumOf(lines_before));
+}
+
+bool EndsInItsChecksum(std::string_view text) {
+  text = absl::StripTrailingAsciiWhitespace(text);
+  const size_t last_line = text.rfind('\n') + 1;
+  return text.substr(last_line) == ChecksumLine(text.substr(0, last_line));
+}
+
+// Version 1 has no settings but three that its other fields give, and its place in the data follows
+// from its step.
+void CompleteVersion1(Manifest& manifest) {
+  const auto add = [&](const char* name, const std::string& value) {
+    Manifest::Setting& setting = *manifest.add_settings();
+    setting.set_name(name);
+    setting.add_values(value);
+  };
+  add("optimizer", manifest.optimizer().substr(0, manifest.optimizer().find(' ')));
+  add("batch", fmt::to_string(manifest.batch()));
+  add("shuffle", fmt::to_string(manifest.shuffle()));
+  if (manifest.batch() < 1 || manifest.rows() < manifest.batch()) return;
+  const int64_t steps_per_epoch = manifest.rows() / manifest.batch();
+  manifest.set_epoch(manifest.step() / steps_per_epoch);
+  manifest.set_epoch_rows(manifest.step() % steps_per_epoch * manifest.batch());
 }
 
 }  // namespace
@@ -66,7 +99,7 @@ void WriteManifest(const std::string& folder, Manifest manifest) {
   manifest.set_version(kCheckpointVersion);
   manifest.clear_checksum();
   const std::string text = PrintStored(manifest);
-  WriteFileAtomically(PathIn(folder), fmt::format("{}checksum: {}\n", text, ChecksumOf(text)));
+  WriteFileAtomically(PathIn(folder), text + ChecksumLine(text) + "\n");
 }
 
 Manifest ReadManifest(const std::string& folder) {
@@ -80,11 +113,10 @@ Manifest ReadManifest(const std::string& folder) {
   Manifest manifest;
   std::string fault = ParseStored(text, kCheckpointVersion, manifest);
   if (manifest.version() > kCheckpointVersion) throw InputError("{}: {}", PathIn(folder), fault);
-  const std::string_view checked = std::string_view(text).substr(0, text.rfind("\nchecksum:") + 1);
-  if (fault.empty() && (!manifest.has_checksum() || manifest.checksum() != ChecksumOf(checked)))
-    fault = "it does not match its checksum";
+  if (fault.empty() && !EndsInItsChecksum(text)) fault = "it does not match its checksum";
   if (fault.empty()) fault = FaultOf(manifest);
   if (!fault.empty()) throw DamagedCheckpoint(fmt::format("{}: {}", PathIn(folder), fault));
+  if (manifest.version() == 1) CompleteVersion1(manifest);
   return manifest;
 }
 

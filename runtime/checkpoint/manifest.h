@@ -23,7 +23,8 @@ Manifest::File DescribeFile(const std::string& folder, const std::string& name);
 
 void WriteManifest(const std::string& folder, Manifest manifest);
 
-// Throws InputError if it is of a newer version, and DamagedCheckpoint for any other fault.
+// An older version gets the fields that it lacks, as far as they follow from its own. Throws
+// InputError if it is of a newer version, and DamagedCheckpoint for any other fault.
 Manifest ReadManifest(const std::string& folder);
 
 }  // namespace partita

@@ -182,6 +182,50 @@ TEST(Library, BadBatchesAndNamesAreRefusedOnEveryRankAndLoseNothing) {
   });
 }
 
+TEST(Library, WhatIsNoWholeStepLeavesNoTraceInTheStatistics) {
+  RunOptions run = Classifier();
+  run.job.precision = DType::kFloat16;
+  run.planning.search.strategy = ParseStrategy("data");
+  RunLocalWorld(2, [&](World& world) {
+    const Ranks ranks(world);
+    Session disturbed(ranks, run), plain(ranks, run);
+    Trainer trainer(disturbed, {}, 1);
+    trainer.set_state({.loss_scale = {0x1p24}});
+    Arrays bad = Rows(8, 2);
+    bad["x"].values<float>()[6] = INFINITY;
+    EXPECT_THAT([&] { trainer.Step(bad); }, Refused("the loss is not finite. Row 1 "));
+    const double loss = trainer.Rehearse(OpenData(Rows(8, 1), disturbed),
+                                         std::vector<int64_t>{0, 1, 2, 3, 4, 5, 6, 7});
+    const StepReport report = trainer.Step(Rows(8, 1));
+    EXPECT_EQ(report.loss, loss);
+    EXPECT_GT(report.retries, 0);
+
+    Trainer at_once(plain, {}, 1);
+    at_once.set_state({.loss_scale = {trainer.state().loss_scale.value}});
+    EXPECT_EQ(at_once.Step(Rows(8, 1)).retries, 0);
+    for (const std::string& name : plain.ParameterNames()) {
+      const std::optional<Array> expected = plain.Parameter(name);
+      const std::optional<Array> actual = disturbed.Parameter(name);
+      EXPECT_TRUE(!expected || ArraysNear(*actual, *expected, 0)) << name;
+    }
+  });
+}
+
+TEST(Library, AGradientThatOverflowsAtEveryScaleEndsTheStep) {
+  RunOptions run = Classifier();
+  run.job.precision = DType::kFloat16;
+  run.job.load = ModelBuiltBy("root of zero", [](ModelBuilder& model) {
+    const Value x = model.Input("x", DType::kFloat32, {model.batch(), 6});
+    model.Output(MatMul(x, Unary("Sqrt", model.Parameter("w", {6, 3}, {}))));
+  });
+  const auto solo = MakeSoloWorld();
+  const Ranks ranks(*solo);
+  Session session(ranks, run);
+  Trainer trainer(session, {}, 1);
+  EXPECT_THAT([&] { trainer.Step(Rows(8, 1)); }, Refused("step 1: the gradient is not finite"));
+  EXPECT_EQ(trainer.state().loss_scale.value, LossScale().value);
+}
+
 TEST(Library, ABatchThatWasReadAheadYieldsToTheOneThatIsGiven) {
   const auto solo = MakeSoloWorld();
   const Ranks ranks(*solo);

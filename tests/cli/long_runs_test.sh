@@ -5,7 +5,7 @@ source tests/cli/common.sh
 
 # Ranks that were given different flags find out before a step.
 run 2 2 train "${job[@]}" "${data[@]}" : -np 1 partita train "${job[@]}" "${data[@]}" --lr 0.5
-one_message 'disagree on --lr: 0.001 on rank 0, but 0.5 on rank 2'
+one_message 'disagree on --lr: none on rank 0, but 0.5 on rank 2'
 
 # A signal ends the run at a step's end, from which another rank count goes on.
 saving=(--checkpoint saved --resume --metrics resumed.jsonl --json)
@@ -21,10 +21,16 @@ done
 run 0 2 train "${job[@]}" "${data[@]}" "${saving[@]}" --steps $((stopped_at + 2))
 holds "$(number steps_taken) == 2 && $(wc -l <resumed.jsonl) == $stopped_at + 2"
 
-# Every later release must open this checkpoint, of two ranks after three steps.
+# Every later release must open these checkpoints, of two ranks after three steps.
 run 0 1 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --json
 unbroken=$(number loss)
+for step in 1 2; do cp -r checkpoint_version_1/step-0000000{3,$step}; done
 run 0 1 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --json --checkpoint checkpoint_version_1 --resume
+holds "$(number steps_taken) == 2"
+near "$(number loss)" "$unbroken"
+lines 1 'version 1 keeps neither the rate' err
+holds "$(ls -d checkpoint_version_1/step-* | wc -l) == 3"
+run 0 1 train model.onnxtxt --device cpu "${data[@]}" --steps 5 --json --checkpoint checkpoint_version_2 --resume
 holds "$(number steps_taken) == 2"
 near "$(number loss)" "$unbroken"
 

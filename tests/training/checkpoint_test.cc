@@ -1,9 +1,12 @@
 #include <sys/resource.h>
 
+#include <cmath>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <set>
 
+#include "api/save.h"
 #include "api/train.h"
 #include "io/safetensors.h"
 #include "runtime/comm/local_world.h"
@@ -34,14 +37,17 @@ class Checkpointing : public testing::Test {
     run_.job.precision = DType::kFloat32;
     run_.job.optimizer = JobOptions::Optimizer::kAdamW;
     run_.seed = 7;
-    WriteSafetensors(scratch_.Path("data"),
-                     {{"x", RandomArray({DType::kFloat32, {14, 5}}, 1)},
-                      {"labels", RandomArray({DType::kInt64, {14}}, 2, 0, 2)}});
+    WriteSafetensors(scratch_.Path("data"), Rows());
     options_ = {.data = {{scratch_.Path("data")}},
                 .hyperparameters = {{.peak = 0.05, .warmup_steps = 7}},
                 .metrics_file = scratch_.Path("metrics"),
                 .save_file = scratch_.Path("weights"),
                 .checkpoints = {.folder = scratch_.Path("saved"), .resume = true}};
+  }
+
+  static Arrays Rows() {
+    return {{"x", RandomArray({DType::kFloat32, {14, 5}}, 1)},
+            {"labels", RandomArray({DType::kInt64, {14}}, 2, 0, 2)}};
   }
 
   // Returns the weights.
@@ -161,11 +167,98 @@ TEST_F(Checkpointing, AnotherJobIsRefusedWithTheDifference) {
   EXPECT_THAT(Entries(), UnorderedElementsAre("lock", "step-00000001"));
 }
 
-TEST_F(Checkpointing, WeightsThatAreNotFiniteAreNeverSaved) {
+TEST_F(Checkpointing, GoesOnWithItsSettings) {
+  const RunOptions plain_run = run_;
+  const TrainOptions plain{
+      .data = options_.data, .save_file = options_.save_file, .checkpoints = options_.checkpoints};
+  for (const bool is_sgd : {false, true}) {
+    run_.job.optimizer = is_sgd ? JobOptions::Optimizer::kSgd : JobOptions::Optimizer::kAdamW;
+    run_.job.momentum = is_sgd ? 0.7 : 0;
+    run_.job.precision = DType::kBFloat16;
+    run_.job.clip = 0.3;
+    run_.job.loss.label_smoothing = 0.1;
+    run_.job.no_decay = {"a.*", "six"};
+    options_.hyperparameters = {
+        {0.1 / 3, LearningRate::Decay::kCosine, 2, 6, 0.01}, 0.2, 1e-3, {0.5, 0.8}};
+    options_.shuffle = false;
+    options_.checkpoints.every = 1;
+    options_.checkpoints.keep = 5;
+    const Arrays expected = Unbroken(6, 2);
+    fs::remove_all(scratch_.Path("saved"));
+    TrainTo(3, 2);
+    run_ = plain_run;
+    options_ = plain;
+    ExpectNear(TrainTo(6, 2), expected, 0);
+    EXPECT_EQ(Entries().size(), 1 + 5);
+  }
+  options_.hyperparameters.learning_rate.peak = 0.25;
+  options_.given = {"min-lr"};
+  TrainTo(7, 2);
+  EXPECT_THAT(log_, HasSubstr("--min-lr is now 0, in place of the checkpoint's 0.01"));
+  EXPECT_THAT(log_, HasSubstr("rate: 0.25, reached at step 2, then falling along a cosine to 0 "));
+}
+
+TEST(RowOrder, AnotherBatchSizeNeitherRepeatsNorMissesRows) {
+  const RowOrder before(24, 3, 1, true, {});
+  for (int step = 0; step < 20; ++step)
+    EXPECT_EQ(before.RowsOfStep(step), BatchOrder(24, 3, 1, true).RowsOfStep(step));
+  // Half of the second epoch goes in four batches, and the rest in two.
+  const RowOrder after(24, 6, 1, true, PlaceAtStep(12, {}, 24, 3));
+  ASSERT_EQ(after.StepsFor(2), 14);
+  EXPECT_EQ(after.StepsFor(3), 18);
+  std::set<int64_t> seen;
+  for (int step = 8; step < 14; ++step) {
+    for (const int64_t row : (step < 12 ? before : after).RowsOfStep(step)) seen.insert(row);
+  }
+  EXPECT_EQ(seen.size(), 24);
+}
+
+TEST_F(Checkpointing, ABadRowLeavesTheLastWholeStep) {
+  options_.shuffle = false;
+  const Arrays expected = Unbroken(3, 2);
+  for (const bool is_label : {true, false}) {
+    fs::remove_all(scratch_.Path("saved"));
+    fs::remove(options_.save_file);
+    Arrays bad = Rows();
+    if (is_label) bad["labels"].values<int64_t>()[9] = 55;
+    if (!is_label) bad["x"].values<float>()[9 * 5] = NAN;
+    WriteSafetensors(scratch_.Path("data"), bad);
+    EXPECT_THAT([&] { TrainTo(3, 2); }, Fails(is_label ? "row 9 of 'labels' holds 55"
+                                                       : "Row 9 of the data's 'x' holds nan"));
+    EXPECT_THAT(Entries(), UnorderedElementsAre("lock", "step-00000002"));
+    EXPECT_FALSE(fs::exists(options_.save_file));
+    WriteSafetensors(scratch_.Path("data"), Rows());
+    ExpectNear(TrainTo(3, 2), expected, 0);
+  }
+}
+
+TEST_F(Checkpointing, WeightsThatGiveNoFiniteLossReplaceNothing) {
+  options_.checkpoints.every = 1;
+  options_.checkpoints.keep = 1;
   TrainTo(1, 2);
-  options_.hyperparameters.learning_rate.peak = 1e60;
-  EXPECT_THAT([&] { TrainTo(2, 2); }, Fails("step 2 was not saved"));
-  EXPECT_THAT(Entries(), UnorderedElementsAre("lock", "step-00000001"));
+  const std::string saved = ReadTextFile(options_.save_file, 1 << 20);
+  // The first rate leaves weights that are finite themselves.
+  for (const double rate : {1e30, 1e60}) {
+    options_.hyperparameters.learning_rate.peak = rate;
+    EXPECT_THAT([&] { TrainTo(2, 2); }, Fails("step 2: the loss after its update is not finite"));
+    EXPECT_THAT([&] { TrainTo(5, 2); }, Fails("step 3: the loss is not finite"));
+    EXPECT_THAT(Entries(), UnorderedElementsAre("lock", "step-00000001"));
+    EXPECT_EQ(ReadTextFile(options_.save_file, 1 << 20), saved);
+  }
+}
+
+TEST_F(Checkpointing, NoWriterTakesWeightsThatAreNotFinite) {
+  const auto solo = MakeSoloWorld();
+  const Ranks ranks(*solo);
+  Session session(ranks, run_);
+  session.SetParameter("scalar", Filled({}, 1e6));
+  EXPECT_THAT([&] { SaveWeights(session, options_.save_file, DType::kFloat16); },
+              Fails("'scalar' overflows float16"));
+  session.SetParameter("scalar", Filled({}, INFINITY));
+  EXPECT_THAT([&] { SaveWeights(session, options_.save_file); }, Fails("'scalar' is not finite"));
+  EXPECT_THAT([&] { Checkpoints(session, options_.checkpoints, {}).Save({.steps = 2}); },
+              Fails("step 2 was not saved"));
+  EXPECT_FALSE(fs::exists(options_.save_file) || fs::exists(options_.checkpoints.folder));
 }
 
 TEST_F(Checkpointing, AFailedWriteLeavesTheEarlierOneWhole) {

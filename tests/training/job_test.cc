@@ -127,7 +127,7 @@ TEST(Job, AModelMayHaveSeveralInputsAndOutputsAndItsOwnLoss) {
   }
 }
 
-TEST(Job, Float16SkipsAStepOnAllRanksWhereOneOverflows) {
+TEST(Job, Float16TakesAStepAgainOnAllRanksWhereOneOverflows) {
   Scenario scenario(
       [](GraphBuilder& b) {
         const Value x = MatMul(FloatInput(b, {2, 1}), b.Parameter("first", {1, 1}));
@@ -139,12 +139,9 @@ TEST(Job, Float16SkipsAStepOnAllRanksWhereOneOverflows) {
   scenario.data = {{"x", Array::FromDoubles({2, 1}, {0, 1024})},
                    {"labels", Array::FromDoubles({2, 1}, {0, 1 - 12.0 / 1024})}};
   scenario.run.job.precision = DType::kFloat16;
-  scenario.steps = 5;
   const Outcome outcome =
       TrainOn(scenario, {.meshes = {LineOf(2), LineOf(2)}, .chunk_starts = {"late/*"}});
-  for (const Outcome::Rank& rank : outcome.ranks) {
-    for (const StepReport& report : rank.steps) EXPECT_EQ(report.skipped, report.step < 5);
-  }
+  for (const Outcome::Rank& rank : outcome.ranks) EXPECT_EQ(rank.steps[0].retries, 4);
   EXPECT_TRUE(AllNear(outcome.Fall("first"), 12, 1e-6));
   EXPECT_TRUE(AllNear(outcome.Fall("second"), 12.0 / 1024, 1e-6));
 }

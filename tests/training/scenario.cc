@@ -119,7 +119,7 @@ Outcome TrainAlone(Scenario scenario) {
 
 testing::AssertionResult Agree(const Outcome& actual, const Outcome& expected, double tolerance) {
   const auto totals = [](const StepReport& report) {
-    return Array::FromDoubles({2}, {report.loss, report.skipped ? 0 : report.gradient_norm});
+    return Array::FromDoubles({2}, {report.loss, report.gradient_norm});
   };
   for (size_t step = 0; step < expected.outputs.size(); ++step) {
     for (size_t i = 0; i < expected.outputs[step].size(); ++i) {

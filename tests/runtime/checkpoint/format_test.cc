@@ -70,13 +70,30 @@ TEST(Checkpoint, NoChangeToOneByteGoesUnnoticed) {
       std::string changed = sound;
       changed[place] ^= 1;
       scratch.Write(name, changed);
-      EXPECT_THROW(ReadPart(scratch, 4, 0, 4), DamagedCheckpoint) << name << " at " << place;
+      if (changed.starts_with("version: 3")) {
+        EXPECT_THAT([&] { ReadPart(scratch, 4, 0, 4); }, IsRefusedWith("format version 3"));
+      } else {
+        EXPECT_THROW(ReadPart(scratch, 4, 0, 4), DamagedCheckpoint) << name << " at " << place;
+      }
       scratch.Write(name, sound.substr(0, place));
       EXPECT_THROW(ReadPart(scratch, 4, 0, 4), DamagedCheckpoint) << name << " cut at " << place;
     }
     scratch.Write(name, sound);
   }
   EXPECT_TRUE(ArraysNear(ReadPart(scratch, 4, 0, 4), whole, 0));
+}
+
+TEST(Checkpoint, NothingFollowsAManifestsChecksum) {
+  const Scratch scratch;
+  WriteHalves(scratch, Array(DType::kFloat32, {4}));
+  const std::string sound = ReadTextFile(scratch.Path("manifest.textproto"), 1 << 20);
+  for (const std::string& text :
+       {sound + "step: 9\n", sound.substr(0, sound.size() - 1) + " seed: 1"}) {
+    scratch.Write("manifest.textproto", text);
+    EXPECT_THAT([&] { ReadManifest(scratch.folder()); }, IsDamaged("does not match its checksum"));
+  }
+  scratch.Write("manifest.textproto", sound + "\r\n");
+  EXPECT_EQ(ReadManifest(scratch.folder()).files_size(), 2);
 }
 
 TEST(Checkpoint, AManifestMustHoldTogether) {
@@ -104,6 +121,7 @@ TEST(Checkpoint, AManifestMustHoldTogether) {
     EXPECT_THAT(with(move), IsDamaged("tiles overlap"));
   }
   EXPECT_THAT(with([](Manifest& m) { m.set_step(INT64_MAX); }), IsDamaged("out of range"));
+  EXPECT_THAT(with([](Manifest& m) { m.set_epoch_rows(1); }), IsDamaged("place in the data"));
   EXPECT_THAT(with([](Manifest& m) { m.set_steps_at_loss_scale(INT32_MAX); }),
               IsDamaged("out of range"));
   EXPECT_THAT(with([](Manifest& m) { m.mutable_parameters(0)->set_shape(0, 8); }),
@@ -112,8 +130,8 @@ TEST(Checkpoint, AManifestMustHoldTogether) {
 
 TEST(Checkpoint, ANewerVersionIsRefusedAsSuch) {
   const Scratch scratch;
-  scratch.Write("manifest.textproto", "version: 2\nnovelty: 1\n");
-  EXPECT_THAT([&] { ReadManifest(scratch.folder()); }, IsRefusedWith("format version 2"));
+  scratch.Write("manifest.textproto", "version: 3\nnovelty: 1\n");
+  EXPECT_THAT([&] { ReadManifest(scratch.folder()); }, IsRefusedWith("format version 3"));
 }
 
 TEST(CheckpointFolder, KeepsTheNewestAndNoDraftsAndLeavesOtherFilesAlone) {
