@@ -10,6 +10,7 @@
 #include "api/check_branches.h"
 #include "api/check_comparison.h"
 #include "api/data.h"
+#include "api/run_files.h"
 #include "frontend/weights.h"
 #include "runtime/comm/local_world.h"
 
@@ -69,7 +70,6 @@ Truth FindTruth(RunOptions run, const DataFiles& files, int batches) {
   run.planning.search.microbatches = batches;
   run.planning.search.recompute = RecomputePolicy::kNone;
   run.device = {DeviceOptions::Kind::kCpu};
-  run.dump_folder.clear();
   const std::unique_ptr<World> world = MakeSoloWorld();
   const Ranks alone(*world);
   Session session(alone, run, kStoreEverything);
@@ -142,6 +142,7 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
                      .inputs = files.empty()
                                    ? fmt::format("random, from seed {}", run.seed)
                                    : fmt::format("the first batch of {}", fmt::join(files, ", "))};
+  const std::string dump_folder = std::exchange(run.dump_folder, "");
   const Ranks quiet(ranks.world());
   // Micro-batches change the result where rows are coupled, so each count has its own truth.
   std::map<int, Truth> truths;
@@ -153,7 +154,6 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
     run.job.precision = configuration.precision;
     run.planning = configuration.planning;
     run.device = configuration.device;
-    if (!is_first) run.dump_folder.clear();
     std::optional<Session> session;
     try {
       session.emplace(is_first ? ranks : quiet, run, kStoreEverything);
@@ -162,6 +162,15 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
       verdict.skipped = error.what();
       continue;
     }
+    std::optional<PendingDump> dump;
+    ranks.Together([&] {
+      if (!is_first || !ranks.is_first()) return;
+      dump.emplace(dump_folder, *session);
+      RunFiles all(session->job().model, run);
+      all.ReadsData("--data", files);
+      all.WritesDump(dump_folder, ranks.world().size());
+      all.RequireApart();
+    });
     const Ranks::Activity activity = ranks.Doing("Comparing with float64");
     const Job& job = session->job();
     const int batches = job.batch / job.step.batch;
@@ -172,6 +181,7 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
       if (!ranks.is_first()) return;
       if (!truths.contains(batches)) truths[batches] = FindTruth(run, options.data, batches);
       Judge(truths[batches], tried, options.tolerances, verdict);
+      if (dump) dump->Write();
     });
     report.passed &= ranks.Largest(verdict.first_mismatch.has_value()) == 0;
   }

@@ -10,11 +10,9 @@
 namespace partita {
 namespace {
 
-// Unlike a Trainer's, this step draws the same masks when it is tried again at a lower loss
-// scale, and it leaves what is not finite for the comparison to find.
+// Unlike a Trainer's, this step leaves what is not finite for the comparison to find.
 void TakeStep(Session& session, const WeightReader& weights, const Dataset& data,
               Recording& recording) {
-  constexpr double kLeastScale = 1e-4;
   const Job& job = session.job();
   std::vector<int64_t> rows(job.batch);
   std::iota(rows.begin(), rows.end(), 0);
@@ -30,7 +28,7 @@ void TakeStep(Session& session, const WeightReader& weights, const Dataset& data
     recording.gradient_norm = GradientNorm(settings.data(), totals.data());
     recording.gradient_factor = MeanGradientFactor(settings.data(), totals.data());
     if (!scales || std::isfinite(recording.gradient_norm) || !std::isfinite(recording.loss) ||
-        scale.value < kLeastScale) {
+        scale.value < LossScale::kLeast) {
       return;
     }
     if (!job.step.graph.updates.empty()) session.LoadWeights(weights);

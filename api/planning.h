@@ -7,7 +7,6 @@
 #include "cost_model/operator_cost.h"
 #include "planner/pins.h"
 #include "planner/planner.h"
-#include "program/plan_check.h"
 
 namespace partita {
 

@@ -4,7 +4,6 @@
 #include <map>
 #include <utility>
 
-#include "api/data.h"
 #include "io/file.h"
 #include "io/file_identity.h"
 #include "runtime/checkpoint/folder.h"
@@ -110,18 +109,6 @@ PendingDump::PendingDump(std::string folder, const Job& job, const Plan& plan,
 
 void PendingDump::Write() const {
   if (subject_) Dump(subject_->job, subject_->plan, subject_->cluster, path_);
-}
-
-void RequireDumpApart(const Ranks& ranks, const RunOptions& run,
-                      const std::vector<std::string>& data_paths) {
-  const RunOptions shaped = data_paths.empty() ? run : WithShapesOf({data_paths}, ranks, run);
-  ranks.Together([&] {
-    if (!ranks.is_first() || run.dump_folder.empty()) return;
-    RunFiles files(LoadJob(shaped.job).model, run);
-    files.ReadsData("--data", data_paths);
-    files.WritesDump(run.dump_folder, ranks.world().size());
-    files.RequireApart();
-  });
 }
 
 }  // namespace partita

@@ -69,9 +69,4 @@ class PendingDump {
   std::optional<Subject> subject_;
 };
 
-// For a Session that dumps by itself. All ranks must call it. Throws SharedError if the dump would
-// destroy an input.
-void RequireDumpApart(const Ranks& ranks, const RunOptions& run,
-                      const std::vector<std::string>& data_paths);
-
 }  // namespace partita

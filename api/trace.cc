@@ -93,7 +93,7 @@ class RankEvents {
   }
 
   std::string Describe(const Timeline::Slice& slice) const {
-    const auto [index, microbatch] = program_.schedule[slice.entry];
+    const auto [index, microbatch, with_next] = program_.schedule[slice.entry];
     const Segment& segment = program_.segments[index];
     const std::string place =
         fmt::format(R"("chunk":{},"microbatch":{})", segment.chunk, microbatch);

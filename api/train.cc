@@ -57,6 +57,7 @@ class Validation {
 
 RunOptions ForSession(RunOptions run, const TrainOptions& options) {
   run.defer_weights = options.checkpoints.resume;
+  run.validates = !options.eval_paths.empty();
   run.dump_folder.clear();
   return run;
 }

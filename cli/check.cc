@@ -1,6 +1,5 @@
 #include "api/check.h"
 
-#include "api/run_files.h"
 #include "cli/command.h"
 #include "cli/flags.h"
 #include "cli/output.h"
@@ -111,7 +110,6 @@ Action SetUpCheck(CLI::App& command) {
   AddJsonFlag(command, flags->json);
   command.footer("Example: mpirun -np 4 partita check model.onnx --batch 8 --precision bf16");
   return [flags](const Ranks& ranks) {
-    RequireDumpApart(ranks, flags->run, flags->check.data.paths);
     const CheckReport report = Check(ranks, flags->run, flags->check);
     PrintResult(ranks, flags->json, ToJson(report), ToText(report, flags->run.job.precision));
     return report.passed ? 0 : 1;

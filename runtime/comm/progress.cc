@@ -124,14 +124,17 @@ void Progress::Wait(const Running& running) {
   // The first rank that still runs reports and ends the job, so that there is one message.
   const auto deference = std::min(transport_->place().rank, 2) *
                          std::min<std::chrono::duration<double>>(timeout_, std::chrono::seconds(5));
-  auto last_move = Clock::now();
+  // A longer gap between two looks is time for which this very rank was suspended.
+  constexpr std::chrono::duration<double> kLongestGap(0.25);
+  std::chrono::duration<double> waited{};
+  auto last_look = Clock::now();
   while (!running.done) {
     ThrowIfGivenUp();
-    if (Advance()) {
-      last_move = Clock::now();
-      continue;
-    }
-    const std::chrono::duration<double> waited = Clock::now() - last_move;
+    const bool moved = Advance();
+    const auto now = Clock::now();
+    const std::chrono::duration<double> gap = now - std::exchange(last_look, now);
+    waited = moved ? waited.zero() : waited + std::min(gap, kLongestGap);
+    if (moved) continue;
     if (waited > timeout_ + deference) {
       throw std::runtime_error(fmt::format(
           "rank {} waited {:g} seconds for {}: look for a rank that has stopped or a broken link, "

@@ -91,20 +91,19 @@ void Watchdog::Watch(const std::stop_token& stop) {
   std::condition_variable_any stopped;
   std::unique_lock lock(mutex_);
   std::tuple<int64_t, int64_t, bool> seen;
-  auto since = std::chrono::steady_clock::now();
+  Seconds waited{};  // In ticks, so that a job may be suspended for longer than the time-out.
   const Seconds tick = std::min(timeout_ / 8, kLongestTick);
   while (!stopped.wait_for(lock, stop, tick, [&] { return stop.stop_requested(); })) {
     const Launch* oldest = OldestUnfinished();
-    const auto now = std::chrono::steady_clock::now();
     const auto state = failure_.empty() ? std::tuple(turns_, oldest ? oldest->number : 0, false)
                                         : decltype(seen)(0, 0, true);
-    if (std::exchange(seen, state) != state) since = now;
+    waited = std::exchange(seen, state) == state ? waited + tick : Seconds();
     if (!failure_.empty()) {
-      if (now - since < std::clamp(timeout_, kLongestTick, kLongestGrace)) continue;
+      if (waited < std::clamp(timeout_, kLongestTick, kLongestGrace)) continue;
       std::fprintf(stderr, "partita: %s\n", failure_.c_str());
       std::_Exit(1);
     }
-    if ((oldest == nullptr && activity_.empty()) || now - since <= timeout_) continue;
+    if ((oldest == nullptr && activity_.empty()) || waited < timeout_) continue;
     failure_ = fmt::format(
         "rank {} waited {:g} seconds {}: look for a rank that has stopped or a broken link, or "
         "raise --timeout",

@@ -106,6 +106,7 @@ refused typo "${train[@]}" "${outputs[@]}" --eval-data typo.safetensors
 refused 'holds 7' train model.onnxtxt --batch 5 --data bad.safetensors "${outputs[@]}"
 refused typo train base "${tokens[@]}" --save tuned --eval-data typo.bin
 refused 'holds 7' eval "${job[@]}" --data bad.safetensors --dump new --outputs weights.safetensors
+refused 'holds 7' check model.onnxtxt --batch 5 --data bad.safetensors --dump new
 refused 'absent' "${plan[@]}" -o plan.textproto --dump new --explain absent
 
 # A flag that is given wins over the checkpoint's, even at its default.
