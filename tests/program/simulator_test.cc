@@ -184,8 +184,9 @@ TEST(Simulator, CountsEachCommunicatorAndEachLink) {
   // The stage has all ranks, so one communicator serves its gradients and the totals.
   EXPECT_EQ(bytes({{LineOf(4)}}, 0), 100);
   const Placement pipeline{std::vector(3, LineOf(2)), {}, {"b/*", "c/*"}, 4};
-  EXPECT_EQ(bytes(pipeline, 0), 201);
-  EXPECT_EQ(bytes(pipeline, 2), 202);
+  // Each stage takes its input whole, so from both ranks of the stage before.
+  EXPECT_EQ(bytes(pipeline, 0), 202);
+  EXPECT_EQ(bytes(pipeline, 2), 204);
 }
 
 TEST(Simulator, ReportsMembersThatDisagree) {

@@ -56,8 +56,8 @@ what_is_missing_is_named() {
   said 'runs on the CPU, as GPU 0 .* is older than'
 
   # The real library, made to ask for a cuDNN that there is not.
-  rm libpartita_cuda.so
-  LC_ALL=C sed 's/libcudnn\.so\.[0-9]/libcudnn.so.0/g' "$built/lib/libpartita_cuda.so" >libpartita_cuda.so
+  rm bin/libpartita_cuda.so
+  LC_ALL=C sed 's/libcudnn\.so\.[0-9]/libcudnn.so.0/g' "$built/lib/libpartita_cuda.so" >bin/libpartita_cuda.so
   train 2 1 --device cuda
   said 'libcudnn.so.0: .* Install cuDNN and put its libraries on LD_LIBRARY_PATH'
 }

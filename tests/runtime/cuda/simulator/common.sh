@@ -4,8 +4,8 @@ set -euo pipefail
 built=$PWD
 simulator=$built/tests/runtime/cuda/simulator
 cd "$TEST_TMPDIR"
-cp "$built/bin/partita" "$simulator"/lib{cuda.so.1,partita_cuda.so} .
-export LD_LIBRARY_PATH=$PWD XDG_CACHE_HOME=$PWD/cache TMPDIR=$PWD
+mkdir bin && cp "$built/bin/partita" "$simulator"/lib{cuda.so.1,partita_cuda.so} bin
+export LD_LIBRARY_PATH=$PWD/bin XDG_CACHE_HOME=$PWD TMPDIR=$PWD
 cp "$built/docs/architecture.md" data.txt
 
 fail() {
@@ -25,7 +25,7 @@ run() {
   local status=0 launcher=()
   (($2 == 1)) || launcher=(mpirun --allow-run-as-root --oversubscribe --bind-to none -np "$2")
   timeout "${seconds:-200}" "${launcher[@]}" \
-    bash -c "rank=\${OMPI_COMM_WORLD_RANK:-0}; ${each_rank:-:}; exec ./partita \"\$@\"" - \
+    bash -c "rank=\${OMPI_COMM_WORLD_RANK:-0}; ${each_rank:-:}; exec bin/partita \"\$@\"" - \
     "${@:3}" >out 2>err </dev/null || status=$?
   ((status == $1)) || fail "the status is $status, not $1"
 }
