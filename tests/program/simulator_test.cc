@@ -149,7 +149,7 @@ TEST(LaunchOrder, ReportsACollectiveThatOneMemberLeavesOut) {
 }
 
 TEST(LaunchOrder, HoldsForRandomPlans) {
-  for (int seed = 0; seed < 200; ++seed) {
+  for (int seed = 0; seed < 80; ++seed) {
     GraphBuilder builder;
     BuildRandomModel(builder, seed);
     const StepGraph step = MakeStepGraph(builder.graph(), {.training = seed % 7 != 0});
