@@ -27,6 +27,11 @@ struct ModelOptions {
   bool fuse_attention = true;
   std::vector<std::string> freeze;  // Globs; one that matches nothing is an error.
   std::vector<std::string> unfreeze;
+  // What will be loaded in place of the model's own weights, if anything: see RunOptions::weights.
+  // It decides whether a head that the config ties is stored apart.
+  std::string weights;
+  // An ONNX file's tensors train as they are stored: folded ones too, and copies apart.
+  bool as_exported = false;
 };
 
 // Gives one shard of a parameter, in any float type, holding no more than that shard in memory.
@@ -48,6 +53,15 @@ struct StoredTensorNote {
   std::string reason;
 };
 
+// A tensor of the file that is another parameter again, in another layout.
+struct TiedCopy {
+  std::string original;
+  bool transposed = false;  // If not, it has the same elements in the same order.
+};
+
+// Which tokens a token attends to, as far as the graph shows.
+enum class AttentionReach : uint8_t { kUnknown, kCausal, kBidirectional };
+
 struct Model {
   std::string path;  // As the user gave it.
   // Inputs have their rows first, floats are float32, and constants are folded.
@@ -63,6 +77,10 @@ struct Model {
   // from `initializations`.
   WeightReader weights;
   std::vector<std::string> output_names;  // An output without one goes by its tensor's.
+  AttentionReach reach = AttentionReach::kUnknown;
+  std::map<std::string, TiedCopy> copies;  // By the copy's name.
+  // Each says where an exporter replaced parameters by results, which would train in their place.
+  std::vector<std::string> folds;
 
   const std::string& OutputName(size_t output) const {
     return output < output_names.size() ? output_names[output]

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "frontend/same_values.h"
 #include "frontend/weights.h"
 #include "io/array_reader.h"
 #include "io/json.h"
@@ -38,7 +39,38 @@ StoredArrays ReadIndex(const std::string& path) {
   return arrays;
 }
 
+// Only one of the tensors that the model ties is read.
+void RequireTiesHold(const Model& model, const StoredArrays& arrays, const StoredArrays& located) {
+  const auto differs = [&](const std::string& parameter, const std::string& other,
+                           bool transposed) {
+    return located.contains(parameter) && arrays.contains(other) &&
+           located.at(parameter).name != other &&
+           !HoldTheSame(LazyTensorOf(located.at(parameter)), LazyTensorOf(arrays.at(other)),
+                        transposed);
+  };
+  const auto refuse = [&](const std::string& parameter, const std::string& other,
+                          const char* remedy) {
+    throw InputError("{}: '{}' differs from '{}', to which {} ties it; {}", arrays.at(other).path,
+                     other, located.at(parameter).name, model.path, remedy);
+  };
+  for (const auto& [parameter, aliases] : model.aliases) {
+    for (const std::string& alias : aliases) {
+      if (differs(parameter, alias, false))
+        refuse(parameter, alias, "leave one out, or set \"tie_word_embeddings\" to false");
+    }
+  }
+  for (const auto& [name, copy] : model.copies) {
+    if (differs(copy.original, name, copy.transposed))
+      refuse(copy.original, name, "pass --as-exported to keep them apart");
+  }
+}
+
 }  // namespace
+
+std::string FolderOf(const std::string& path) {
+  const std::filesystem::path folder = std::filesystem::path(path).parent_path();
+  return folder.empty() ? "." : folder;
+}
 
 std::optional<std::string> FindWeightsFile(const std::string& folder) {
   for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
@@ -97,7 +129,10 @@ WeightReader ReaderOf(StoredArrays located) {
 
 WeightReader SafetensorsWeights(const std::string& path, const Model& model) {
   const std::string file = FindWeightsFile(path).value_or(path);
-  return ReaderOf(LocateWeights(WantedWeights(model), ReadWeightsFile(file), file));
+  const StoredArrays arrays = ReadWeightsFile(file);
+  StoredArrays located = LocateWeights(WantedWeights(model), arrays, file);
+  RequireTiesHold(model, arrays, located);
+  return ReaderOf(std::move(located));
 }
 
 }  // namespace partita

@@ -11,6 +11,9 @@
 
 namespace partita {
 
+// The folder that a file lies in, which may be ".".
+std::string FolderOf(const std::string& path);
+
 // The file in which transformers would look for a folder's weights, if it is there.
 std::optional<std::string> FindWeightsFile(const std::string& folder);
 

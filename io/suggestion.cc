@@ -33,6 +33,14 @@ size_t Edits(const std::string& a, const std::string& b) {
 
 }  // namespace
 
+bool IsSlipFor(std::string_view typed, std::string_view known) {
+  const std::string word = LettersAndDigits(typed);
+  const std::string other = LettersAndDigits(known);
+  const size_t allowed = other.size() < 5 ? 0 : other.size() < 12 ? 1 : 2;
+  return word.size() <= other.size() + allowed && other.size() <= word.size() + allowed &&
+         Edits(word, other) <= allowed;
+}
+
 std::string Suggestion(std::string_view typed, const std::vector<std::string>& known) {
   const std::string word = LettersAndDigits(typed);
   const size_t allowed = (word.size() + 1) / 3;

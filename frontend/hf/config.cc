@@ -9,6 +9,7 @@
 #include "graph/error.h"
 #include "io/file.h"
 #include "io/json.h"
+#include "io/suggestion.h"
 
 namespace partita::hf {
 namespace {
@@ -25,6 +26,38 @@ constexpr auto kMayBeNull = std::to_array<std::string_view>(
      "per_layer_config", "pruned_heads", "quantization_config", "rope_interleaved",
      "rope_parameters", "rope_scaling", "sliding_window"});
 
+using Names = std::vector<std::string_view>;
+
+// What other families and trainers call one setting. None of them stands in for another here.
+const std::vector<Names>& Synonyms() {
+  static const std::vector<Names> synonyms = {
+      {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "layers", "n_blocks", "depth"},
+      {"hidden_size", "n_embd", "n_embed", "d_model", "dim", "hidden_dim", "embed_dim", "model_dim",
+       "embedding_size"},
+      {"num_attention_heads", "n_head", "n_heads", "num_heads", "heads", "attention_heads"},
+      {"num_key_value_heads", "n_kv_heads", "num_kv_heads", "kv_heads", "n_head_kv",
+       "num_query_groups"},
+      {"intermediate_size", "n_inner", "ffn_dim", "d_ff", "ffn_hidden_size", "intermediate_dim",
+       "mlp_dim"},
+      {"head_dim", "head_size", "kv_channels"},
+      {"max_position_embeddings", "n_positions", "n_ctx", "block_size", "max_seq_len",
+       "context_length"},
+      {"vocab_size", "n_vocab", "vocab", "vocabulary_size"},
+      {"rms_norm_eps", "layer_norm_epsilon", "rms_norm_epsilon", "layer_norm_eps", "norm_eps"},
+      {"hidden_act", "activation_function", "hidden_activation", "activation"},
+      {"tie_word_embeddings", "tie_embeddings", "tie_weights"},
+      {"rope_theta", "rope_base", "rotary_base"}};
+  return synonyms;
+}
+
+bool StandsFor(std::string_view typed, std::string_view key) {
+  const auto is_slip = [&](std::string_view name) { return IsSlipFor(typed, name); };
+  for (const Names& names : Synonyms()) {
+    if (std::ranges::count(names, key) > 0) return std::ranges::any_of(names, is_slip);
+  }
+  return is_slip(key);
+}
+
 }  // namespace
 
 Config::Config(std::string path)
@@ -34,7 +67,7 @@ Config::Config(std::string path)
 
 bool Config::Flag(const char* key, bool fallback) const {
   const Json* value = Find(key);
-  if (value == nullptr) return fallback;
+  if (value == nullptr) return Default(key, fallback).get<bool>();
   if (!value->is_boolean()) Refuse(key, "it must be true or false");
   return value->get<bool>();
 }
@@ -67,7 +100,7 @@ double Config::Rate(const char* key, double fallback) const {
 
 std::string Config::Text(const char* key, std::string_view fallback) const {
   const Json* value = Find(key);
-  if (value == nullptr) return std::string(fallback);
+  if (value == nullptr) return Default(key, fallback).get<std::string>();
   if (!value->is_string()) Refuse(key, "it must be a string");
   return value->get<std::string>();
 }
@@ -83,6 +116,7 @@ std::vector<std::string> Config::Texts(const char* key) const {
 
 Config Config::Section(const char* key) const {
   const Json* value = Find(key);
+  if (value == nullptr) Default(key, Json::object());
   if (value != nullptr && !value->is_object()) Refuse(key, "it must be an object");
   Config section = *this;
   section.section_ += fmt::format("{}.", key);
@@ -101,6 +135,20 @@ void Config::RefuseAsLacking(const char* key) const {
   Refuse(key, "partita does not build that, so export the model to ONNX");
 }
 
+Json Config::Default(const char* key, Json fallback) const {
+  // A null asks for the default, beside whatever another family's key says.
+  const bool is_null = values_->contains(key);
+  for (const auto& [typed, value] : values_->items()) {
+    if (typed == key || value.is_null() || value == fallback) continue;
+    if (!(is_null ? IsSlipFor(typed, key) : StandsFor(typed, key))) continue;
+    throw InputError(
+        "{}: \"{}{:.80}\" is no setting of this model, and \"{}\" is not set, so it would take its "
+        "default; did you mean \"{}\"? Rename it, or set both",
+        path_, section_, typed, key, key);
+  }
+  return fallback;
+}
+
 const Json* Config::Find(const char* key) const {
   const auto found = values_->find(key);
   if (found == values_->end()) return nullptr;
@@ -110,7 +158,7 @@ const Json* Config::Find(const char* key) const {
 
 double Config::Number(const char* key, double fallback) const {
   const Json* value = Find(key);
-  if (value == nullptr) return fallback;
+  if (value == nullptr) return Default(key, fallback).get<double>();
   if (!value->is_number()) Refuse(key, "it must be a number");
   return value->get<double>();
 }

@@ -16,7 +16,8 @@ inline constexpr int64_t kMaxLayers = 10'000;
 
 // A config.json, or an object within one. A key that is absent takes the fallback, and so does one
 // that is null or an empty object where transformers allows that. A value of the wrong kind throws
-// InputError, naming the file and the key.
+// InputError, naming the file and the key, and so does a key that seems to be an absent one
+// misspelt.
 class Config {
  public:
   explicit Config(std::string path);
@@ -45,6 +46,8 @@ class Config {
 
  private:
   const nlohmann::json* Find(const char* key) const;
+  // Gives the fallback of an absent key, unless another key looks meant for it and differs.
+  nlohmann::json Default(const char* key, nlohmann::json fallback) const;
   double Number(const char* key, double fallback) const;
 
   std::string path_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "frontend/hf/folder_weights.h"
 #include "frontend/input_shapes.h"
 #include "frontend/stable_hash.h"
 #include "ops_info/ops/functions.h"
@@ -95,8 +96,16 @@ Value DecoderBuilder::CausalAttention(Value query, Value key, Value value, doubl
 
 void DecoderBuilder::Head(Value x, Value table, bool tied, Initialization start) {
   const Module module(*this, "lm_head");
+  const std::string name = table.tensor().name;
+  if (tied &&
+      StoresApart(config_.path(), options_.weights, {name, model_.aliases[name][0]}, kHeadWeight)) {
+    Warn(
+        "the head is to be tied, but the weights hold one that differs from the embedding; as in "
+        "transformers, both are kept. Set \"tie_word_embeddings\" to false");
+    tied = false;
+  }
   // Of two tied names, a file may keep either.
-  if (tied) model_.aliases[table.tensor().name].push_back(kHeadWeight);
+  if (tied) model_.aliases[name].push_back(kHeadWeight);
   const Value weight = tied ? table : AddParameter(kHeadWeight, table.shape(), start);
   graph_.Output(Einsum("bse,ve->bsv", {x, weight}));
 }
@@ -108,6 +117,7 @@ void DecoderBuilder::Warn(std::string_view warning) {
 Model DecoderBuilder::Finish() && {
   model_.graph = std::move(graph_).Finish();
   model_.output_names = {"logits"};
+  model_.reach = AttentionReach::kCausal;
   model_.fingerprint = fmt::format("{:016x}", StableHash(identity_));
   return std::move(model_);
 }

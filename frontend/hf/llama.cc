@@ -1,5 +1,6 @@
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "frontend/hf/families.h"
@@ -128,7 +129,7 @@ class Llama {
   const int64_t heads_ = config_.Count("num_attention_heads", 32);
   const int64_t key_heads_ = config_.Count("num_key_value_heads", heads_);
   const int64_t head_width_ =
-      config_.Has("head_dim") ? config_.Count("head_dim", 1, kMaxWidth / heads_) : width_ / heads_;
+      config_.Count("head_dim", std::max<int64_t>(width_ / heads_, 1), kMaxWidth / heads_);
   const Activation activation_ = ActivationOf(config_, "hidden_act", "silu");
   const double epsilon_ = config_.NotNegative("rms_norm_eps", 1e-6);
   const bool attention_bias_ = config_.Flag("attention_bias", false);

@@ -29,8 +29,8 @@ void ScaleAsLlama3(const Config& config, const Config& rope, int64_t positions,
 }  // namespace
 
 std::vector<float> RotaryFrequencies(const Config& config, int64_t width, int64_t positions) {
-  const Config rope =
-      config.Section(config.Has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const Config scaling = config.Section("rope_scaling");
+  const Config rope = config.Has("rope_scaling") ? scaling : config.Section("rope_parameters");
   for (const Config& place : {config, rope}) {
     if (place.Positive("partial_rotary_factor", 1) != 1) {
       place.RefuseAsLacking("partial_rotary_factor");
@@ -38,12 +38,13 @@ std::vector<float> RotaryFrequencies(const Config& config, int64_t width, int64_
     if (place.Flag("rope_interleaved", false)) place.RefuseAsLacking("rope_interleaved");
   }
   // Frequencies and angles round to float32, as in transformers: at far positions that shows.
-  const float base = (rope.Has("rope_theta") ? rope : config).Positive("rope_theta", 10'000);
+  const float base = rope.Positive(
+      "rope_theta", rope.Has("rope_theta") ? 1 : config.Positive("rope_theta", 10'000));
   std::vector<float> frequencies(width / 2);
   for (size_t pair = 0; pair < frequencies.size(); ++pair) {
     frequencies[pair] = 1 / std::pow(base, 2.0F * pair / width);
   }
-  const char* type_key = rope.Has("rope_type") ? "rope_type" : "type";
+  const char* type_key = rope.Has("type") && !rope.Has("rope_type") ? "type" : "rope_type";
   const std::string type = rope.Text(type_key, "default");
   if (type == "linear") {
     const float factor = rope.Positive("factor", std::nullopt);

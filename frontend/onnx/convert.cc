@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "frontend/onnx/export_warnings.h"
+#include "frontend/onnx/export_changes.h"
 #include "frontend/onnx/fingerprint.h"
 #include "frontend/onnx/lower_graph.h"
 #include "frontend/onnx/roles.h"
@@ -31,17 +31,30 @@ bool CanBeConstant(const OnnxTensor& tensor) {
          (!IsFloat(tensor.stored.dtype) || NumElements(tensor.stored.shape) <= kMaxFoldedElements);
 }
 
+// A bias that differs from query to query may hide later tokens in a way that was not recognised.
+AttentionReach ReachOf(const Graph& graph) {
+  std::set<AttentionReach> reaches;
+  for (const Node& node : graph.nodes) {
+    if (node.op != "Attention") continue;
+    const bool is_open =
+        !node.attributes.Flag("has_bias") || graph.tensors[node.inputs[3]].shape[2] == 1;
+    reaches.insert(node.attributes.Flag("causal") ? AttentionReach::kCausal
+                   : is_open                      ? AttentionReach::kBidirectional
+                                                  : AttentionReach::kUnknown);
+  }
+  return reaches.size() == 1 ? *reaches.begin() : AttentionReach::kUnknown;
+}
+
 class Converter {
  public:
   Converter(const OnnxModel& source, const ModelOptions& options)
-      : source_(source), options_(options), verdicts_(JudgeInitializers(source, options.unfreeze)) {
+      : source_(source), options_(options), verdicts_(JudgeInitializers(source, options)) {
     for (const OnnxTensor& tensor : source.graph.initializers) {
       initializers_[tensor.stored.name] = tensor;
     }
     model_.path = source.path;
     model_.output_names = source.graph.outputs;
     model_.fingerprint = FingerprintOf(source);
-    if (options.training) model_.warnings = ExportWarnings(source, verdicts_);
   }
 
   void BuildGraph(const std::vector<Shape>& input_shapes) {
@@ -53,9 +66,11 @@ class Converter {
       builder.Output(output);
     }
     if (options_.training && options_.dropout > 0 && state.dropout_nodes == 0) {
-      model_.warnings.emplace_back(
-          "--dropout has no effect, as the model has no Dropout node; exporters drop them from a "
-          "model in eval mode or with a rate of 0, so write it with partita.export");
+      throw InputError(
+          "--dropout has nothing to set, as the model has no Dropout node; exporters drop them "
+          "from a "
+          "model in eval mode or with a rate of 0, so write it with partita.export, or leave the "
+          "flag out");
     }
     Graph graph = rewriter.Finish();
     // A statistic may reach its BatchNorm by way of nodes that vanish, such as a Cast.
@@ -63,12 +78,19 @@ class Converter {
       verdicts_[graph.tensors[update.parameter].name].MakeStatistic();
     }
     FixPresumedParameters(graph);
+    if (!options_.fuse_attention) model_.reach = ReachOf(Optimize(graph));
     model_.graph = Optimize(std::move(graph), options_.fuse_attention);
+    if (options_.fuse_attention) model_.reach = ReachOf(model_.graph);
     NameOutputs();
   }
 
   Model Finish() && {
     DecideTraining();
+    if (options_.training) {
+      auto [folds, warnings] = FindExportChanges(source_, verdicts_, model_.stored);
+      model_.folds = std::move(folds);
+      model_.warnings.insert(model_.warnings.begin(), warnings.begin(), warnings.end());
+    }
     model_.initializations = InitializationsByUse(model_.graph);
     for (auto& [name, initialization] : model_.initializations) {
       // In place of an absent table: indices that are in range, and a mask that hides nothing.

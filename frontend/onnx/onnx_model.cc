@@ -94,6 +94,9 @@ class GraphReader {
     const std::vector<std::string> scopes =
         Quoted(Metadata(proto, "pkg.torch.onnx.name_scopes").value_or(""));
     if (!scopes.empty()) node.module = scopes.size() > 1 ? scopes.end()[-2] : "";
+    node.holds_batch_norm =
+        Metadata(proto, "pkg.onnxscript.rewriter.rule_name").value_or("").find("FuseBatchNorm") !=
+        std::string_view::npos;
     for (const std::string& output : proto.output()) {
       node.outputs.push_back(needed.contains(output) ? output : "");
     }

@@ -60,6 +60,7 @@ struct OnnxNode {
   std::map<std::string, OnnxGraph> graphs;
   int definition = 0;     // The opset that last changed its operator; 0 if ONNX has none so named.
   bool outdated = false;  // That definition had been replaced by opset 13.
+  bool holds_batch_norm = false;  // The exporter notes that it folded one into this layer.
 };
 
 // Of a BatchNormalization. Before opset 14, only its further outputs say so.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "frontend/onnx/single_numbers.h"
 #include "io/glob.h"
 
 namespace partita::frontend {
@@ -15,7 +16,9 @@ using Names = std::set<std::string>;
 struct Uses {
   Names biases;
   Names statistics;
+  Names class_weights;
   std::map<std::string, std::string> sources;  // What each Identity's output is a copy of.
+  std::map<std::string, std::string> single_parameters;
 };
 
 void FindUses(const OnnxGraph& graph, Uses& uses) {
@@ -31,6 +34,9 @@ void FindUses(const OnnxGraph& graph, Uses& uses) {
     if (node.op == "Identity") uses.sources[node.outputs[0]] = source(0);
     if (biased.contains(node.op) && node.inputs.size() > 2) uses.biases.insert(source(2));
     if (node.op == "BatchNormalization") uses.statistics.insert({source(3), source(4)});
+    const bool is_loss =
+        node.op == "NegativeLogLikelihoodLoss" || node.op == "SoftmaxCrossEntropyLoss";
+    if (is_loss && node.inputs.size() > 2) uses.class_weights.insert(source(2));
     for (const auto& [name, inner] : node.graphs) FindUses(inner, uses);
   }
 }
@@ -40,7 +46,7 @@ Verdict JudgeByList(const OnnxTensor& tensor, const Names& listed, const Uses& u
   if (listed.contains(name)) return {Role::kParameter, "the exporter lists it", {name}};
   // So the exporter names the bias that it adds to a layer when it folds BatchNorm into it.
   if (uses.biases.contains(name) && name.ends_with("_bias") && tensor.folded_from.empty()) {
-    return {Role::kParameter, "the bias of a folded BatchNorm"};
+    return {Role::kParameter, kBiasOfFoldedBatchNorm};
   }
   std::vector<std::string> origins = tensor.folded_from;
   std::erase_if(origins, [&](const std::string& origin) { return !listed.contains(origin); });
@@ -50,6 +56,8 @@ Verdict JudgeByList(const OnnxTensor& tensor, const Names& listed, const Uses& u
 }
 
 Verdict JudgeByShape(const OnnxTensor& tensor, const Uses& uses) {
+  if (uses.class_weights.contains(tensor.stored.name))
+    return {Role::kConstant, "a loss's weights for its classes"};
   if (NumElements(tensor.stored.shape) > 1) {
     return {Role::kPresumedParameter, "a float tensor of several elements"};
   }
@@ -58,6 +66,9 @@ Verdict JudgeByShape(const OnnxTensor& tensor, const Uses& uses) {
   const std::string attribute = tensor.stored.name.substr(tensor.stored.name.rfind('.') + 1);
   if (attribute == "bias" || attribute == "weight")
     return {Role::kPresumedParameter, "named as a parameter of PyTorch's"};
+  if (const auto use = uses.single_parameters.find(tensor.stored.name);
+      use != uses.single_parameters.end())
+    return {Role::kPresumedParameter, use->second};
   return {Role::kConstant, "a single number"};
 }
 
@@ -69,9 +80,13 @@ bool IsUnfrozen(const StoredArray& stored, const std::vector<std::string>& patte
 
 }  // namespace
 
-Verdicts JudgeInitializers(const OnnxModel& model, const std::vector<std::string>& unfreeze) {
+Verdicts JudgeInitializers(const OnnxModel& model, const ModelOptions& options) {
+  const std::vector<std::string>& unfreeze = options.unfreeze;
   Uses uses;
   FindUses(model.graph, uses);
+  uses.single_parameters = FindSingleParameters(model.graph);
+  // Its exact name makes such a number a constant again, as it makes any other a parameter.
+  for (const std::string& name : options.freeze) uses.single_parameters.erase(name);
   Names listed;
   if (model.listed_parameters) {
     listed.insert(model.listed_parameters->begin(), model.listed_parameters->end());

@@ -19,6 +19,8 @@ enum class Role : uint8_t {
   kConstant,
 };
 
+inline constexpr const char* kBiasOfFoldedBatchNorm = "the bias of a folded BatchNorm";
+
 struct Verdict {
   Role role = Role::kConstant;
   std::string reason;
@@ -34,7 +36,7 @@ struct Verdict {
 // For each float initializer that has elements, by name.
 using Verdicts = std::map<std::string, Verdict>;
 
-Verdicts JudgeInitializers(const OnnxModel& model, const std::vector<std::string>& unfreeze);
+Verdicts JudgeInitializers(const OnnxModel& model, const ModelOptions& options);
 
 // `patterns`, and the name of each initializer whose origin one of them matches.
 std::vector<std::string> WithRenamedMatches(const std::vector<std::string>& patterns,

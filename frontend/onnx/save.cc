@@ -6,9 +6,12 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <map>
 #include <set>
+#include <utility>
 
 #include "frontend/onnx/proto_file.h"
+#include "frontend/same_values.h"
 #include "io/file.h"
 #include "io/slabs.h"
 
@@ -36,6 +39,8 @@ struct Entry {
   OnnxTensor source;
   onnx::TensorProto header;  // All of the tensor but its values.
   bool is_parameter = false;
+  const TiedCopy* copy = nullptr;  // If it is a copy of a parameter.
+  Shape original_shape;            // That parameter's.
   int64_t bytes = 0;
   std::optional<int64_t> external_offset;
 
@@ -49,10 +54,13 @@ struct Entry {
   int64_t InlineBytes() const { return external_offset ? 0 : bytes; }
 };
 
-std::vector<Entry> TakeInitializers(ProtoFile& file, const Graph& graph) {
+std::vector<Entry> TakeInitializers(ProtoFile& file, const Model& model) {
+  std::map<std::string, Shape> shapes;
   std::set<std::string> parameters;
-  for (const TensorId id : graph.TensorsOfKind(TensorKind::kParameter)) {
-    parameters.insert(graph.tensors[id].name);
+  for (const TensorId id : model.graph.TensorsOfKind(TensorKind::kParameter)) {
+    const Tensor& parameter = model.graph.tensors[id];
+    shapes[parameter.name] = parameter.shape;
+    parameters.insert(parameter.name);
   }
   std::vector<Entry> entries;
   for (const onnx::TensorProto& proto : file.model.graph().initializer()) {
@@ -62,6 +70,11 @@ std::vector<Entry> TakeInitializers(ProtoFile& file, const Graph& graph) {
     *entry.header.mutable_dims() = proto.dims();
     *entry.header.mutable_metadata_props() = proto.metadata_props();
     entry.is_parameter = parameters.erase(proto.name()) > 0;
+    const auto copy = model.copies.find(proto.name());
+    if (copy != model.copies.end() && shapes.contains(copy->second.original)) {
+      entry.copy = &copy->second;
+      entry.original_shape = shapes[copy->second.original];
+    }
     entry.bytes = NumElements(entry.source.stored.shape) * SizeOf(entry.source.stored.dtype);
     entries.push_back(std::move(entry));
   }
@@ -95,7 +108,21 @@ void EmbedTensorsOf(google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes,
   }
 }
 
+// Weights come by rows, and a transposed copy's rows are columns, so this holds the whole tensor.
+void WriteCopy(const Entry& entry, const WeightReader& weights, AtomicFile& file) {
+  const Array whole(entry.source.stored.dtype, entry.original_shape);
+  for (const Shard& slab : SlabsOf(whole.shape()))
+    InsertShard(weights(entry.copy->original, slab).CastTo(whole.dtype()), slab, whole);
+  if (!entry.copy->transposed) return file.Write(whole.data(), whole.bytes());
+  for (Shard slab : SlabsOf({whole.shape()[1], whole.shape()[0]})) {
+    std::swap(slab.dims[0], slab.dims[1]);
+    const Array piece = Transposed(ExtractShard(whole, slab));
+    file.Write(piece.data(), piece.bytes());
+  }
+}
+
 void WriteValues(const Entry& entry, const WeightReader& weights, AtomicFile& file) {
+  if (entry.copy != nullptr) return WriteCopy(entry, weights, file);
   const StoredArray& stored = entry.source.stored;
   for (const Shard& shard : SlabsOf(stored.shape)) {
     const Array piece = entry.is_parameter ? weights(stored.name, shard).CastTo(stored.dtype)
@@ -155,7 +182,7 @@ void WriteExternalData(const std::filesystem::path& path, const WeightReader& we
 void SaveOnnx(const Model& model, const std::string& target, const WeightReader& weights,
               int64_t max_file_bytes) {
   ProtoFile source = ReadProtoFile(model.path);
-  std::vector<Entry> entries = TakeInitializers(source, model.graph);
+  std::vector<Entry> entries = TakeInitializers(source, model);
   EmbedTensorsOf(*source.model.mutable_graph()->mutable_node(), source.path);
   for (onnx::FunctionProto& function : *source.model.mutable_functions()) {
     EmbedTensorsOf(*function.mutable_node(), source.path);

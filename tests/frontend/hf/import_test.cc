@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <numeric>
 #include <set>
+#include <tuple>
 
+#include "frontend/weights.h"
 #include "io/safetensors.h"
 #include "tests/io/scratch.h"
 #include "tests/support/evaluate.h"
@@ -235,14 +238,72 @@ TEST_F(HuggingFaceTest, ReadsWeightsWithoutPrefixAndUnderTheTiedName) {
   }
 }
 
+TEST_F(HuggingFaceTest, RefusesAMisspeltKeyWithTheRightOne) {
+  for (const auto& [type, typed, meant] :
+       {std::tuple{"gpt2", "n_layers", "n_layer"},
+        {"gpt2", "N_HEAD", "n_head"},
+        {"gpt2", "num_hidden_layer", "n_layer"},
+        {"gpt2", "block_size", "n_positions"},
+        {"llama", "n_layers", "num_hidden_layers"},
+        {"llama", "hidden-size", "hidden_size"},
+        {"llama", "intermidate_size", "intermediate_size"},
+        {"llama", "n_kv_heads", "num_key_value_heads"},
+        {"llama", "head_dims", "head_dim"},
+        {"llama", "rope_thetha", "rope_theta"},
+        {"llama", "rope_scalling", "rope_scaling"},
+        {"llama", "tie_word_embedding", "tie_word_embeddings"}}) {
+    const std::string config = fmt::format(R"({{"model_type": "{}", "{}": 2}})", type, typed);
+    EXPECT_THAT([&] { Load(config); },
+                IsRefusedWith(typed, fmt::format("did you mean \"{}\"?", meant)));
+  }
+  // None of these changes what is built.
+  const std::string harmless = Gpt2(R"("n_ctx": 3, "num_labels": 3, "num_beams": 4, "n_layers": 5,
+      "layer_norm_eps": 1e-5, "n_inner": null, "intermediate_size": 37)");
+  EXPECT_EQ(Load(harmless).fingerprint, Load(Gpt2()).fingerprint);
+}
+
 TEST_F(HuggingFaceTest, WarnsOfWeightsThatGoUnused) {
-  const std::map<std::string, Array> untied =
-      PatternedWeights(Load(Gpt2(R"("tie_word_embeddings": false)")));
-  WriteSafetensors(scratch_.Path("trained.safetensors"), untied);
+  WriteSafetensors(scratch_.Path("model.safetensors"), PatternedWeights(Load(Gpt2())));
+  EXPECT_THAT(Load(Gpt2(R"("n_layer": 1)")).warnings,
+              ElementsAre(HasSubstr("does not use 'transformer.h.1.")));
+}
+
+TEST_F(HuggingFaceTest, KeepsAStoredHeadThatDiffersFromItsTiedEmbedding) {
+  const Model tied = Load(Gpt2());
+  std::map<std::string, Array> weights = PatternedWeights(tied);
+  const Array head = weights["lm_head.weight"] =
+      weights["transformer.wte.weight"].CastTo(DType::kFloat64);
+  const std::string same = scratch_.Path("same.safetensors");
+  WriteSafetensors(same, weights);
+  head.values<double>().back() = 7;
+  WriteSafetensors(scratch_.Path("model.safetensors"), weights);
+
+  const Model model = Load(Gpt2());
+  EXPECT_EQ(model.fingerprint, Load(Gpt2(R"("tie_word_embeddings": false)")).fingerprint);
+  EXPECT_EQ(model.weights("lm_head.weight", Shard::Whole({11, 8})).ToDoubles(), head.ToDoubles());
+  EXPECT_THAT(model.warnings, ElementsAre(HasSubstr("both are kept")));
+  EXPECT_EQ(Load(Gpt2(), {.weights = same}).fingerprint, tied.fingerprint);
+  EXPECT_EQ(Load(Gpt2(), {.weights = "random"}).fingerprint, tied.fingerprint);
+  EXPECT_THAT([&] { SafetensorsWeights(scratch_.folder(), tied); },
+              IsRefusedWith("'lm_head.weight' differs"));
+}
+
+TEST_F(HuggingFaceTest, WeightsInAnotherFormDoNotPassForNone) {
+  scratch_.Write("train.bin", "tokens");
+  WriteSafetensors(scratch_.Path("train.safetensors"),
+                   {{"input_ids", Array(DType::kInt64, {1, 5})}});
   EXPECT_FALSE(Load(Gpt2()).weights);
-  EXPECT_THAT(Load(Gpt2()).warnings, ElementsAre(HasSubstr("only with --weights")));
-  WriteSafetensors(scratch_.Path("model.safetensors"), untied);
-  EXPECT_THAT(Load(Gpt2()).warnings, ElementsAre(HasSubstr("does not use 'lm_head.weight'")));
+  const auto read = [&] { Load(Gpt2()).weights("transformer.ln_f.bias", Shard::Whole({8})); };
+  std::filesystem::create_directory(scratch_.Path("original"));
+  for (const char* name :
+       {"model.pt", "Q4_K.GGUF", "last.ckpt", "step_9.bin", "model.onnx", "a.safetensors",
+        "model.safetensors.part", "pytorch_model.bin.index.json", "original/x.pth"}) {
+    const std::string path = scratch_.Write(name, "PK\x03\x04");
+    EXPECT_THAT(read, IsRefusedWith(name, "save_pretrained", "--weights random"));
+    std::filesystem::remove(path);
+  }
+  WriteSafetensors(scratch_.Path("model.fp16.safetensors"), PatternedWeights(Load(Gpt2())));
+  EXPECT_THAT(read, IsRefusedWith("model.fp16.safetensors", "rename it"));
 }
 
 TEST_F(HuggingFaceTest, UnreadableWeightsFailOnlyWhenAskedFor) {

@@ -197,8 +197,8 @@ TEST_F(ImportTest, EachDropoutHasItsOwnStreamAndTheOptionSetsItsRate) {
     }
   }
   EXPECT_EQ(found, (decltype(found){{0, 0.25}, {1, 0.25}, {0, 0.5}, {1, 0.5}}));
-  EXPECT_THAT(Load(kLinear, {.batch = 1, .sequence = 1, .dropout = 0.1}).warnings,
-              Contains(HasSubstr("--dropout has no effect")));
+  const ModelOptions with_dropout{.batch = 1, .sequence = 1, .dropout = 0.1};
+  EXPECT_THAT([&] { Load(kLinear, with_dropout); }, IsRefusedWith("--dropout has nothing to set"));
 }
 
 TEST_F(ImportTest, FunctionsThatWouldCopyTooMuchAreRefused) {
@@ -297,6 +297,19 @@ TEST_F(ImportTest, AnyByteButZeroIsTrue) {
   mask.add_dims(bytes.size());
   mask.set_raw_data(bytes);
   EXPECT_THAT(FirstOutput(Load(proto), {{"x", Floats({1, 1}, {0})}}), ElementsAre(5, 7));
+}
+
+TEST_F(ImportTest, TheReachOfAttentionIsKnownWithOrWithoutFusion) {
+  for (const bool fuse : {true, false}) {
+    for (const int causal : {0, 1}) {
+      const std::string graph = fmt::format(
+          "g (float[1, 2, 4, 2] x) => (float[] y) {{ y = Attention<is_causal = {}>(x, x, x) }}",
+          causal);
+      EXPECT_EQ(Load(ParseModel(graph, 23), {.fuse_attention = fuse}).reach,
+                causal == 1 ? AttentionReach::kCausal : AttentionReach::kBidirectional);
+    }
+  }
+  EXPECT_EQ(Load(kLinear, {.batch = 1, .sequence = 1}).reach, AttentionReach::kUnknown);
 }
 
 }  // namespace

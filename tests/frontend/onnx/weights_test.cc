@@ -1,9 +1,12 @@
+#include "frontend/weights.h"
+
 #include <sys/resource.h>
 
 #include <cmath>
 #include <filesystem>
 
 #include "frontend/onnx/save.h"
+#include "io/safetensors.h"
 #include "tests/frontend/onnx/fixture.h"
 
 namespace partita {
@@ -118,6 +121,40 @@ TEST_F(WeightsTest, OneElementTrainsIfItIsNamedAsAParameter) {
   EXPECT_THAT(Trained(Load(proto)), ElementsAre("w", "head.bias"));
 }
 
+TEST_F(WeightsTest, OneElementTrainsIfItIsUsedAsAParameter) {
+  const auto trained = [&](const char* declaration, const char* nodes,
+                           const ModelOptions& options = {}) {
+    return Trained(Load(fmt::format(R"(
+      g (float[1, 2] x) => (float[] y) <float[2, 1] w = {{1, 2}}, {} k = {{0.5}}> {{
+        h = MatMul(x, w)
+        {}
+      }})",
+                                    declaration, nodes),
+                        options));
+  };
+  for (const char* use : {"y = Add(h, k)", "t = Transpose(h) c = Identity(k) y = Add(c, t)",
+                          "y = MatMul(h, k)", "y = PRelu(h, k)"}) {
+    EXPECT_THAT(trained("float[1, 1]", use), ElementsAre("w", "k")) << use;
+  }
+  for (const char* use :
+       {"s = Add(h, k) y = Sqrt(s)", "s = Add(h, k) y = Div(x, s)", "y = Mul(h, k)",
+        "s = Add(h, k) y = Mul(s, k)", "s = Mul(h, h) y = Add(s, k)",
+        "t = Transpose(h) s = MatMul(h, t) y = Add(s, k)"}) {
+    EXPECT_THAT(trained("float[1]", use), ElementsAre("w")) << use;
+  }
+  EXPECT_THAT(trained("float", "y = Add(h, k)"), ElementsAre("w"));
+  EXPECT_THAT(trained("float[1]", "y = Add(h, k)", {.freeze = {"k"}}), ElementsAre("w"));
+}
+
+TEST_F(WeightsTest, ALossesClassWeightsDoNotTrain) {
+  EXPECT_THAT(Trained(Load(R"(
+    g (float[2, 2] x, int64[2] y) => (float loss) <float[2] w = {1, 2}, float[2] classes = {1, 9}> {
+      scores = Mul(x, w)
+      loss = SoftmaxCrossEntropyLoss(scores, y, classes)
+    })")),
+              ElementsAre("w"));
+}
+
 TEST_F(WeightsTest, TheExportersListDecides) {
   const Model model = Load(ListedMixed());
   EXPECT_THAT(Trained(model), ElementsAre("val_1", "bias"));
@@ -149,15 +186,23 @@ auto WarnsOf(const std::string& change, const std::string& remedy) {
 
 TEST_F(WeightsTest, TheDefaultExportersChangesAreReported) {
   const onnx::ModelProto proto = ParseModel(kMixed);
-  EXPECT_THAT(Load(WithSignature(proto, {"table"}, {{"val_1", "table"}})).warnings,
-              WarnsOf("several copies of 'table'", "optimize=False"));
+  EXPECT_THAT(
+      Load(WithSignature(proto, {"table"}, {{"val_1", "table"}}), {.as_exported = true}).folds,
+      WarnsOf("several copies or parts of 'table'", "optimize=False"));
   EXPECT_THAT(Load(WithSignature(proto, {"bias", "norm2.bias"})).warnings,
               WarnsOf("no tensor for 'norm2.bias'", "optimize=False"));
-  EXPECT_THAT(Load(WithSignature(proto, {"offsets"}, {{"table", "offsets"}})).warnings,
+  EXPECT_THAT(Load(WithSignature(proto, {"offsets"}, {{"table", "offsets"}})).folds,
               WarnsOf("computes from 'offsets'", "optimize=False"));
+  EXPECT_THAT(
+      Load(WithSignature(proto, {"offsets"}, {{"table", "offsets"}}), {.freeze = {"offsets"}})
+          .folds,
+      IsEmpty());
+  const Model unused = Load(WithSignature(proto, {"bias"}, {}, "aux.running_var"));
+  EXPECT_THAT(unused.folds, IsEmpty());
+  EXPECT_THAT(unused.warnings, WarnsOf("no BatchNorm 'aux'", "TrainingMode.TRAINING"));
 }
 
-TEST_F(WeightsTest, AFoldedBatchNormTrainsWhatIsThere) {
+TEST_F(WeightsTest, AFoldedBatchNormIsFoundByAnyOfItsTraces) {
   const auto convolution = [](const std::string& weight, const std::string& bias) {
     return ParseModel(fmt::format(R"(
       g (float[1, 1, 2] x) => (float[] y) <float[1, 1, 2] "{0}" = {{1, 2}}, float[1] "{1}" = {{3}}> {{
@@ -165,12 +210,17 @@ TEST_F(WeightsTest, AFoldedBatchNormTrainsWhatIsThere) {
       }})",
                                   weight, bias));
   };
+  onnx::ModelProto noted = WithSignature(convolution("w", "b"), {"w", "b"});
+  onnx::StringStringEntryProto& note =
+      *noted.mutable_graph()->mutable_node(0)->add_metadata_props();
+  note.set_key("pkg.onnxscript.rewriter.rule_name");
+  note.set_value("FuseBatchNormIntoConv");
   for (const onnx::ModelProto& proto :
-       {WithSignature(convolution("w", "x_bias"), {"w"}, {}, "bn.running_var"),
+       {noted, WithSignature(convolution("w", "x_bias"), {"w"}, {}, "bn.running_var"),
         convolution("onnx::Conv_7", "onnx::Conv_8")}) {
     const Model model = Load(proto);
     EXPECT_EQ(Trained(model).size(), 2);
-    EXPECT_THAT(model.warnings, WarnsOf("BatchNorm was folded", "TrainingMode.TRAINING"));
+    EXPECT_THAT(model.folds, WarnsOf("BatchNorm was folded", "TrainingMode.TRAINING"));
   }
 }
 
@@ -264,6 +314,53 @@ WeightReader Negated(const Model& model) {
     for (double& value : values.values<double>()) value = -value;
     return values;
   };
+}
+
+// A table that is read again, transposed, by the head.
+onnx::ModelProto Tied(const std::string& head, const char* values = "1, 3, 5, 2, 4, 6") {
+  return ParseModel(fmt::format(R"(
+    g (int64[1] x) => (float[] y) <float[3, 2] table = {{1, 2, 3, 4, 5, 6}}, float[2, 3] "{0}" = {{{1}}}> {{
+      h = Gather(table, x)
+      y = MatMul(h, "{0}")
+    }})",
+                                head, values));
+}
+
+TEST_F(WeightsTest, CopiesOfOneParameterTrainAndAreSavedAsOne) {
+  for (const onnx::ModelProto& proto :
+       {WithSignature(Tied("val_4"), {"table"}, {{"val_4", "table"}}), Tied("onnx::MatMul_7")}) {
+    const std::string head = proto.graph().initializer(1).name();
+    const Model model = Load(proto);
+    EXPECT_THAT(Trained(model), ElementsAre("table"));
+    EXPECT_THAT(model.folds, IsEmpty());
+    EXPECT_THAT(FirstOutput(model, {{"x", Array::FromInts({1}, {1})}}), ElementsAre(11, 25, 39));
+    SaveOnnx(model, model.path, Negated(model));
+    EXPECT_THAT(Trained(LoadOnnx(model.path, {})), ElementsAre("table"));
+    const Model apart = LoadOnnx(model.path, {.as_exported = true});
+    EXPECT_THAT(apart.weights(head, Shard::Whole({2, 3})).ToDoubles(),
+                ElementsAre(-1, -3, -5, -2, -4, -6));
+  }
+  const Model reshaped =
+      Load(WithSignature(Tied("view", "1, 2, 3, 4, 5, 6"), {"table"}, {{"view", "table"}}));
+  EXPECT_THAT(Trained(reshaped), ElementsAre("table"));
+  EXPECT_THAT(FirstOutput(reshaped, {{"x", Array::FromInts({1}, {0})}}), ElementsAre(9, 12, 15));
+}
+
+TEST_F(WeightsTest, TensorsThatAreNotShownToBeCopiesStayApart) {
+  const char* other = "1, 3, 5, 2, 4, 7";
+  EXPECT_THAT(Trained(Load(Tied("head"))), ElementsAre("table", "head"));
+  EXPECT_EQ(Trained(Load(Tied("onnx::MatMul_7", other))).size(), 2);
+  EXPECT_THAT(Load(WithSignature(Tied("val_4", other), {"table"}, {{"val_4", "table"}})).folds,
+              WarnsOf("would train apart", "partita.export"));
+}
+
+TEST_F(WeightsTest, WeightsWhoseCopiesDifferAreRefused) {
+  const Model model = Load(Tied("onnx::MatMul_7"));
+  const std::string path = scratch_.Path("apart.safetensors");
+  WriteSafetensors(path, {{"table", Floats({3, 2}, {1, 2, 3, 4, 5, 6})},
+                          {"onnx::MatMul_7", Floats({2, 3}, {1, 2, 3, 4, 5, 6})}});
+  EXPECT_THAT([&] { SafetensorsWeights(path, model); },
+              IsRefusedWith("differs from 'table'", "--as-exported"));
 }
 
 TEST_F(WeightsTest, SavingOverTheSourceGivesTheModelWithNewWeights) {
