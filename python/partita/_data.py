@@ -37,7 +37,8 @@ def write_tensors(path: PathLike, tensors: Mapping[str, Any]) -> int:
 
     Args:
         path: Appears whole or not at all.
-        tensors: One for each input of the model, under its name, and one called "labels".
+        tensors: One for each input of the model, under its name, and one called "labels". A
+            causal language model's labels may be left out, or be as transformers has them.
 
     Returns:
         The number of rows.
@@ -162,7 +163,7 @@ def _header(columns: dict[str, _Column], rows: int) -> bytes:
 
 def _write(path: PathLike, batches: Iterator[Batch]) -> int:
     """A tensor's rows lie together, so all tensors but the first wait in files of their own."""
-    if Path(path).suffix.lower() in (".bin", ".txt"):
+    if Path(path).suffix.lower() in (".bin", ".npy", ".txt"):
         raise Error(f"partita would read {path} as tokens; end the name in .safetensors")
     with staged(path) as draft, draft.open("wb") as file, ExitStack() as spools:
         columns: dict[str, _Column] = {}

@@ -30,6 +30,10 @@ def write_tokens(path: PathLike, texts: Iterable[str], tokenizer: Any) -> int:
     """
     if Path(path).suffix.lower() != ".bin":
         raise Error(f"partita would not read {path} as tokens; end the name in .bin")
+    if (index := Path(path).with_suffix(".idx")).exists():
+        raise Error(
+            f"partita would take {index} to describe {path}; remove it, or use another name"
+        )
     dtype = "<u2" if len(tokenizer) <= 1 << 16 else "<u4"
     end = tokenizer.eos_token_id
     count = 0

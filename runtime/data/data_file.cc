@@ -1,47 +1,93 @@
 #include "runtime/data/data_file.h"
 
+#include <algorithm>
+#include <array>
+#include <string_view>
+
 #include "io/safetensors.h"
 #include "runtime/data/field_checks.h"
 
 namespace partita {
+namespace {
 
-DataFile OpenTensorFile(const std::string& path, const std::vector<DataField>& fields) {
-  const StoredArrays arrays = ReadSafetensors(path);
-  DataFile file{path};
-  for (const DataField& field : fields) {
-    const auto found = arrays.find(field.name);
-    if (found == arrays.end()) {
-      throw InputError("{}: has no tensor '{}', only {}; save one under that name", path,
-                       field.name, ListNames(arrays));
-    }
-    const StoredArray& array = found->second;
-    RequireFit(path, {array.dtype, array.shape}, field);
-    if (!file.columns.empty() && array.shape[0] != file.rows) {
-      throw InputError("{}: tensor '{}' has {} rows and '{}' has {}; save as many of each", path,
-                       fields[0].name, file.rows, field.name, array.shape[0]);
-    }
-    file.rows = array.shape[0];
-    file.columns.push_back({array.offset, array.dtype});
+// For a file that is not safetensors.
+void RefuseOtherKinds(const std::string& path) {
+  const auto ends_in = [&](std::string_view extension) { return HasExtension(path, extension); };
+  const InputFile file(path);
+  std::string start(std::min<int64_t>(file.size(), 64), '\0');
+  file.ReadAt(0, start.data(), start.size());
+  if (start.starts_with(kByteOrderMark)) start.erase(0, kByteOrderMark.size());
+  // The length that opens a safetensors file has zero bytes.
+  const bool is_json =
+      start.find('\0') == start.npos && (start.starts_with('{') || start.starts_with('['));
+  if (is_json || std::ranges::any_of(std::array{".arrow", ".csv", ".gz", ".json", ".jsonl", ".md",
+                                                ".ndjson", ".parquet", ".tsv", ".zst"},
+                                     ends_in)) {
+    throw InputError(
+        "{}: is not safetensors or tokens. If it holds chats or other text, {}; write rows of "
+        "numbers with partita.write_dataset",
+        path, kHowToTokenize);
   }
-  return file;
+  if (ends_in(".idx"))
+    throw InputError("{}: is an index of tokens; name the .bin file beside it", path);
+  if (std::ranges::any_of(std::array{".h5", ".npz", ".pkl", ".pt", ".pth"}, ends_in)) {
+    throw InputError(
+        "{}: is not safetensors or tokens; load it in Python, and save its tensors with "
+        "partita.write_tensors",
+        path);
+  }
 }
 
-void ReadRows(const InputFile& file, const Column& column, const DataField& field, int64_t first,
-              int64_t count, std::byte* target) {
-  const int64_t row_size = NumElements(field.row_shape);
-  const int64_t size = count * row_size;
-  const int64_t offset = column.offset + first * row_size * SizeOf(column.dtype);
-  if (column.all_ones) {
-    const std::vector<uint8_t> ones(size, 1);
-    ConvertElements(ones.data(), DType::kUInt8, target, field.dtype, size);
-  } else if (column.dtype == field.dtype && field.dtype != DType::kBool) {
-    file.ReadAt(offset, target, size * SizeOf(field.dtype));
-  } else {
-    const Array stored(column.dtype, {size});
-    file.ReadAt(offset, stored.data(), stored.bytes());
-    ConvertElements(stored.data(), column.dtype, target, field.dtype, size);
+std::string NamesOf(const Columns& tensors) {
+  StoredArrays names;
+  for (const auto& [name, column] : tensors) names[name] = {};
+  return ListNames(names);
+}
+
+}  // namespace
+
+void DataFile::Read(ColumnReader& reader, size_t index, const DataField& field, int64_t first,
+                    int64_t count, std::byte* target) const {
+  if (sequences && sequences->field() == index)
+    return sequences->Read(reader, first, count, target);
+  reader.Read(columns[index], first, count, field.dtype, target);
+}
+
+Columns ReadColumns(const std::string& path) {
+  try {
+    Columns columns;
+    for (const auto& [name, array] : ReadSafetensors(path))
+      columns[name] = {array.offset, array.dtype, array.shape};
+    return columns;
+  } catch (const InputError&) {
+    RefuseOtherKinds(path);
+    throw;
   }
-  RequireInRange(file.path(), field, first, count, target);
+}
+
+DataFile OpenTensors(const std::string& source, const Columns& tensors,
+                     const std::vector<DataField>& fields, const DataOptions& options,
+                     const ModelTraits& model, int64_t sample) {
+  DataFile file{source};
+  for (const DataField& field : fields) {
+    auto found = tensors.find(field.name);
+    if (found == tensors.end())
+      found = Sequences::IdsAsLabels(field, tensors, fields, options, model);
+    if (found == tensors.end()) {
+      throw InputError("{}: has no {} '{}', only {}; give one under that name", source,
+                       source == kInMemory ? "array" : "tensor", field.name, NamesOf(tensors));
+    }
+    const Column& column = found->second;
+    RequireFit(source, {column.dtype, column.shape}, field);
+    if (!file.columns.empty() && column.shape[0] != file.rows) {
+      throw InputError("{}: tensor '{}' has {} rows and '{}' has {}; give as many of each", source,
+                       fields[0].name, file.rows, field.name, column.shape[0]);
+    }
+    file.rows = column.shape[0];
+    file.columns.push_back(column);
+  }
+  file.sequences = Sequences::Of(source, tensors, fields, options, model, sample);
+  return file;
 }
 
 }  // namespace partita

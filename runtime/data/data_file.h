@@ -2,37 +2,47 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "io/file.h"
+#include "runtime/data/column.h"
 #include "runtime/data/dataset.h"
+#include "runtime/data/sequences.h"
 
 namespace partita {
 
-// Where one field's rows lie, back to back, in a file.
-struct Column {
-  int64_t offset = 0;
-  DType dtype = DType::kFloat32;
-  bool all_ones = false;  // The file does not hold it: the attention mask of unpadded tokens.
-};
+// The end of a message about text that must be tokenized first.
+inline constexpr const char* kHowToTokenize =
+    "tokenize it with `python -m partita prepare`, or with partita.write_tokens in Python";
 
+// What stands for a path in messages about arrays.
+inline constexpr const char* kInMemory = "the data in memory";
+
+// The rows of one file, or of arrays in memory.
 struct DataFile {
   std::string path;
   int64_t rows = 0;
   std::vector<Column> columns;  // One for each field.
+  std::optional<Sequences> sequences;
+
+  // Reads `count` rows of a field from row `first`, in its type. It does not check their range.
+  void Read(ColumnReader& reader, size_t index, const DataField& field, int64_t first,
+            int64_t count, std::byte* target) const;
 };
 
 bool IsTokenFile(const std::string& path);
 
-DataFile OpenTensorFile(const std::string& path, const std::vector<DataField>& fields);
+// The tensors of a safetensors file. The error for a file of another known kind says what to do.
+Columns ReadColumns(const std::string& path);
+
+// Looks at no more than about `sample` tokens of each tensor, unless they hold no label.
+DataFile OpenTensors(const std::string& source, const Columns& tensors,
+                     const std::vector<DataField>& fields, const DataOptions& options,
+                     const ModelTraits& model, int64_t sample);
 
 // Rows are windows that do not overlap, and the labels are the same windows one token later.
 DataFile OpenTokenFile(const std::string& path, const std::vector<DataField>& fields,
-                       const DataOptions& options);
-
-// Reads `count` rows from row `first` of the file, in the field's type, and checks their range.
-void ReadRows(const InputFile& file, const Column& column, const DataField& field, int64_t first,
-              int64_t count, std::byte* target);
+                       const DataOptions& options, const ModelTraits& model);
 
 }  // namespace partita

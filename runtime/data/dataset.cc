@@ -7,13 +7,20 @@
 #include <memory>
 #include <utility>
 
-#include "io/safetensors.h"
+#include "graph/arithmetic.h"
 #include "runtime/data/data_file.h"
 #include "runtime/data/field_checks.h"
 #include "runtime/data/synthetic.h"
 
 namespace partita {
 namespace {
+
+// How many tokens of all files together are looked at when they are opened.
+constexpr int64_t kSampledTokens = 1 << 22;
+
+std::string Mention(const std::vector<std::string>& paths) {
+  return paths.size() == 1 ? paths[0] : fmt::format("{} and {} more", paths[0], paths.size() - 1);
+}
 
 // The rows of several files, numbered straight through.
 class Concatenation {
@@ -30,7 +37,7 @@ class Concatenation {
     const int64_t row_bytes = NumElements(field.row_shape) * SizeOf(field.dtype);
     // Files are opened for each read, as there may be more of them than descriptors. They are not
     // mapped, since a mapping of a file that is then cut short ends the process by SIGBUS.
-    std::optional<InputFile> open_file;
+    std::optional<ColumnReader> reader;
     for (size_t first = 0, count = 0; first < rows.size(); first += count) {
       const size_t f = std::ranges::upper_bound(ends_, rows[first]) - ends_.begin();
       const DataFile& file = files_[f];
@@ -39,10 +46,43 @@ class Concatenation {
              rows[first + count] < ends_[f]) {
         ++count;
       }
-      if (!open_file || open_file->path() != file.path) open_file.emplace(file.path);
-      ReadRows(*open_file, file.columns[index], field, rows[first] - (ends_[f] - file.rows), count,
-               target.data() + first * row_bytes);
+      if (!reader || reader->source() != file.path) reader.emplace(file.path);
+      const int64_t row = rows[first] - (ends_[f] - file.rows);
+      std::byte* const elements = target.data() + first * row_bytes;
+      file.Read(*reader, index, field, row, count, elements);
+      RequireInRange(file.path, field, row, count, elements);
     }
+  }
+
+  // Reads only as far as the first label that counts.
+  bool HasLabel(size_t index, const DataField& field) const {
+    constexpr int64_t kLabelsAtOnce = 1 << 14;
+    const std::vector<int64_t> ignored = field.IgnoredValues();
+    const auto counts = [&](int64_t label) { return std::ranges::count(ignored, label) == 0; };
+    const int64_t size = NumElements(field.row_shape);
+    const int64_t run = CeilDiv(kLabelsAtOnce, size);
+    for (const DataFile& file : files_) {
+      if (IsTokenFile(file.path)) return true;
+      ColumnReader reader(file.path);
+      for (int64_t first = 0; first < file.rows; first += run) {
+        const Array labels(DType::kInt64, {std::min(run, file.rows - first), size});
+        file.Read(reader, index, field, first, labels.shape()[0], labels.data());
+        if (std::ranges::any_of(labels.values<int64_t>(), counts)) return true;
+      }
+    }
+    return false;
+  }
+
+  // One line for all the files that have the same to say.
+  std::vector<std::string> Notices() const {
+    std::map<std::string, std::vector<std::string>> paths;
+    for (const DataFile& file : files_) {
+      if (file.sequences && !file.sequences->notice().empty())
+        paths[file.sequences->notice()].push_back(file.path);
+    }
+    std::vector<std::string> notices;
+    for (const auto& [notice, all] : paths) notices.push_back(Mention(all) + ": " + notice);
+    return notices;
   }
 
  private:
@@ -50,28 +90,50 @@ class Concatenation {
   std::vector<int64_t> ends_;
 };
 
+// One kind of label is enough, where a model's own loss has several.
+void RequireLabels(const Concatenation& data, const std::vector<DataField>& fields,
+                   const std::vector<std::string>& files) {
+  const DataField* unlabelled = nullptr;
+  for (size_t i = 0; i < fields.size(); ++i) {
+    if (!fields[i].is_labels) continue;
+    if (fields[i].dtype != DType::kInt64 || data.HasLabel(i, fields[i])) return;
+    unlabelled = &fields[i];
+  }
+  if (unlabelled == nullptr) return;
+  throw InputError(
+      "{}: every target in '{}' is {}, which the loss ignores, so there is no label to learn from "
+      "or "
+      "to evaluate on; check how the labels were masked, and that the rows were not cut before "
+      "them",
+      Mention(files), unlabelled->name, fmt::join(unlabelled->IgnoredValues(), " or "));
+}
+
 }  // namespace
 
 std::map<std::string, Shape> PeekDataShapes(const std::vector<std::string>& files) {
   std::map<std::string, Shape> shapes;
   const auto file = std::ranges::find_if_not(files, IsTokenFile);
   if (file == files.end()) return shapes;
-  for (const auto& [name, array] : ReadSafetensors(*file)) shapes[name] = array.shape;
+  for (const auto& [name, column] : ReadColumns(*file)) shapes[name] = column.shape;
   return shapes;
 }
 
 Dataset::Dataset(const std::vector<std::string>& files, std::vector<DataField> fields,
-                 const DataOptions& options)
+                 const DataOptions& options, const ModelTraits& model)
     : fields_(std::move(fields)) {
   PARTITA_CHECK(!fields_.empty());
   if (files.empty()) throw InputError("there is no data; name its files with --data");
   const auto all = std::make_shared<Concatenation>();
+  const int64_t sample = CeilDiv(kSampledTokens, int64_t{std::ssize(files)});
   for (const std::string& path : files) {
-    all->Append(IsTokenFile(path) ? OpenTokenFile(path, fields_, options)
-                                  : OpenTensorFile(path, fields_));
+    all->Append(IsTokenFile(path)
+                    ? OpenTokenFile(path, fields_, options, model)
+                    : OpenTensors(path, ReadColumns(path), fields_, options, model, sample));
   }
   rows_ = all->rows();
   if (rows_ == 0) throw InputError("{}: there are no rows; add data", fmt::join(files, ", "));
+  RequireLabels(*all, fields_, files);
+  notices_ = all->Notices();
   source_ = [all, fields = fields_](size_t index, auto rows, const Array& target) {
     all->Read(index, fields[index], rows, target);
   };
@@ -88,34 +150,20 @@ Dataset Dataset::Synthetic(std::vector<DataField> fields, int64_t rows, uint64_t
   return dataset;
 }
 
-Dataset Dataset::InMemory(const std::map<std::string, Array>& arrays,
-                          std::vector<DataField> fields) {
-  constexpr const char* kSource = "the data in memory";
-  std::vector<Array> columns;
-  for (const DataField& field : fields) {
-    if (!arrays.contains(field.name))
-      throw InputError("{}: has no array '{}'; give one under that name", kSource, field.name);
-    const Array& column = columns.emplace_back(arrays.at(field.name));
-    RequireFit(kSource, {column.dtype(), column.shape()}, field);
-    if (column.shape()[0] != columns[0].shape()[0]) {
-      throw InputError("{}: '{}' has {} rows and '{}' has {}; give as many of each", kSource,
-                       fields[0].name, columns[0].shape()[0], field.name, column.shape()[0]);
-    }
-  }
+Dataset Dataset::InMemory(const std::map<std::string, Array>& arrays, std::vector<DataField> fields,
+                          const ModelTraits& model) {
+  Columns columns;
+  for (const auto& [name, array] : arrays)
+    columns[name] = {.dtype = array.dtype(), .shape = array.shape(), .in_memory = array};
+  const auto all = std::make_shared<Concatenation>();
+  all->Append(OpenTensors(kInMemory, columns, fields, {}, model, kSampledTokens));
   Dataset dataset;
   dataset.fields_ = fields;
-  dataset.rows_ = columns.at(0).shape()[0];
-  dataset.source_ = [fields = std::move(fields), columns](size_t index, auto rows,
-                                                          const Array& target) {
-    const Array& column = columns[index];
-    const int64_t size = NumElements(fields[index].row_shape);
-    std::byte* next = target.data();
-    for (const int64_t row : rows) {
-      ConvertElements(column.data() + row * size * SizeOf(column.dtype()), column.dtype(), next,
-                      target.dtype(), size);
-      RequireInRange(kSource, fields[index], row, 1, next);
-      next += size * SizeOf(target.dtype());
-    }
+  dataset.rows_ = all->rows();
+  dataset.notices_ = all->Notices();
+  dataset.source_ = [all, fields = std::move(fields)](size_t index, auto rows,
+                                                      const Array& target) {
+    all->Read(index, fields[index], rows, target);
   };
   return dataset;
 }

@@ -1,13 +1,12 @@
 #include "runtime/data/field_checks.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <span>
 
 namespace partita {
 namespace {
-
-// As kIgnoredLabel, which the loss skips.
-constexpr int64_t kNoLabel = -100;
 
 Shape WithoutOnes(Shape shape) {
   std::erase(shape, 1);
@@ -32,8 +31,11 @@ void RequireFit(const std::string& source, const TensorType& array, const DataFi
   }
   if (array.shape.empty() ||
       WithoutOnes({array.shape.begin() + 1, array.shape.end()}) != WithoutOnes(field.row_shape)) {
-    throw InputError("{}, but each row must be {}; save it so, with the rows first", place,
-                     ToString(field.row_shape));
+    throw InputError("{}, but each row must be {}; save it so, with the rows first{}", place,
+                     ToString(field.row_shape),
+                     field.is_labels && !IsFloat(field.dtype) && !field.row_shape.empty()
+                         ? ", or name the output's axis of classes with --class-axis"
+                         : "");
   }
 }
 
@@ -42,15 +44,17 @@ void RequireInRange(const std::string& source, const DataField& field, int64_t f
   if (!field.limit || field.dtype != DType::kInt64) return;
   const std::span values(reinterpret_cast<const int64_t*>(elements),
                          rows * NumElements(field.row_shape));
+  const std::vector<int64_t> ignored = field.IgnoredValues();
   const auto bad = std::ranges::find_if(values, [&](int64_t value) {
-    return (value < 0 || value >= *field.limit) && !(field.is_labels && value == kNoLabel);
+    return (value < 0 || value >= *field.limit) && std::ranges::count(ignored, value) == 0;
   });
   if (bad == values.end()) return;
   throw InputError(
       "{}: row {} of '{}' holds {}, but the model takes 0 to {}{}; mend the data, or use a model "
       "that fits it",
       source, first_row + (bad - values.begin()) / NumElements(field.row_shape), field.name, *bad,
-      *field.limit - 1, field.is_labels ? " (or -100, for no label)" : "");
+      *field.limit - 1,
+      ignored.empty() ? "" : fmt::format(" (or {}, for no label)", fmt::join(ignored, " or ")));
 }
 
 }  // namespace partita

@@ -1,8 +1,10 @@
 #include <algorithm>
-#include <array>
+#include <span>
 #include <string_view>
+#include <utility>
 
 #include "runtime/data/data_file.h"
+#include "runtime/data/token_formats.h"
 
 namespace partita {
 namespace {
@@ -30,27 +32,45 @@ const DataField& TokenField(const std::string& path, const std::vector<DataField
   return *tokens;
 }
 
-// Small uint32 tokens, read as uint16, would be valid ids with a zero after each.
-bool LooksLikeUInt32(const InputFile& file) {
-  std::array<uint32_t, 256> start{};
-  if (file.size() < sizeof(start) || file.size() % sizeof(uint32_t) != 0) return false;
-  file.ReadAt(0, start.data(), sizeof(start));
-  const uint32_t largest = std::ranges::max(start);
-  return largest > 0 && largest < kUInt16Values;
+// Wider tokens, read as `type`, would be valid ids with a zero after each; or with a small number,
+// where the vocabulary does not fit in `type`.
+bool LooksWider(const InputFile& file, DType type, int64_t vocabulary) {
+  constexpr int64_t kPairsAtOnce = 1024;
+  constexpr int kLeastEvidence = 4;
+  const int64_t width = SizeOf(type);
+  if (width == sizeof(int64_t) || file.size() % (2 * width) != 0) return false;
+  const int64_t most_in_upper_half = std::max<int64_t>(vocabulary - 1, 0) >> (8 * width);
+  const int64_t pairs = file.size() / (2 * width);
+  ColumnReader reader(file.path());
+  int evidence = 0;
+  for (const int64_t start : {int64_t{0}, pairs / 2}) {
+    const Array sample =
+        reader.ReadInts({0, type, {pairs, 2}}, start, std::min(kPairsAtOnce, (pairs + 1) / 2));
+    const std::span halves = sample.values<int64_t>();
+    for (size_t i = 0; i < halves.size(); i += 2) {
+      if (halves[i + 1] < 0 || halves[i + 1] > most_in_upper_half) return false;
+      evidence += halves[i] < 0 || halves[i] > most_in_upper_half;
+    }
+  }
+  return evidence >= kLeastEvidence;
 }
 
-DType TokenType(const InputFile& file, const DataField& tokens, const DataOptions& options) {
-  if (!options.token_type && tokens.limit.value_or(0) > kUInt16Values) {
-    throw InputError(
-        "{}: a vocabulary of {} does not fit in uint16; say what the file holds, with --token-type "
-        "uint32 or uint16",
-        file.path(), *tokens.limit);
-  }
-  if (!options.token_type && LooksLikeUInt32(file)) {
-    throw InputError(
-        "{}: every second uint16 at its start is 0; say what the file holds, with --token-type "
-        "uint32 or uint16",
-        file.path());
+// Of a file that holds tokens and nothing else.
+DType PlainType(const InputFile& file, const DataField& tokens, const DataOptions& options) {
+  const int64_t vocabulary = tokens.limit.value_or(0);
+  if (!options.token_type) {
+    RefuseContainers(file);
+    if (HasExtension(file.path(), ".npy")) {
+      throw InputError(
+          "{}: has no NumPy header; if it holds only tokens, say of which type, with --token-type",
+          file.path());
+    }
+    if (vocabulary > kUInt16Values) {
+      throw InputError(
+          "{}: a vocabulary of {} does not fit in uint16; say what the file holds, with "
+          "--token-type uint32 or uint16",
+          file.path(), vocabulary);
+    }
   }
   const DType type = options.token_type.value_or(DType::kUInt16);
   if (file.size() % SizeOf(type) != 0) {
@@ -59,29 +79,61 @@ DType TokenType(const InputFile& file, const DataField& tokens, const DataOption
         "copy it again",
         file.path(), file.size(), NameOf(type));
   }
+  DType likely = type;
+  for (const auto& [narrow, wide] : {std::pair{DType::kUInt8, DType::kUInt16},
+                                     {DType::kUInt16, DType::kUInt32},
+                                     {DType::kUInt32, DType::kInt64}}) {
+    if (SizeOf(likely) == SizeOf(narrow) && LooksWider(file, narrow, vocabulary)) likely = wide;
+  }
+  if (likely != type) {
+    throw InputError(
+        "{}: every second {} is 0 or nearly, so its tokens have {} bits; pass --token-type {}",
+        file.path(), NameOf(type), 8 * SizeOf(likely), NameOf(likely));
+  }
   return type;
 }
 
-int64_t TextStart(const InputFile& file) {
+TokenLayout BinaryLayout(const InputFile& file, const DataField& tokens,
+                         const DataOptions& options) {
+  const std::optional<TokenLayout> stated = StatedLayout(file);
+  if (!stated) return {PlainType(file, tokens, options)};
+  // No id is negative, so the sign makes no difference.
+  if (options.token_type && SizeOf(*options.token_type) != SizeOf(stated->dtype)) {
+    throw InputError("{}: {} says that its tokens are {}, not {}; leave out --token-type",
+                     file.path(), stated->stated_by, NameOf(stated->dtype),
+                     NameOf(*options.token_type));
+  }
+  return *stated;
+}
+
+TokenLayout TextLayout(const InputFile& file, const DataOptions& options,
+                       const ModelTraits& model) {
+  if (!model.tokenizer.empty() && options.token_type != DType::kUInt8) {
+    throw InputError(
+        "{}: text is read as bytes, but the model has a tokenizer, {}; {}. If the model does take "
+        "bytes, pass --token-type uint8",
+        file.path(), model.tokenizer, kHowToTokenize);
+  }
   std::string start(std::min<int64_t>(file.size(), kByteOrderMark.size()), '\0');
   file.ReadAt(0, start.data(), start.size());
-  return start == kByteOrderMark ? start.size() : 0;
+  if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF"))
+    throw InputError("{}: is UTF-16 or UTF-32; save it as UTF-8", file.path());
+  return {DType::kUInt8, start == kByteOrderMark ? std::ssize(start) : 0};
 }
 
 }  // namespace
 
 bool IsTokenFile(const std::string& path) {
-  return HasExtension(path, ".bin") || HasExtension(path, ".txt");
+  return HasExtension(path, ".bin") || HasExtension(path, ".npy") || HasExtension(path, ".txt");
 }
 
 DataFile OpenTokenFile(const std::string& path, const std::vector<DataField>& fields,
-                       const DataOptions& options) {
+                       const DataOptions& options, const ModelTraits& model) {
   const InputFile input(path);
   const DataField& tokens = TokenField(path, fields);
-  const bool is_text = HasExtension(path, ".txt");
-  const DType type = is_text ? DType::kUInt8 : TokenType(input, tokens, options);
-  const int64_t start = is_text ? TextStart(input) : 0;
-  const int64_t count = (input.size() - start) / SizeOf(type);
+  const TokenLayout layout = HasExtension(path, ".txt") ? TextLayout(input, options, model)
+                                                        : BinaryLayout(input, tokens, options);
+  const int64_t count = (input.size() - layout.offset) / SizeOf(layout.dtype);
   const int64_t window = tokens.row_shape[0];
   if (count <= window) {
     throw InputError(
@@ -91,8 +143,11 @@ DataFile OpenTokenFile(const std::string& path, const std::vector<DataField>& fi
   }
   DataFile file{path, (count - 1) / window};
   for (const DataField& field : fields) {
-    file.columns.push_back(
-        {start + (field.is_labels ? SizeOf(type) : 0), type, field.name == kMask});
+    const bool is_later = field.is_labels && !model.shifts_labels;
+    file.columns.push_back({layout.offset + (is_later ? SizeOf(layout.dtype) : 0),
+                            layout.dtype,
+                            {file.rows, window},
+                            field.name == kMask});
   }
   return file;
 }

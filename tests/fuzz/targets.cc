@@ -58,7 +58,9 @@ void FuzzOnnx(std::string_view bytes) {
 }
 
 void FuzzConfig(std::string_view bytes) {
-  Import(Files().Write("config.json", bytes), {.batch = 2, .sequence = 4}, bytes.size());
+  // The other targets' files would pass for its weights.
+  static const Scratch folder;
+  Import(folder.Write("config.json", bytes), {.batch = 2, .sequence = 4}, bytes.size());
 }
 
 void ReadEnds(const Dataset& data) {
@@ -76,9 +78,17 @@ void FuzzData(std::string_view bytes) {
     return ReadEnds(Dataset({Files().Write(kind == 't' ? "a.txt" : "a.bin", rest)}, tokens));
   if (kind == 'w')
     return ReadEnds(Dataset({Files().Write("a.bin", rest)}, tokens, {DType::kUInt32}));
-  if (kind == 'h') {
+  if (kind == 'x') {
+    Files().Write("indexed.idx", rest);
+    return ReadEnds(Dataset({Files().Write("indexed.bin", "12345678")}, tokens));
+  }
+  if (kind == 'h' || kind == 'l') {
     const uint64_t length = std::min(rest.find('\n'), rest.size());
     rest.insert(0, reinterpret_cast<const char*>(&length), sizeof(length));
+  }
+  if (kind == 'l') {
+    return ReadEnds(Dataset({Files().Write("a.safetensors", rest)}, tokens, {},
+                            {ModelTraits::RepeatedLabels::kShift, /*is_causal=*/true}));
   }
   if (kind == 'i')
     WriteSafetensors(Files().Path("shard.safetensors"), {{"x", Array(DType::kFloat32, {1, 2})}});

@@ -108,7 +108,12 @@ class RowsTest(Case):
         self.assertEqual((self.files(), self.data.read_text()), (["data.safetensors"], "old"))
 
     def test_bad_paths_are_refused(self):
-        for name, reason in ("a.BIN", "as tokens"), ("a/b", "no folder"), (".", "is a folder"):
+        for name, reason in [
+            ("a.BIN", "as tokens"),
+            ("a.npy", "as tokens"),
+            ("a/b", "no folder"),
+            (".", "is a folder"),
+        ]:
             with self.subTest(name), self.assert_refused(reason):
                 partita.write_tensors(self.folder / name, {"x": [1]})
 
@@ -135,6 +140,12 @@ class TokensTest(Case):
             self.model.write_text(json.dumps(config | {"n_layer": 1}))
             job = ("--data", self.data, "--seq", 2, "--batch", 1, *flags)
             self.assertEqual(self.run_partita("eval", *job)["rows"], 2)
+
+    def test_an_index_of_other_tokens_is_not_left_to_describe_these(self):
+        self.data.with_suffix(".idx").touch()
+        with self.assert_refused(r"data\.idx"):
+            partita.write_tokens(self.data, "2 3", tokenizer_of(9))
+        self.assertEqual(self.files(), ["data.idx"])
 
     def test_bad_texts_and_names_leave_no_file(self):
         for name, texts, reason in [

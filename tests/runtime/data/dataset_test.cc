@@ -1,7 +1,9 @@
 #include "runtime/data/dataset.h"
 
+#include <array>
 #include <filesystem>
 #include <set>
+#include <tuple>
 
 #include "io/safetensors.h"
 #include "tests/io/scratch.h"
@@ -138,6 +140,118 @@ TEST_F(DatasetTest, RefusesTokenFilesThatDoNotFit) {
               IsRefusedWith("every second uint16", "--token-type"));
   EXPECT_THAT([&] { Dataset({scratch_.Write("a.txt", "abcdefg")}, Classifier()); },
               IsRefusedWith("a.txt", "'x' with rows of float32[2]"));
+}
+
+std::string Bytes(const Rows& numbers, DType dtype) {
+  const Array array = Array::FromInts({std::ssize(numbers)}, numbers, dtype);
+  return {reinterpret_cast<char*>(array.data()), static_cast<size_t>(array.bytes())};
+}
+
+std::string LlmCHeader(int64_t magic, int64_t version, int64_t count) {
+  return Bytes({magic, version, count}, DType::kInt32) + std::string(1012, '\0');
+}
+
+std::string NumPyHeader(const std::string& type, const std::string& shape) {
+  const std::string text =
+      fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({}), }}  \n", type, shape);
+  return "\x93NUMPY" + Bytes({1, std::ssize(text)}, DType::kUInt16) + text;
+}
+
+// Of two sequences, with 4 and 3 tokens.
+std::string MegatronIndex(int64_t code, int64_t width) {
+  return std::string("MMIDIDX\0\0", 9) + Bytes({1}, DType::kInt64) + Bytes({code}, DType::kUInt8) +
+         Bytes({2, 3}, DType::kInt64) + Bytes({4, 3}, DType::kInt32) +
+         Bytes({0, 4 * width, 0, 1, 2}, DType::kInt64);
+}
+
+const Rows kSeven = {1, 2, 3, 4, 5, 6, 7};
+
+TEST_F(DatasetTest, AFilesOwnStatementOfItsTypeWins) {
+  scratch_.Write("wide.idx", MegatronIndex(4, 4));
+  scratch_.Write("narrow.idx", MegatronIndex(8, 2));
+  for (const auto& [name, header, dtype] : std::vector<std::tuple<std::string, std::string, DType>>{
+           {"gpt2.bin", LlmCHeader(20240520, 1, 7), DType::kUInt16},
+           {"llama.bin", LlmCHeader(20240801, 7, 7), DType::kUInt32},
+           {"wide.bin", "", DType::kInt32},
+           {"narrow.bin", "", DType::kUInt16},
+           {"a.NPY", NumPyHeader("<i8", "7,"), DType::kInt64},
+           {"numpy.bin", NumPyHeader("<u2", "1, 7"), DType::kUInt16}}) {
+    const std::string path = scratch_.Write(name, header + Bytes(kSeven, dtype));
+    for (const DataOptions& options :
+         {DataOptions(), DataOptions{dtype == DType::kInt32 ? DType::kUInt32 : dtype}}) {
+      const Dataset data({path}, LanguageModel(100'000), options);
+      ASSERT_EQ(data.rows(), 2) << name;
+      EXPECT_THAT(data.Read("input_ids", Rows{0}).ToInts(), ElementsAre(1, 2, 3)) << name;
+      EXPECT_THAT(data.Read("labels", Rows{1}).ToInts(), ElementsAre(5, 6, 7)) << name;
+    }
+    EXPECT_THAT([&] { Dataset({path}, LanguageModel(256), {DType::kUInt8}); },
+                IsRefusedWith(name, "leave out --token-type"));
+    std::filesystem::resize_file(path, std::filesystem::file_size(path) - SizeOf(dtype));
+    EXPECT_THAT([&] { Dataset({path}, LanguageModel(256)); },
+                IsRefusedWith(name, "counts 7 tokens"));
+  }
+}
+
+TEST_F(DatasetTest, TokensAreNotReadAsHalvesOfWiderOnes) {
+  const auto open = [&](const Rows& tokens, DType stored, DType given) {
+    return [=, path = SaveTokens("a.bin", tokens, stored)] {
+      Dataset({path}, LanguageModel(128256), {given});
+    };
+  };
+  EXPECT_THAT(open(kSeven, DType::kInt64, DType::kUInt32),
+              IsRefusedWith("64 bits", "--token-type int64"));
+  EXPECT_THAT(open(kSeven, DType::kInt64, DType::kUInt16), IsRefusedWith("64 bits"));
+  EXPECT_THAT(open({128000, 5, 70000, 9, 8, 7}, DType::kUInt32, DType::kUInt16),
+              IsRefusedWith("32 bits"));
+  EXPECT_NO_THROW(open(kSeven, DType::kInt64, DType::kInt64)());
+  EXPECT_NO_THROW(open({5, 0, 5, 0, 5, 0, 5, 0, 5, 6}, DType::kUInt32, DType::kUInt32)());
+}
+
+TEST_F(DatasetTest, SaysWhatToDoWithFilesOfOtherKinds) {
+  scratch_.Write("old.idx", std::string("TNTIDX\0\0", 8));
+  for (const auto& [name, bytes, reason] : std::vector<std::array<std::string, 3>>{
+           {"chats.jsonl", "{\"messages\": []}\n", "python -m partita prepare"},
+           {"chats", "\xEF\xBB\xBF[{\"text\": \"a\"}]", "write_tokens"},
+           {"rows.parquet", "PAR1", "prepare"},
+           {"rows.pt", "PK\x03\x04", "write_tensors"},
+           {"corpus.idx", MegatronIndex(8, 2), "name the .bin file"},
+           {"old.bin", "12345678", "is not Megatron's index"},
+           {"saved.bin", "PK\x03\x04 tokens.", "a zip file"},
+           {"eval.bin", LlmCHeader(20240522, 1, 0), "20240522"},
+           {"rows.npy", NumPyHeader("<u2", "2, 4") + "0123456789abcdef", "its shape is (2, 4)"},
+           {"floats.npy", NumPyHeader("<f4", "1,") + "0123", "'<f4'"},
+           {"mapped.npy", "12345678", "no NumPy header"},
+           {"wide.txt", "\xFF\xFEtext", "UTF-16"}}) {
+    const std::string path = scratch_.Write(name, bytes);
+    EXPECT_THAT([&] { Dataset({path}, LanguageModel(256)); }, IsRefusedWith(name, reason));
+  }
+}
+
+TEST_F(DatasetTest, TextIsNotReadAsBytesForAModelWithATokenizer) {
+  const std::string path = scratch_.Write("a.txt", "abcdefg");
+  const ModelTraits model{.tokenizer = "vocab.json"};
+  EXPECT_THAT([&] { Dataset({path}, LanguageModel(999), {}, model); },
+              IsRefusedWith("a.txt", "vocab.json", "prepare", "write_tokens"));
+  EXPECT_EQ(Dataset({path}, LanguageModel(999), {DType::kUInt8}, model).rows(), 2);
+}
+
+TEST_F(DatasetTest, TokensAreNotShiftedForALossThatShiftsThem) {
+  const Dataset data({SaveTokens("a.bin", kSeven, DType::kUInt16)}, LanguageModel(9), {},
+                     {.shifts_labels = true});
+  EXPECT_THAT(data.Read("labels", Rows{1}).ToInts(), ElementsAre(4, 5, 6));
+}
+
+TEST_F(DatasetTest, RefusesDataWithNoLabelThatCounts) {
+  const auto file = [&](const std::string& name, int64_t last) {
+    Rows labels(40'000, -100);
+    labels.back() = last;
+    return Save(name, {{"x", Array(DType::kUInt8, {40'000, 2})},
+                       {"labels", Array::FromInts({40'000}, labels)}});
+  };
+  const std::string none = file("none", -100);
+  EXPECT_THAT([&] { Dataset({none, none}, Classifier()); },
+              IsRefusedWith("none and 1 more", "is -100"));
+  EXPECT_EQ(Dataset({none, file("one", 3)}, Classifier()).rows(), 80'000);
 }
 
 TEST_F(DatasetTest, ReadsTheEndOfAFileLargerThanMemory) {
