@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,9 @@ struct DataFiles {
 
 // What each row of the data must supply: the graph's inputs, with the labels that its loss added.
 std::vector<DataField> DataFieldsOf(const Job& job);
+
+// The inputs of the step's graph that stand for `job.batch_counts`, by name, for one batch.
+Arrays BatchCountsOf(const Job& job, const Dataset& data, std::span<const int64_t> rows);
 
 // All ranks must call these together.
 

@@ -10,6 +10,7 @@ Inspection Inspect(const JobOptions& options) {
   const Model model = options.load(model_options);
   const Graph& graph = model.graph;
   Inspection result{.stored = model.stored, .warnings = model.warnings};
+  result.warnings.insert(result.warnings.end(), model.folds.begin(), model.folds.end());
   for (const TensorId t : graph.TensorsOfKind(TensorKind::kInput))
     result.inputs.push_back({graph.tensors[t].name, graph.tensors[t].type()});
   for (int i = 0; i < std::ssize(graph.outputs); ++i)

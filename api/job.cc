@@ -1,11 +1,16 @@
 #include "api/job.h"
 
+#include <fmt/ranges.h>
+
 #include <array>
 #include <utility>
 
 #include "api/option_checks.h"
 #include "frontend/load.h"
 #include "io/glob.h"
+#include "ops_info/logits.h"
+#include "ops_info/own_loss.h"
+#include "ops_info/precision.h"
 
 namespace partita {
 namespace {
@@ -34,14 +39,72 @@ LoweringOptions LoweringFor(const JobOptions& options, const StepGraph& step) {
   return lowering;
 }
 
+StepOptions StepOptionsOf(const Job& job, const Purpose& purpose) {
+  return {job.options.loss, job.options.precision, purpose.training, purpose.store_outputs};
+}
+
+void BuildStep(const Purpose& purpose, Job& job) {
+  std::optional<Graph> with_logits;
+  if (job.options.loss.kind == LossKind::kCrossEntropy) {
+    ClassHints hints{job.options.class_axis};
+    const std::map<std::string, Shape>& shapes = job.options.model.data_shapes;
+    if (const auto labels = shapes.find(std::string(kLabelsName)); labels != shapes.end())
+      hints.labels = labels->second;
+    with_logits = WithLogitsFirst(job.model.graph, hints);
+  }
+  const Graph& graph = with_logits ? *with_logits : job.model.graph;
+  job.step = MakeStepGraph(graph, StepOptionsOf(job, purpose));
+  if (job.options.loss.kind == LossKind::kCrossEntropy)
+    job.classes = graph.tensors[graph.outputs[0]].shape.back();
+  // Those logits are the loss's, and no output of the model's.
+  if (with_logits && purpose.store_outputs) {
+    job.step.graph.outputs.erase(job.step.graph.outputs.begin());
+    --job.step.model_outputs;
+  }
+}
+
 void Build(const ModelOptions& model_options, const Purpose& purpose, Job& job) {
   job.model = job.options.load(model_options);
   try {
-    job.step = MakeStepGraph(job.model.graph, {job.options.loss, job.options.precision,
-                                               purpose.training, purpose.store_outputs});
+    BuildStep(purpose, job);
   } catch (const InputError& error) {
     throw InputError("{}: {}", job.model.path, error.what());
   }
+}
+
+// For a step that ties the rows of a batch together, if only by the sums of its own loss.
+void FitToMicrobatches(int microbatches, ModelOptions model_options, const Purpose& purpose,
+                       Job& job) {
+  const std::string coupling = job.step.row_coupling;
+  const SplitLoss split =
+      job.options.loss.kind == LossKind::kModel ? SplitOwnLoss(job.model.graph) : SplitLoss();
+  if (purpose.training && split.model) {
+    job.step = MakeStepGraph(*split.model, StepOptionsOf(job, purpose));
+    job.step.row_coupling.clear();
+    job.batch_counts = WithPrecision(split.counts, DType::kFloat64);
+    return;
+  }
+  if (purpose.training && split.depends_on_counts) {
+    throw InputError(
+        "{}: its own loss depends on a count over the batch, and it ties the rows together in "
+        "other ways too, so {} micro-batches would weigh the labels wrongly; use one, or export "
+        "the model without its loss",
+        job.model.path, microbatches);
+  }
+  if (job.batch % microbatches != 0) {
+    throw InputError(
+        "'{}' ties the rows of a batch together, so {} micro-batches must divide the batch of {} "
+        "evenly",
+        coupling, microbatches, job.batch);
+  }
+  model_options.batch = job.batch / microbatches;
+  Build(model_options, purpose, job);
+  job.step.row_coupling = coupling;
+  if (split.model && job.step.count != kNone) return;
+  job.warnings.push_back(
+      fmt::format("'{}' ties the rows of a batch together. With {} micro-batches it sees {} rows "
+                  "at a time, so the result differs from that of one batch",
+                  coupling, microbatches, job.step.batch));
 }
 
 }  // namespace
@@ -72,6 +135,8 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int
   if (options.loss.label_smoothing != 0 && options.loss.kind != LossKind::kCrossEntropy) {
     throw InputError("--label-smoothing is for --loss cross_entropy");
   }
+  if (options.class_axis && options.loss.kind != LossKind::kCrossEntropy)
+    throw InputError("--class-axis is for --loss cross_entropy");
   if (!options.load) throw InputError("the job has no model: set JobOptions::load");
   RequirePositive("batch", options.model.batch);
   RequirePositive("sequence", options.model.sequence);
@@ -81,24 +146,18 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int
   Build(model_options, purpose, job);
   job.batch = job.step.batch;
   job.warnings = job.model.warnings;
-  if (const std::string coupling = job.step.row_coupling; microbatches > 1 && !coupling.empty()) {
-    if (job.batch % *microbatches != 0) {
-      throw InputError(
-          "'{}' ties the rows of a batch together, so {} micro-batches must divide the batch of {} "
-          "evenly",
-          coupling, *microbatches, job.batch);
-    }
-    model_options.batch = job.batch / *microbatches;
-    Build(model_options, purpose, job);
-    job.step.row_coupling = coupling;
-    job.warnings.push_back(
-        fmt::format("'{}' ties the rows of a batch together. With {} micro-batches it sees {} rows "
-                    "at a time, so the result differs from that of one batch",
-                    coupling, *microbatches, job.step.batch));
-  }
+  job.warnings.insert(job.warnings.end(), job.model.folds.begin(), job.model.folds.end());
+  if (microbatches > 1 && !job.step.row_coupling.empty())
+    FitToMicrobatches(*microbatches, model_options, purpose, job);
   job.lowering = LoweringFor(options, job.step);
   job.lowering.store_everything = purpose.store_everything;
   return job;
+}
+
+void RequireUnfolded(const Job& job) {
+  if (job.model.folds.empty() || job.options.model.as_exported) return;
+  throw InputError("{}: {}. To train the file's tensors as they are, pass --as-exported",
+                   job.model.path, fmt::join(job.model.folds, "; also "));
 }
 
 std::string NameOfLoss(LossKind kind) {

@@ -30,6 +30,8 @@ struct JobOptions {
   bool fuse = true;
   bool tf32 = false;
   bool deterministic = false;
+  // For cross-entropy: the first output's axis of classes. By default the graph shows it.
+  std::optional<int> class_axis;
 };
 
 // For JobOptions::load: an ONNX file, or a Hugging Face config or folder.
@@ -52,12 +54,19 @@ struct Job {
   LoweringOptions lowering;
   int64_t batch = 1;  // See Plan::batch.
   std::vector<std::string> warnings;
+  int64_t classes = 0;  // Under cross-entropy.
+  // What a model's own loss needs of the whole batch in each micro-batch; see ops_info/own_loss.h.
+  Graph batch_counts;
 };
 
 // `microbatches` matters only to a model whose rows are coupled, as by BatchNorm: its graph is then
 // built for one of them. Throws InputError.
 Job LoadJob(const JobOptions& options, const Purpose& purpose = {},
             std::optional<int> microbatches = std::nullopt);
+
+// Throws InputError if training would change other parameters than the model's own, since an
+// exporter folded them, unless ModelOptions::as_exported accepts that.
+void RequireUnfolded(const Job& job);
 
 // As the command line spells them.
 std::string NameOfLoss(LossKind kind);

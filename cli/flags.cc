@@ -72,6 +72,9 @@ void AddJobFlags(CLI::App& command, JobOptions& job) {
       ->check(Between(0, kHuge));
   command.add_option("--label-smoothing", job.loss.label_smoothing, "For cross_entropy")
       ->check(Between(0, 1));
+  command.add_option(
+      "--class-axis", job.class_axis,
+      "For cross_entropy: the output's axis of classes, if the graph leaves it open");
   command.add_option("--dropout", job.model.dropout, "Overrides every dropout rate")
       ->check(Between(0, 0.999));
   AddChoice(command, "--precision", job.precision,
@@ -85,6 +88,8 @@ void AddJobFlags(CLI::App& command, JobOptions& job) {
                    "GPUs give the same bits in every run, at some cost in speed");
   AddRepeated(command, "--freeze", job.model.freeze, "Parameters that do not train; repeatable");
   AddRepeated(command, "--unfreeze", job.model.unfreeze, "Tensors that do; repeatable");
+  command.add_flag("--as-exported", job.model.as_exported,
+                   "Train an ONNX file's tensors as they are stored, even folded ones and copies");
   AddRepeated(command, "--no-decay", job.no_decay, "Parameters without weight decay; repeatable");
   command.option_defaults()->group("OPTIONS");
 }
@@ -175,13 +180,23 @@ void AddRunFlags(CLI::App& command, RunOptions& run) {
 }
 
 void AddDataFlags(CLI::App& command, DataFiles& data, RunOptions& run) {
-  command.add_option("--data", data.paths, "Safetensors files, or .bin or .txt files of tokens")
+  command
+      .add_option("--data", data.paths, "Safetensors files, or .bin, .npy or .txt files of tokens")
       ->required();
   AddChoice(command, "--token-type", data.options.token_type,
-            std::map<std::string, DType>{{"uint16", DType::kUInt16}, {"uint32", DType::kUInt32}},
-            "Of .bin files; uint16 by default");
-  command.add_option("--weights", run.weights,
-                     "A safetensors file in place of the model's weights, or `random`");
+            std::map<std::string, DType>{{"uint8", DType::kUInt8},
+                                         {"uint16", DType::kUInt16},
+                                         {"uint32", DType::kUInt32},
+                                         {"int32", DType::kInt32},
+                                         {"int64", DType::kInt64}},
+            "Of token files that do not say; uint16 by default");
+  using Labels = DataOptions::Labels;
+  AddChoice(command, "--labels", data.options.labels,
+            std::map<std::string, Labels>{{"shift", Labels::kShift}, {"keep", Labels::kKeep}},
+            "Whether a token's target is the next position's label; by default the data shows it");
+  command.add_option_function<std::string>(
+      "--weights", [&](const std::string& path) { run.weights = run.job.model.weights = path; },
+      "A safetensors file in place of the model's weights, or `random`");
 }
 
 void AddTraceFlag(CLI::App& command, std::string& path, const std::string& step) {

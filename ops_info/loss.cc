@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops_info/ops/functions.h"
+#include "ops_info/own_loss.h"
 
 namespace partita {
 namespace {
@@ -75,13 +76,18 @@ Totals MseTotals(Value output, bool training) {
           .slots = NumElements(shape)};
 }
 
-Totals ModelTotals(Value output) {
+Totals ModelTotals(Value output, bool training) {
   if (NumElements(output.shape()) != 1) {
     throw InputError("--loss model needs a first output of one element, but it is {}",
                      ToString(output.shape()));
   }
+  const DType wide = AccumulatorOf(output.dtype());
   // The product is an operator of the loss's own, which no other reads.
-  return {.loss_sum = Cast(output, AccumulatorOf(output.dtype())) * 1.0};
+  const auto total = [&](Value value) { return Cast(value, wide) * 1.0; };
+  // Evaluation adds up many batches, and their counts differ.
+  const std::optional<Fraction> fraction = training ? std::nullopt : AsFraction(output);
+  if (!fraction) return {.loss_sum = total(output)};
+  return {.loss_sum = total(fraction->sum), .count = total(fraction->count)};
 }
 
 Totals AddTotals(Value output, const LossOptions& options, bool training) {
@@ -90,7 +96,7 @@ Totals AddTotals(Value output, const LossOptions& options, bool training) {
                      ToString(output.tensor().type()));
   }
   const GraphBuilder::Scope scope(output.builder(), "loss");
-  if (options.kind == LossKind::kModel) return ModelTotals(output);
+  if (options.kind == LossKind::kModel) return ModelTotals(output, training);
   const Graph& graph = output.builder().graph();
   const Shape rows = graph.tensors[graph.TensorsOfKind(TensorKind::kInput)[0]].shape;
   if (output.rank() == 0 || output.dim(0) != rows[0]) {
