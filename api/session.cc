@@ -5,7 +5,9 @@
 #include <utility>
 
 #include "api/agreement.h"
+#include "api/data.h"
 #include "io/byte_size.h"
+#include "ops_info/own_loss.h"
 #include "planner/adapt_plan.h"
 #include "program/lowering.h"
 
@@ -140,9 +142,18 @@ Array Session::ReadLoad(const Executor::Load& load, const Batch& batch) const {
 // With `same_rows`, the feed holds this batch's data already.
 void Session::FeedBatch(const Batch& batch, bool same_rows) {
   const std::vector<Executor::Load>& loads = executor_->loads();
+  Arrays counts;
   for (size_t i = 0; i < loads.size(); ++i) {
-    if (!same_rows || job_.step.tensor(loads[i].tensor).kind == TensorKind::kRandomKey)
+    const Tensor& tensor = job_.step.tensor(loads[i].tensor);
+    if (same_rows && tensor.kind != TensorKind::kRandomKey) continue;
+    if (!tensor.name.starts_with(kBatchCountPrefix)) {
       executor_->feed().Put(i, ReadLoad(loads[i], batch));
+      continue;
+    }
+    if (counts.empty()) counts = BatchCountsOf(job_, batch.data, batch.rows);
+    Shard any_rows = loads[i].shard;  // They are all alike.
+    any_rows.dims[0] = {{job_.batch, 0, any_rows.LocalShape()[0]}};
+    executor_->feed().Put(i, ExtractShard(counts.at(tensor.name), any_rows));
   }
   executor_->feed().Send();
 }
