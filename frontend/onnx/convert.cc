@@ -10,6 +10,7 @@
 #include "frontend/onnx/lower_graph.h"
 #include "frontend/onnx/roles.h"
 #include "frontend/onnx/size_limits.h"
+#include "frontend/passes/masks.h"
 #include "frontend/passes/optimize.h"
 #include "frontend/passes/parameter_roles.h"
 #include "frontend/trainable.h"
@@ -31,16 +32,26 @@ bool CanBeConstant(const OnnxTensor& tensor) {
          (!IsFloat(tensor.stored.dtype) || NumElements(tensor.stored.shape) <= kMaxFoldedElements);
 }
 
-// A bias that differs from query to query may hide later tokens in a way that was not recognised.
-AttentionReach ReachOf(const Graph& graph) {
+// A bias that differs from query to query may hide later tokens in a way that is not recognised.
+AttentionReach ReachOfBias(Value bias) {
+  if (bias.dim(2) == 1) return AttentionReach::kBidirectional;
+  return HidesLaterKeys(bias) ? AttentionReach::kCausal : AttentionReach::kUnknown;
+}
+
+AttentionReach ReachOf(Graph graph) {
+  GraphBuilder builder(std::move(graph));
   std::set<AttentionReach> reaches;
-  for (const Node& node : graph.nodes) {
+  std::set<TensorId> biases;
+  for (const Node& node : builder.graph().nodes) {
     if (node.op != "Attention") continue;
-    const bool is_open =
-        !node.attributes.Flag("has_bias") || graph.tensors[node.inputs[3]].shape[2] == 1;
-    reaches.insert(node.attributes.Flag("causal") ? AttentionReach::kCausal
-                   : is_open                      ? AttentionReach::kBidirectional
-                                                  : AttentionReach::kUnknown);
+    if (node.attributes.Flag("causal")) {
+      reaches.insert(AttentionReach::kCausal);
+    } else if (!node.attributes.Flag("has_bias")) {
+      reaches.insert(AttentionReach::kBidirectional);
+    } else if (!reaches.contains(AttentionReach::kUnknown) &&
+               biases.insert(node.inputs[3]).second) {
+      reaches.insert(ReachOfBias(builder.ValueOf(node.inputs[3])));
+    }
   }
   return reaches.size() == 1 ? *reaches.begin() : AttentionReach::kUnknown;
 }

@@ -102,11 +102,11 @@ class MaskReader {
     double upper_max = -lower_min;
   };
 
-  std::optional<Halves> HalvesOf(Value value) const {
+  std::optional<Halves> HalvesOf(Value value, int64_t most = kMaxInspectedElements) const {
     if (value.rank() < 2 || value.dim(-2) != queries_ || value.dim(-1) != keys_ || keys_ == 1) {
       return std::nullopt;
     }
-    const std::optional<Array> array = EvaluateConstant(value, kMaxInspectedElements);
+    const std::optional<Array> array = EvaluateConstant(value, most);
     if (!array) return std::nullopt;
     const std::vector<double> values = array->ToDoubles();
     Halves halves;
@@ -180,6 +180,27 @@ class MaskReader {
     return seen ? Where(seen, ScalarLike(fill, 0), fill) : Value();
   }
 
+  bool HidesLater(Value bias, int depth) const {
+    bias = Bare(bias);
+    if (const std::optional<double> fill = ScalarOf(bias)) return *fill <= kMaskedScore;
+    if (const std::optional<Halves> halves = HalvesOf(bias, kMaxFoldedElements))
+      return halves->upper_max <= kMaskedScore;
+    const std::optional<Site> site = depth > 0 ? ProducerOf(bias) : std::nullopt;
+    const auto hides = [&](int input) { return HidesLater(site->inputs[input], depth - 1); };
+    if (site && site->op == "Add") return hides(0) || hides(1);
+    if (!site || site->op != "Where") return false;
+    const bool if_true = hides(1);
+    const bool if_false = hides(2);
+    if (if_true == if_false) return if_true;
+    std::vector<Condition> conditions;
+    ListConditions({site->inputs[0], /*visible=*/if_false}, kMaxDepth, conditions);
+    return std::ranges::any_of(conditions, [&](const Condition& condition) {
+      if (OfComparison(condition) == Pattern::kCausal) return true;
+      const std::optional<Halves> halves = HalvesOf(condition.value, kMaxFoldedElements);
+      return halves && (condition.visible ? halves->upper_max == 0 : halves->upper_min == 1);
+    });
+  }
+
  private:
   int64_t queries_;
   int64_t keys_;
@@ -208,6 +229,11 @@ std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t que
   }
   if (simpler.causal == mask.causal && simpler.bias.id() == mask.bias.id()) return std::nullopt;
   return simpler;
+}
+
+bool HidesLaterKeys(Value bias) {
+  return bias.dim(-2) == bias.dim(-1) &&
+         MaskReader(bias.dim(-2), bias.dim(-1)).HidesLater(bias, kMaxDepth);
 }
 
 bool NeverHidesAll(Value condition, bool visible) {

@@ -20,6 +20,9 @@ struct AttentionMask {
 // from the positions that it compares, without being built.
 std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t queries, int64_t keys);
 
+// Whether the bias masks every key after a query's own, whatever else it does.
+bool HidesLaterKeys(Value bias);
+
 // Whether every query sees some key, for a constant `condition` that is `visible` at such keys.
 bool NeverHidesAll(Value condition, bool visible);
 

@@ -309,6 +309,20 @@ TEST_F(ImportTest, TheReachOfAttentionIsKnownWithOrWithoutFusion) {
                 causal == 1 ? AttentionReach::kCausal : AttentionReach::kBidirectional);
     }
   }
+  // With padding and a finite score, the causal part stays in the bias.
+  for (const auto& [seen, reach] : {std::pair{"1, 0, 0, 1, 1, 0, 1, 1, 1", AttentionReach::kCausal},
+                                    {"1, 0, 0, 1, 1, 0, 0, 1, 1", AttentionReach::kCausal},
+                                    {"1, 1, 0, 1, 1, 1, 0, 1, 1", AttentionReach::kUnknown}}) {
+    const std::string graph = fmt::format(R"(
+      g (float[1, 2, 3, 2] x, bool[1, 1, 1, 3] real) => (float[] y)
+        <bool[3, 3] seen = {{{}}}, float zero = {{0}}, float low = {{-1e9}}> {{
+        both = And(seen, real)
+        bias = Where(both, zero, low)
+        y = Attention(x, x, x, bias)
+      }})",
+                                          seen);
+    EXPECT_EQ(Load(ParseModel(graph, 23)).reach, reach) << seen;
+  }
   EXPECT_EQ(Load(kLinear, {.batch = 1, .sequence = 1}).reach, AttentionReach::kUnknown);
 }
 
