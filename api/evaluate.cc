@@ -72,8 +72,9 @@ class Tally {
     std::iota(rows.begin(), rows.end(), first);
     const Executor::Totals totals = session.Run({data, rows});
     loss_ = session.job().options.loss.kind;
-    // A model's own loss is taken to be a mean over its rows.
-    const double weight = loss_ == LossKind::kModel ? count / totals[kCount] : 1;
+    // A model's own loss is taken to be a mean over its rows, unless it has a count of its own.
+    const bool by_rows = loss_ == LossKind::kModel && session.job().step.count == kNone;
+    const double weight = by_rows ? count / totals[kCount] : 1;
     for (size_t total = 0; total < sums_.size(); ++total) sums_[total] += weight * totals[total];
     rows_ += count;
   }

@@ -114,9 +114,17 @@ std::map<Enum, std::string> WordsFor(std::string (*name_of)(Enum), std::vector<E
   return words;
 }
 
+std::map<std::optional<DType>, std::string> TokenTypes() {
+  std::map<std::optional<DType>, std::string> words = {{std::nullopt, "auto"}};
+  for (int type = 0; type <= static_cast<int>(DType::kBool); ++type)
+    words[static_cast<DType>(type)] = NameOf(static_cast<DType>(type));
+  return words;
+}
+
 // The names and values of those that are kept are part of the checkpoints' format.
 std::vector<Setting> SettingsOf(RunOptions& run, TrainOptions& train) {
   using Decay = LearningRate::Decay;
+  using Labels = DataOptions::Labels;
   using Optimizer = JobOptions::Optimizer;
   JobOptions& job = run.job;
   Hyperparameters& numbers = train.hyperparameters;
@@ -128,6 +136,11 @@ std::vector<Setting> SettingsOf(RunOptions& run, TrainOptions& train) {
       KeptChoice("loss", job.loss.kind,
                  WordsFor(NameOfLoss, {LossKind::kCrossEntropy, LossKind::kMse, LossKind::kModel})),
       Kept("label-smoothing", job.loss.label_smoothing, "loss"),
+      Kept("class-axis", job.class_axis, "loss"),
+      KeptChoice("labels", train.data.options.labels,
+                 {{std::nullopt, "auto"}, {Labels::kShift, "shift"}, {Labels::kKeep, "keep"}}),
+      KeptChoice("token-type", train.data.options.token_type, TokenTypes()),
+      Kept("as-exported", job.model.as_exported),
       Kept("dropout", job.model.dropout),
       Kept("freeze", job.model.freeze),
       Kept("unfreeze", job.model.unfreeze),

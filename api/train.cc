@@ -70,6 +70,7 @@ class TrainingRun {
         options_(options),
         session_(ranks, ForSession(run, options), {}),
         data_(OpenData(options.data, session_)) {
+    ranks.Together([&] { RequireUnfolded(session_.job()); });
     RequireAgreement(ranks,
                      {{"the data's rows", fmt::to_string(data_.rows())},
                       {"whether this is fine-tuning", fmt::to_string(IsFineTuning(session_))}});

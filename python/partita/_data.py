@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from partita._errors import Error, some_of
-from partita._files import PathLike, staged
+from partita._files import PathLike, refuse_source, staged
 
 _SLAB_ELEMENTS = 1 << 20
 _MAX_ROWS = 1 << 56
@@ -48,6 +48,9 @@ def write_tensors(path: PathLike, tensors: Mapping[str, Any]) -> int:
         name: values if isinstance(values, np.ndarray) else _as_tensor(values, f"'{name}'")
         for name, values in tensors.items()
     }
+    refuse_source(
+        path, (x.ctypes.data if isinstance(x, np.ndarray) else x.data_ptr() for x in whole.values())
+    )
     rows = _count_rows(whole, "the tensors")
     step = max(1, _SLAB_ELEMENTS // max(1, sum(math.prod(x.shape[1:]) for x in whole.values())))
     slabs = (

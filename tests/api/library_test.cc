@@ -275,7 +275,7 @@ TEST(Library, CheckpointsRefuseWhatWouldLoseOrMixThem) {
   EXPECT_THAT([&] { Checkpoints(session, options, {}).Save({.steps = 1}); },
               Refused("holds step 5"));
 
-  Session other(ranks, linear("Sigmoid"));
+  Session other(ranks, linear("Relu"));
   EXPECT_THAT([&] { Checkpoints(other, options, {}).Restore(); }, Refused("another model"));
   RunOptions without_dropout = linear("Tanh");
   without_dropout.job.model.dropout = 0;

@@ -95,17 +95,16 @@ TEST_F(CoupledRows, MicrobatchesWeighAlikeButGiveNoOutputs) {
               testing::ThrowsMessage<SharedError>(HasSubstr("--outputs needs one micro-batch")));
 }
 
-TEST_F(CoupledRows, MicrobatchesTrainWithAWarningIfTheyDivideTheBatch) {
+TEST_F(CoupledRows, MicrobatchesOfAMeanTrainAsOneBatch) {
   Scenario scenario(nullptr);
   scenario.run = run_;
   scenario.run.job.model.batch = 10;
   scenario.run.planning.search = {.stages = 2, .microbatches = 5};
   scenario.data = {{"x", Counting({10, 1})}};
   const Outcome outcome = TrainOn(scenario, 2);
-  EXPECT_THAT(outcome.job.warnings, testing::ElementsAre(HasSubstr("it sees 2 rows at a time")));
+  EXPECT_THAT(outcome.job.warnings, testing::IsEmpty());
   EXPECT_NEAR(outcome.step().loss, 114, 1e-5);
   EXPECT_TRUE(AllNear(outcome.Fall("w"), 114, 1e-6));
-  EXPECT_THAT([&] { LoadJob(scenario.run.job, {}, 3); }, IsRefusedWith("must divide the batch"));
 }
 
 }  // namespace
