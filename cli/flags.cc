@@ -3,6 +3,7 @@
 #include <absl/strings/numbers.h>
 
 #include "api/text.h"
+#include "program/plan_check.h"
 
 namespace partita {
 namespace {
