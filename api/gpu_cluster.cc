@@ -13,7 +13,7 @@ namespace partita {
 namespace {
 
 // What is taken only after planning, and by no buffer of the plan's: the libraries' handles and
-// kernels, the graph and the batch.
+// kernels, and the graph.
 constexpr int64_t kLaterBytes = 1'000'000'000;
 
 std::string NearestPreset(int capability, int64_t memory_bytes) {

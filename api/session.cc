@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "api/agreement.h"
-#include "api/validation_memory.h"
 #include "api/data.h"
+#include "api/validation_memory.h"
 #include "io/byte_size.h"
 #include "ops_info/own_loss.h"
 #include "planner/adapt_plan.h"
@@ -48,6 +48,10 @@ Session::Session(Session& trained, const Purpose& purpose)
     ranks_.Warn(
         "evaluation takes a plan and weights of its own, as a chunk of the plan only serves "
         "training");
+    Device& device = device_.cluster.device;
+    const int64_t taken =
+        ranks_.Largest(ranks_.is_first() ? trained.planned_.prediction.PeakBytes() : 0);
+    if (device.IsGpu()) device.reserved_bytes = taken;
     MakePlan({.planning = {.search = {.microbatches = trained.plan_.microbatches}}});
   }
   Start(&trained);

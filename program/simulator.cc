@@ -87,7 +87,9 @@ class Walker {
     result_.bubble_seconds =
         std::max(step_seconds - result_.compute_seconds - result_.traffic_seconds, 0.0);
     result_.memory = program_.memory;
-    const int64_t workspace = PredictWorkspaceBytes(program_, cluster_);
+    const int64_t workspace = cluster_.DeviceOf(program_.rank).IsGpu()
+                                  ? PredictGpuWorkspaceBytes(program_) + GpuBatchBytes(program_)
+                                  : EstimateWorkspaceBytes(program_);
     result_.memory[static_cast<int>(MemoryKind::kTemporary)] += workspace;
     result_.communicator_bytes = CommunicatorBytes(GroupUsesOf(program_), cluster_, program_.rank);
     result_.peak_bytes = program_.arena_bytes + workspace + result_.communicator_bytes +
@@ -185,11 +187,6 @@ Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster
 
 void ProveLaunchOrder(const std::vector<Program>& programs, const Cluster& cluster) {
   Walk(programs, cluster, {.blocking = true});
-}
-
-int64_t PredictWorkspaceBytes(const Program& program, const Cluster& cluster) {
-  return cluster.DeviceOf(program.rank).IsGpu() ? PredictGpuWorkspaceBytes(program)
-                                                : EstimateWorkspaceBytes(program);
 }
 
 std::vector<Timeline> SimulateTimelines(const std::vector<Program>& programs,

@@ -38,9 +38,6 @@ Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster
 // ended, which takes every peer to be at the matching launch. NCCL promises no more.
 void ProveLaunchOrder(const std::vector<Program>& programs, const Cluster& cluster);
 
-// The most workspace that a kernel of the program is predicted to need.
-int64_t PredictWorkspaceBytes(const Program& program, const Cluster& cluster);
-
 // Simulate's walk, step by step for the DetailedEntries of `most_steps` on each rank.
 std::vector<Timeline> SimulateTimelines(const std::vector<Program>& programs,
                                         const Cluster& cluster, int64_t most_steps);

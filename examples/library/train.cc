@@ -39,6 +39,7 @@ int main() {
   RunOptions run;
   run.job.load = ModelBuiltBy("circle", BuildClassifier);
   run.job.model.batch = kBatch;
+  run.validates = true;
   Session session(ranks, run);
   ranks.Say(session.summary());
 

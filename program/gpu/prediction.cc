@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <vector>
 
+#include "graph/arithmetic.h"
 #include "program/gpu/workspace.h"
 
 namespace partita {
@@ -18,6 +20,21 @@ int64_t PredictGpuWorkspaceBytes(const Program& program) {
     }
   }
   return most;
+}
+
+int64_t GpuBatchBytes(const Program& program) {
+  constexpr int64_t kAlignment = 256;
+  std::vector<int64_t> of_segments;
+  for (const Segment& segment : program.segments) {
+    int64_t& bytes = of_segments.emplace_back();
+    for (const Step& step : segment.steps) {
+      if (std::holds_alternative<LoadStep>(step.action))
+        bytes += RoundUp(program.buffers[step.writes[0]].bytes, kAlignment);
+    }
+  }
+  int64_t total = 0;
+  for (const ScheduleEntry& entry : program.schedule) total += of_segments[entry.segment];
+  return total;
 }
 
 }  // namespace partita

@@ -140,7 +140,7 @@ class ThroughDnn {
 
 Prepared PrepareAttention(Device& device, const Call& plain_or_packed) {
   if (AttentionSizes(plain_or_packed.op, plain_or_packed).NeedsBlocks()) {
-    return PrepareBlockedAttention(device, plain_or_packed);
+    return PrepareBlockedAttention(device, plain_or_packed, /*raises_bias=*/false);
   }
   const AttentionCall call(plain_or_packed);
   const DnnAttentionShape shape = call.ForDnn();
@@ -158,7 +158,7 @@ Prepared PrepareAttention(Device& device, const Call& plain_or_packed) {
       "expects; cuDNN says: {}",
       call.backward ? "attention's gradient" : "attention", call.shape.width,
       FirstReason(attention->refusal())));
-  return PrepareBlockedAttention(device, plain_or_packed);
+  return PrepareBlockedAttention(device, plain_or_packed, /*raises_bias=*/true);
 }
 
 }  // namespace partita::cuda

@@ -97,7 +97,7 @@ class CudaBackend final : public Backend {
     Check(cudaMalloc(&data, std::max<int64_t>(bytes, 1)), doing.c_str());
     allocated_ += bytes;
     DeviceMemory memory(static_cast<std::byte*>(data), [this, bytes](std::byte* block) {
-      cudaFree(block);
+      device_.Release({block, cudaFree});
       allocated_ -= bytes;
     });
     PeakBytes();

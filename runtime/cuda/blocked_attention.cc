@@ -32,8 +32,9 @@ struct BlockProducts {
 
 class BlockedAttention {
  public:
-  BlockedAttention(Device& device, const Call& call)
+  BlockedAttention(Device& device, const Call& call, bool raises_bias)
       : call_(call), blocks_(AttentionSizes(call.op, call)), layout_(blocks_) {
+    call_.shape.raises_bias = raises_bias;
     const GemmProblem common = {.factors = call_.dtype,
                                 .tf32 = call.attributes.Flag("tf32"),
                                 .timed = !call_.deterministic,
@@ -266,8 +267,8 @@ class BlockedAttention {
 
 }  // namespace
 
-Prepared PrepareBlockedAttention(Device& device, const Call& call) {
-  const BlockedAttention attention(device, call);
+Prepared PrepareBlockedAttention(Device& device, const Call& call, bool raises_bias) {
+  const BlockedAttention attention(device, call, raises_bias);
   return {attention, attention.WorkspaceBytes()};
 }
 

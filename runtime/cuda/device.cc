@@ -134,6 +134,12 @@ void Device::Poll(cudaStream_t stream) const {
 void Device::Watch(Watchdog* watchdog, std::function<void()> check_traffic) {
   watchdog_ = watchdog;
   check_traffic_ = std::move(check_traffic);
+  held_back_.clear();
+}
+
+void Device::Release(std::shared_ptr<void> memory) const {
+  if (watchdog_ != nullptr && !watchdog_->failure().empty())
+    held_back_.push_back(std::move(memory));
 }
 
 }  // namespace partita::cuda

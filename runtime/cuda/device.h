@@ -6,6 +6,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
+#include <vector>
 
 #include "runtime/cuda/library_cache.h"
 #include "runtime/cuda/owned.h"
@@ -52,6 +54,9 @@ class Device {
   // For as long as there is traffic through NCCL. `check_traffic` throws if that has failed.
   void Watch(Watchdog* watchdog, std::function<void()> check_traffic);
   Watchdog* watchdog() const { return watchdog_; }
+  // Freeing memory waits for all kernels. So after failed traffic, this holds `memory` back until
+  // the watch has ended, and with it the communicators.
+  void Release(std::shared_ptr<void> memory) const;
 
  private:
   void Poll(cudaStream_t stream) const;
@@ -64,6 +69,7 @@ class Device {
   LibraryCache cache_;  // It goes before the handles do.
   Watchdog* watchdog_ = nullptr;
   std::function<void()> check_traffic_;
+  mutable std::vector<std::shared_ptr<void>> held_back_;
 };
 
 }  // namespace partita::cuda

@@ -37,6 +37,8 @@ class PinnedFeed final : public Feed {
     std::memset(pinned, 0, bytes_);
   }
 
+  ~PinnedFeed() override { device_.Release(std::move(pinned_)); }
+
   void Put(size_t part, Array values) override {
     PARTITA_CHECK(values.bytes() == parts_[part].bytes);
     device_.Drain(stream_.get());  // The last batch may still be on its way.

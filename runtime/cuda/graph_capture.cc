@@ -32,7 +32,7 @@ CapturedGraph Capture(cudaStream_t stream, const std::function<void()>& work) {
 std::function<void()> CaptureGraph(const Device& device, const std::function<void()>& work) {
   cudaGraphExec_t handle = nullptr;
   Watchdog* const watchdog = device.watchdog();
-  Watchdog::Launches traffic;
+  Watchdog::Waits traffic;
   const auto watched_work = [&] {
     if (watchdog == nullptr) return work();
     traffic = watchdog->Capture(work);
@@ -52,7 +52,7 @@ std::function<void()> CaptureGraph(const Device& device, const std::function<voi
   return [&device, graph, watchdog, traffic] {
     if (watchdog != nullptr) {
       device.Drain(device.Use());
-      watchdog->ExpectAgain(traffic);
+      watchdog->Replay(traffic);
     }
     Check(cudaGraphLaunch(graph.get(), device.Use()), "launching a step");
   };

@@ -15,21 +15,6 @@
 namespace partita::cuda {
 namespace {
 
-// Waiting holds back the kernels' stream, and not the host.
-class EventRequest final : public Request {
- public:
-  EventRequest(const Device& device, std::shared_ptr<Event> done)
-      : device_(device), done_(std::move(done)) {}
-
-  void Wait() override {
-    Check(cudaStreamWaitEvent(device_.Use(), done_->get()), "waiting for traffic");
-  }
-
- private:
-  const Device& device_;
-  std::shared_ptr<Event> done_;
-};
-
 ncclDataType_t TypeOf(DType dtype) {
   switch (dtype) {
     case DType::kFloat16: return ncclFloat16;
@@ -86,6 +71,33 @@ std::string NameOfRanks(const std::vector<int>& ranks) {
                            : fmt::format("ranks {}, {}, ..., {}", ranks[0], ranks[1], ranks.back());
 }
 
+struct NcclCommunicator::Launch {
+  std::string what;
+  Event done;
+  Watchdog::Token under_way;  // Until it is awaited.
+};
+
+class NcclCommunicator::LaunchRequest final : public Request {
+ public:
+  LaunchRequest(const NcclCommunicator& group, std::shared_ptr<Launch> launch)
+      : group_(group), launch_(std::move(launch)) {}
+
+  // It holds back the kernels' stream, and not the host. On the traffic's own stream the mark could
+  // block a GPU's only queue until NCCL's kernel had ended, and nothing would run beside that.
+  void Wait() override {
+    if (launch_->under_way == nullptr) return;
+    const int64_t number = group_.watchdog_.Awaiting(launch_->what);
+    launch_->under_way = nullptr;
+    cudaStream_t kernels = group_.device_.Use();
+    Check(cudaStreamWaitEvent(kernels, launch_->done.get()), "waiting for traffic");
+    LaunchFill(kernels, number, {group_.watchdog_.mark(), DType::kInt64}, 1);
+  }
+
+ private:
+  const NcclCommunicator& group_;
+  std::shared_ptr<Launch> launch_;
+};
+
 NcclCommunicator::NcclCommunicator(const Device& device, Watchdog& watchdog, ncclComm_t comm,
                                    std::vector<int> ranks, int rank)
     : device_(device),
@@ -94,47 +106,41 @@ NcclCommunicator::NcclCommunicator(const Device& device, Watchdog& watchdog, ncc
       ranks_(std::move(ranks)),
       name_(NameOfRanks(ranks_)),
       rank_(rank),
-      stream_(MakeStream(/*urgent=*/true)) {
-  void* mark = nullptr;
-  Check(cudaMallocHost(&mark, sizeof(int64_t)), "connecting");
-  mark_.reset(mark);
-  *static_cast<int64_t*>(mark) = 0;
-}
+      stream_(MakeStream(/*urgent=*/true)) {}
 
 void NcclCommunicator::BeginLaunch() {
-  PARTITA_CHECK(done_ == nullptr);
+  PARTITA_CHECK(open_ == nullptr);
   const Event ready = RecordEvent(device_.Use());
   Check(cudaStreamWaitEvent(stream_.get(), ready.get()), "starting traffic");
-  done_ = std::make_shared<Event>();
+  open_ = std::make_shared<Launch>();
   Check(ncclGroupStart(), "starting traffic");
 }
 
 void NcclCommunicator::EndLaunch() {
   constexpr size_t kMostNamed = 3;
-  const std::shared_ptr<Event> done = std::exchange(done_, nullptr);
+  const std::shared_ptr<Launch> launch = std::exchange(open_, nullptr);
   std::vector<std::string> parts = std::exchange(parts_, {});
   if (parts.size() > kMostNamed) {
     parts[kMostNamed - 1] = fmt::format("{} more", parts.size() - kMostNamed + 1);
     parts.resize(kMostNamed);
   }
-  const std::string what = fmt::format("{}", fmt::join(parts, " and "));
-  const int64_t number = watchdog_.Expect(static_cast<int64_t*>(mark_.get()), what);
+  launch->what = fmt::to_string(fmt::join(parts, " and "));
+  launch->under_way = watchdog_.Launching(launch->what);
   if (const ncclResult_t status = ncclGroupEnd(); status != ncclSuccess)
-    Check(status, ("starting " + what).c_str());
-  LaunchFill(stream_.get(), number, {mark_.get(), DType::kInt64}, 1);
-  *done = RecordEvent(stream_.get());
+    Check(status, ("starting " + launch->what).c_str());
+  launch->done = RecordEvent(stream_.get());
 }
 
 std::unique_ptr<Request> NcclCommunicator::Start(const std::string& what,
                                                  const std::function<void()>& calls) {
-  const bool alone = done_ == nullptr;
+  const bool alone = open_ == nullptr;
   if (alone) BeginLaunch();
-  auto request = std::make_unique<EventRequest>(device_, done_);
+  auto request = std::make_unique<LaunchRequest>(*this, open_);
   parts_.push_back(what);
   try {
     calls();
   } catch (const std::exception&) {
-    done_ = nullptr;
+    open_ = nullptr;
     ncclGroupEnd();
     throw;
   }

@@ -46,6 +46,9 @@ class NcclCommunicator final : public Communicator {
   std::unique_ptr<Request> Receive(void* data, int64_t bytes, int peer) override;
 
  private:
+  struct Launch;
+  class LaunchRequest;
+
   // Adds NCCL's calls to the open launch, or makes one of them.
   std::unique_ptr<Request> Start(const std::string& what, const std::function<void()>& calls);
   std::string Describe(const char* collective, int64_t count, DType dtype) const;
@@ -57,10 +60,8 @@ class NcclCommunicator final : public Communicator {
   const std::string name_;
   const int rank_;
   Stream stream_;
-  Owned<void*, cudaFreeHost> mark_;
-  // Of the open launch.
-  std::shared_ptr<Event> done_;
-  std::vector<std::string> parts_;
+  std::shared_ptr<Launch> open_;
+  std::vector<std::string> parts_;  // Of the open launch.
 };
 
 }  // namespace partita::cuda

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <new>
 #include <numeric>
 #include <sstream>
 #include <string>
@@ -40,6 +41,13 @@ std::vector<std::vector<uint64_t>> RoundsOf(const std::vector<std::string>& list
   return rounds;
 }
 
+int64_t* NewMark(const Device& device) {
+  device.Use();
+  void* mark = nullptr;
+  Check(cudaMallocHost(&mark, sizeof(int64_t)), "connecting");
+  return new (mark) int64_t(0);
+}
+
 int PlaceOf(int rank, const std::vector<int>& ranks) {
   return std::ranges::find(ranks, rank) - ranks.begin();
 }
@@ -47,7 +55,10 @@ int PlaceOf(int rank, const std::vector<int>& ranks) {
 }  // namespace
 
 NcclNetwork::NcclNetwork(Device& device, const World& world)
-    : device_(device), rank_(world.rank()), watchdog_(rank_, world.timeout()) {
+    : device_(device),
+      rank_(world.rank()),
+      mark_(NewMark(device)),
+      watchdog_(rank_, world.timeout(), mark_.get()) {
   device.Watch(&watchdog_, [this] {
     for (const auto& [ranks, comm] : comms_) {
       ncclResult_t status = ncclSuccess;
@@ -63,15 +74,16 @@ NcclNetwork::NcclNetwork(Device& device, const World& world)
 NcclNetwork::~NcclNetwork() {
   if (std::uncaught_exceptions() > 0)
     watchdog_.Fail("a rank failed, and NCCL could not be stopped afterwards");
-  for (const auto& [ranks, comm] : comms_) {
-    if (watchdog_.failure().empty()) {
+  if (watchdog_.failure().empty()) {
+    for (const auto& [ranks, comm] : comms_)
       watchdog_.During("disconnecting " + NameOfRanks(ranks), [&] { ncclCommDestroy(comm); });
-    } else {
-      ncclCommAbort(comm);
-    }
+  } else {
+    // One by one, freeing the first one's memory would wait for the kernels of the next.
+    ncclGroupStart();
+    for (const auto& [ranks, comm] : comms_) ncclCommAbort(comm);
+    ncclGroupEnd();
   }
   device_.Watch(nullptr, {});
-  watchdog_.Forget();
   groups.clear();
 }
 

@@ -32,6 +32,7 @@ class NcclNetwork final : public Connections {
 
   Device& device_;
   const int rank_;
+  Owned<int64_t*, cudaFreeHost> mark_;
   Watchdog watchdog_;
   Owned<void*, cudaFree> greetings_;  // A byte to send, and one from each rank.
   ncclComm_t parent_ = nullptr;

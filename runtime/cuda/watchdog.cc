@@ -20,44 +20,49 @@ using Finally = std::shared_ptr<void>;
 
 }  // namespace
 
-Watchdog::Watchdog(int rank, Seconds timeout)
+Watchdog::Watchdog(int rank, Seconds timeout, int64_t* mark)
     : rank_(rank),
       timeout_(timeout),
+      mark_(mark),
       thread_([this](const std::stop_token& stop) { Watch(stop); }) {}
 
-const Watchdog::Launch* Watchdog::OldestUnfinished() {
-  for (; finished_ < launches_->size(); ++finished_) {
-    const Launch& launch = (*launches_)[finished_];
-    if (std::atomic_ref(*launch.mark).load() < launch.number) return &launch;
-  }
-  return nullptr;
+const Watchdog::Wait* Watchdog::OldestUnpassed() {
+  const int64_t mark = std::atomic_ref(*mark_).load();
+  while (passed_ < waits_->size() && (*waits_)[passed_].number <= mark) ++passed_;
+  return passed_ < waits_->size() ? &(*waits_)[passed_] : nullptr;
 }
 
-int64_t Watchdog::Expect(int64_t* mark, std::string what) {
+Watchdog::Token Watchdog::Launching(const std::string& what) {
   const std::scoped_lock lock(mutex_);
-  // A graph's list must stay as it is, so later launches get one of their own.
-  if (!captured_ && (OldestUnfinished() == nullptr || launches_.use_count() > 1)) {
-    launches_ =
-        std::make_shared<std::vector<Launch>>(launches_->begin() + finished_, launches_->end());
-    finished_ = 0;
+  latest_launch_ = what;
+  ++turns_;
+  return under_way_;
+}
+
+int64_t Watchdog::Awaiting(std::string what) {
+  const std::scoped_lock lock(mutex_);
+  // A graph's list must stay as it is, so later waits get one of their own.
+  if (!captured_ && (OldestUnpassed() == nullptr || waits_.use_count() > 1)) {
+    waits_ = std::make_shared<std::vector<Wait>>(waits_->begin() + passed_, waits_->end());
+    passed_ = 0;
   }
-  (captured_ ? captured_ : launches_)->push_back({mark, ++numbers_, std::move(what)});
+  (captured_ ? captured_ : waits_)->push_back({++numbers_, std::move(what)});
   return numbers_;
 }
 
-Watchdog::Launches Watchdog::Capture(const std::function<void()>& work) {
-  captured_ = std::make_shared<std::vector<Launch>>();
+// NCCL registers a captured collective's buffers together with the node's other ranks.
+Watchdog::Waits Watchdog::Capture(const std::function<void()>& work) {
+  captured_ = std::make_shared<std::vector<Wait>>();
   const Finally end(nullptr, [this](void*) { captured_ = nullptr; });
-  work();
+  During("capturing the step's traffic", work);
   return captured_;
 }
 
-void Watchdog::ExpectAgain(const Launches& launches) {
+void Watchdog::Replay(const Waits& waits) {
   const std::scoped_lock lock(mutex_);
-  for (const Launch& launch : *launches)
-    std::atomic_ref(*launch.mark).store(0, std::memory_order_relaxed);
-  launches_ = launches;
-  finished_ = 0;
+  std::atomic_ref(*mark_).store(0);
+  waits_ = waits;
+  passed_ = 0;
   ++turns_;
 }
 
@@ -72,11 +77,6 @@ void Watchdog::During(std::string activity, const std::function<void()>& work) {
   work();
 }
 
-void Watchdog::Forget() {
-  const std::scoped_lock lock(mutex_);
-  finished_ = launches_->size();
-}
-
 void Watchdog::Fail(const std::string& why) {
   const std::scoped_lock lock(mutex_);
   if (failure_.empty()) failure_ = why;
@@ -87,6 +87,13 @@ std::string Watchdog::failure() const {
   return failure_;
 }
 
+std::string Watchdog::Obstacle() {
+  if (!activity_.empty()) return "while " + activity_;
+  if (const Wait* wait = OldestUnpassed()) return "for " + wait->what;
+  // The host has not got as far as a wait, so it is blocked in or behind its latest launch.
+  return under_way_.use_count() > 1 ? "for " + latest_launch_ : "";
+}
+
 void Watchdog::Watch(const std::stop_token& stop) {
   std::condition_variable_any stopped;
   std::unique_lock lock(mutex_);
@@ -94,8 +101,7 @@ void Watchdog::Watch(const std::stop_token& stop) {
   Seconds waited{};  // In ticks, so that a job may be suspended for longer than the time-out.
   const Seconds tick = std::min(timeout_ / 8, kLongestTick);
   while (!stopped.wait_for(lock, stop, tick, [&] { return stop.stop_requested(); })) {
-    const Launch* oldest = OldestUnfinished();
-    const auto state = failure_.empty() ? std::tuple(turns_, oldest ? oldest->number : 0, false)
+    const auto state = failure_.empty() ? std::tuple(turns_, std::atomic_ref(*mark_).load(), false)
                                         : decltype(seen)(0, 0, true);
     waited = std::exchange(seen, state) == state ? waited + tick : Seconds();
     if (!failure_.empty()) {
@@ -103,11 +109,13 @@ void Watchdog::Watch(const std::stop_token& stop) {
       std::fprintf(stderr, "partita: %s\n", failure_.c_str());
       std::_Exit(1);
     }
-    if ((oldest == nullptr && activity_.empty()) || waited < timeout_) continue;
+    const std::string obstacle = Obstacle();
+    if (obstacle.empty()) waited = Seconds();
+    if (waited < timeout_) continue;
     failure_ = fmt::format(
         "rank {} waited {:g} seconds {}: look for a rank that has stopped or a broken link, or "
         "raise --timeout",
-        rank_, timeout_.count(), activity_.empty() ? "for " + oldest->what : "while " + activity_);
+        rank_, timeout_.count(), obstacle);
   }
 }
 

@@ -211,7 +211,7 @@ TEST(Simulator, LeavesRoomForAConvolutionsWorkspace) {
             programs[0].arena_bytes + 1000 + sizeof(float) * (2 * 3 * 8 + 5 * 3 + 2 * 5 * 8));
 }
 
-TEST(Simulator, LeavesAGpuRoomForPaddedOperandsAndAnAlgorithm) {
+TEST(Simulator, LeavesAGpuRoomForItsBatchPaddedOperandsAndAnAlgorithm) {
   GraphBuilder b;
   b.Output(MatMul(b.Input("x", DType::kFloat32, {4096, 512}), b.Parameter("w", {512, 1001})));
   const StepGraph step =
@@ -219,8 +219,11 @@ TEST(Simulator, LeavesAGpuRoomForPaddedOperandsAndAnAlgorithm) {
   Cluster cluster = *FindPreset("h100");
   cluster.device.reserved_bytes = 0;
   const std::vector<Program> programs = Lower(step, Place(step, {}), cluster, {.fuse = false}, {0});
+  int64_t batch = 0;
+  for (const TensorId t : step.graph.TensorsOfKind(TensorKind::kInput))
+    batch += NumElements(step.tensor(t).shape) * SizeOf(step.tensor(t).dtype);
   EXPECT_EQ(Simulate(programs, cluster).PeakBytes(),
-            programs[0].arena_bytes + 2 * (4096 + 512) * 1008 + (32 << 20));
+            programs[0].arena_bytes + batch + 2 * (4096 + 512) * 1008 + (32 << 20));
 }
 
 }  // namespace

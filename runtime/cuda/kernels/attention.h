@@ -6,6 +6,9 @@
 
 namespace partita::cuda {
 
+// cuDNN is given no finite bias below this.
+inline constexpr float kLowestDnnBias = -30720;
+
 struct AttentionShape {
   int64_t batch = 0;
   int64_t queries = 0;
@@ -24,6 +27,7 @@ struct AttentionShape {
   int64_t first_query = 0;  // Its global position.
 
   bool has_bias = false;
+  bool raises_bias = false;      // To kLowestDnnBias, as the other pass may run on cuDNN.
   int64_t bias_strides[4] = {};  // Along the scores, [batch, query_heads, queries, keys].
 
   DropoutMask dropout;  // Its positions are rows of the scores.

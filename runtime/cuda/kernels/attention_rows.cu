@@ -105,7 +105,8 @@ class ScoreRow {
   __device__ float BiasAt(int64_t offset) const {
     float value[1];
     LoadFloats(in_.bias, offset, value);
-    return value[0];
+    const bool raised = in_.shape.raises_bias && value[0] != -INFINITY && value[0] < kLowestDnnBias;
+    return raised ? kLowestDnnBias : value[0];
   }
 
   __device__ unsigned KeptOfDraw(uint64_t draw) const {

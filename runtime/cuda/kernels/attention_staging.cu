@@ -7,11 +7,10 @@ namespace partita::cuda {
 namespace {
 
 // cuDNN does not say what becomes of a query whose scores are all minus infinity, and the lowest
-// finite bias overflows in its base-2 exponent. So it gets these two, which both 16-bit types hold
-// exactly. A log-sum-exp near the second shows a query that saw nothing.
-constexpr float kLowestBias = -30720;
+// finite bias overflows in its base-2 exponent. So it gets kLowestDnnBias or this, which both
+// 16-bit types hold exactly. A log-sum-exp near the second shows a query that saw nothing.
 constexpr float kMaskedBias = -61440;
-constexpr float kBlindBelow = (kLowestBias + kMaskedBias) / 2;
+constexpr float kBlindBelow = (kLowestDnnBias + kMaskedBias) / 2;
 
 // From an offset in [batch, queries, heads] to one in [batch, heads, queries].
 __device__ int64_t StatsOffset(const AttentionShape& shape, int64_t row) {
@@ -39,7 +38,7 @@ void StageBias(cudaStream_t stream, const AttentionShape& shape, In bias,
       row /= staging.bias_extents[d];
     }
     const float value = j < staging.keys ? Load(bias, source) : -INFINITY;
-    Store(staging.bias, at, value == -INFINITY ? kMaskedBias : scalar::Max(value, kLowestBias));
+    Store(staging.bias, at, value == -INFINITY ? kMaskedBias : scalar::Max(value, kLowestDnnBias));
     // Tiles that causality masks whole may be skipped.
     if (staging.dbias.data != nullptr) Store(staging.dbias, at, 0.0F);
   });

@@ -191,7 +191,9 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* co
   return Open(comm, path, place, members.size(), false);
 }
 
+// It frees memory, which waits for the kernels of those that are not aborted in the same group.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  would_have_hung |= held_up && group_depth == 0 && communicators.size() > 1;
   TakeMemory(-comm->bytes);
   communicators.erase(comm);
   delete comm;

@@ -103,7 +103,10 @@ void ExpectFailure(bool reported, bool recorded, const std::string& message) {
     world.set_timeout(std::chrono::seconds(reported ? 60 : 2));
     const auto step = [&] {
       const DeviceMemory data = backend->Allocate(8);
-      const auto connections = backend->Connect(world, std::vector{GroupUse{{0, 1}}});
+      const auto connections =
+          backend->Connect(world, std::vector{GroupUse{{0, 1}}, GroupUse{{1, 0}}});
+      // As validation's arena does, this ends while others still hold the communicators.
+      const DeviceMemory more = backend->Allocate(8);
       std::function<void()> work = [&] {
         for (const int count : {1, 2})
           connections->groups.at({0, 1})
@@ -135,8 +138,9 @@ TEST(SimulatedTraffic, TheTimeoutNamesTheCollectiveAlsoInAGraph) {
 TEST(Watchdog, EndsOnlyAProcessThatIsStuck) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   constexpr std::chrono::milliseconds kTimeout(10);
-  const cuda::Watchdog idle(0, kTimeout);
-  EXPECT_EXIT(cuda::Watchdog(3, kTimeout).During("connecting", [] { pause(); }),
+  int64_t mark = 0;
+  const cuda::Watchdog idle(0, kTimeout, &mark);
+  EXPECT_EXIT(cuda::Watchdog(3, kTimeout, &mark).During("connecting", [] { pause(); }),
               testing::ExitedWithCode(1), "partita: rank 3 waited 0.01 seconds while connecting");
   EXPECT_EQ(idle.failure(), "");
 }
