@@ -76,7 +76,7 @@ TEST(Trace, ShowsTrafficFromItsStartToItsWaitOnTracksThatDoNotOverlap) {
   StepGraph graph;
   graph.operators.emplace_back().name = "a \"quoted\" name\xff";
   const Program program{.rank = 1,
-                        .groups = {{0, {0, 1}}},
+                        .groups = {{0, 1}},
                         .requests = 2,
                         .segments = {{.phase = Phase::kBackward,
                                       .steps = {{TrafficStep{.sent = {4}, .request = 0}},
