@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/checkpoint_contents.h"
+#include "api/first_release.h"
 #include "api/option_checks.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/reader.h"
@@ -50,7 +51,8 @@ SettingValues SettingsToResume(const Ranks& ranks, const CheckpointOptions& opti
     // It was told to keep at least as many as it has kept.
     const int64_t keep =
         std::max<int64_t>(CheckpointSteps(options.folder).size(), CheckpointOptions().keep);
-    return WithSettings(settings_alone, {{"checkpoint-keep", {fmt::to_string(keep)}}})
+    return WithSettings(settings_alone, {{"checkpoint-keep", {fmt::to_string(keep)}},
+                                         {kFirstReleaseSetting, {"true"}}})
         .SerializeAsString();
   })));
   SettingValues settings;

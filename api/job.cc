@@ -5,6 +5,7 @@
 #include <array>
 #include <utility>
 
+#include "api/first_release.h"
 #include "api/option_checks.h"
 #include "frontend/load.h"
 #include "io/glob.h"
@@ -45,7 +46,7 @@ StepOptions StepOptionsOf(const Job& job, const Purpose& purpose) {
 
 void BuildStep(const Purpose& purpose, Job& job) {
   std::optional<Graph> with_logits;
-  if (job.options.loss.kind == LossKind::kCrossEntropy) {
+  if (job.options.loss.kind == LossKind::kCrossEntropy && !HasFirstLoss(job.options)) {
     ClassHints hints{job.options.class_axis};
     const std::map<std::string, Shape>& shapes = job.options.model.data_shapes;
     if (const auto labels = shapes.find(std::string(kLabelsName)); labels != shapes.end())
@@ -76,8 +77,8 @@ void Build(const ModelOptions& model_options, const Purpose& purpose, Job& job) 
 void FitToMicrobatches(int microbatches, ModelOptions model_options, const Purpose& purpose,
                        Job& job) {
   const std::string coupling = job.step.row_coupling;
-  const SplitLoss split =
-      job.options.loss.kind == LossKind::kModel ? SplitOwnLoss(job.model.graph) : SplitLoss();
+  const bool splits = job.options.loss.kind == LossKind::kModel && !HasFirstLoss(job.options);
+  const SplitLoss split = splits ? SplitOwnLoss(job.model.graph) : SplitLoss();
   if (purpose.training && split.model) {
     job.step = MakeStepGraph(*split.model, StepOptionsOf(job, purpose));
     job.step.row_coupling.clear();

@@ -2,6 +2,7 @@
 
 #include "api/report/report.h"
 #include "api/run_files.h"
+#include "api/stored_choices.h"
 #include "api/trace.h"
 #include "io/file.h"
 #include "planner/summary.h"
@@ -26,6 +27,8 @@ ExplainedPlan PlanAlone(const Ranks& ranks, const JobOptions& options,
   files.RequireApart();
   for (const std::string& warning : job.warnings) ranks.Warn(warning);
   const PlanResult result = PlanJob(job, planning, cluster);
+  for (const std::string& notice : CarryOverNotices(job, planning, cluster.devices))
+    ranks.Warn(notice);
   const PlanRequest request = MakeRequest(job, planning, cluster);
   // All that may still refuse the command comes before the first file.
   ExplainedPlan explained{result, Summarize(request, result),

@@ -6,9 +6,9 @@
 #include <filesystem>
 
 #include "api/option_checks.h"
+#include "api/stored_choices.h"
 #include "io/file.h"
 #include "io/suggestion.h"
-#include "planner/adapt_plan.h"
 #include "planner/summary.h"
 #include "program/lowering.h"
 #include "program/plan_file.h"
@@ -17,8 +17,6 @@
 namespace partita {
 namespace {
 
-constexpr int64_t kMostSettingsBytes = 16 << 20;
-constexpr int64_t kMostPlanBytes = 256 << 20;
 constexpr int kMostRanksWalked = 32;
 
 Cluster NamedCluster(const std::string& name, std::optional<int> devices) {
@@ -59,13 +57,6 @@ PlanSubject SubjectOf(const Job& job, int ranks) {
           NameOfPrecision(job.options.precision)};
 }
 
-Plan StoredPlan(const Job& job, const std::string& path, int ranks) {
-  const std::string text = ReadTextFile(path, kMostPlanBytes);
-  if (job.step.training) return ReadPlanText(job, text, path, ranks);
-  const Job training = LoadJob(job.options, {}, StoredMicrobatches(text, path));
-  return AdaptPlan(ReadPlanText(training, text, path, ranks), training.step, job.step);
-}
-
 }  // namespace
 
 Cluster ChooseCluster(const PlanningOptions& options, const std::optional<Cluster>& running) {
@@ -99,12 +90,8 @@ PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cl
   RequirePositive("stages", options.search.stages);
   RequirePositive("microbatches", options.search.microbatches);
   RequirePositive("interleave", options.search.interleave);
-  const PinRules rules =
-      options.pins_file.empty()
-          ? options.pins
-          : ParsePins(ReadTextFile(options.pins_file, kMostSettingsBytes), options.pins_file);
   return {job.step,     cluster,        job.batch,
-          job.lowering, options.search, ResolvePins(rules, job.step, cluster.devices)};
+          job.lowering, options.search, PinsOf(job, options, cluster.devices)};
 }
 
 PlanResult PlanJob(const Job& job, const PlanningOptions& options, const Cluster& cluster) {

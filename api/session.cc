@@ -5,8 +5,9 @@
 #include <utility>
 
 #include "api/agreement.h"
-#include "api/validation_memory.h"
 #include "api/data.h"
+#include "api/stored_choices.h"
+#include "api/validation_memory.h"
 #include "io/byte_size.h"
 #include "ops_info/own_loss.h"
 #include "planner/adapt_plan.h"
@@ -125,6 +126,8 @@ void Session::MakePlan(const RunOptions& options) {
   const std::string text = ranks_.OnFirst([&] {
     const Ranks::Activity activity = ranks_.Doing("Planning");
     Search(options);
+    for (const std::string& notice : CarryOverNotices(job_, options.planning, cluster_.devices))
+      ranks_.Warn(notice);
     if (options.dump_folder.empty()) {
       ProvenPrograms(job_, planned_.plan, cluster_);
     } else {

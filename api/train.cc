@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "api/agreement.h"
+#include "api/first_release.h"
 #include "api/metrics_file.h"
 #include "api/option_checks.h"
 #include "api/rescue.h"
@@ -78,6 +79,7 @@ class TrainingRun {
     TrainOptions settled = options;
     settled.hyperparameters = numbers;
     settings_ = KeptSettings(run, settled);
+    if (HasFirstParameters(run.job)) settings_[kFirstReleaseSetting] = {"true"};
     PrepareOutputs(run);
 
     const std::optional<Trainer::State> restored =
@@ -290,13 +292,21 @@ TrainResult Train(const Ranks& ranks, const RunOptions& given_run, const TrainOp
                   const OnStep& on_step) {
   RunOptions run = given_run;
   TrainOptions options = given;
-  const SettingValues kept = SettingsToResume(ranks, options.checkpoints);
+  SettingValues kept = SettingsToResume(ranks, options.checkpoints);
+  const bool is_of_first_release = kept.erase(kFirstReleaseSetting) > 0;
   ranks.Together([&] {
     RequirePositive("eval_every", options.eval_every);
     AdoptSettings(kept, ranks, run, options);
   });
   RequireAgreement(ranks, AgreedSettings(run, options));
-  return TrainingRun(ranks, WithShapesOf(options.data, ranks, run), options).Run(on_step);
+  run = WithShapesOf(options.data, ranks, run);
+  if (is_of_first_release) {
+    ranks.Together([&] {
+      for (const std::string& notice : KeepFirstRelease(run.job, FixedMicrobatches(run.planning)))
+        ranks.Warn(notice);
+    });
+  }
+  return TrainingRun(ranks, run, options).Run(on_step);
 }
 
 }  // namespace partita

@@ -13,4 +13,8 @@ Plan AdaptPlan(const Plan& plan, const StepGraph& from, const StepGraph& to);
 // The same, but nothing where one of the chunks would be empty.
 std::optional<Plan> TryToAdaptPlan(const Plan& plan, const StepGraph& from, const StepGraph& to);
 
+// For two graphs that both train, where `to` may have other parameters. A new one is replicated.
+// Recomputation and shared layouts stay, and a chunk or a stage that is left empty goes.
+Plan MigratePlan(const Plan& plan, const StepGraph& from, const StepGraph& to);
+
 }  // namespace partita

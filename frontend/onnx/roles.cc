@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "frontend/class_weights.h"
 #include "frontend/onnx/single_numbers.h"
 #include "io/glob.h"
 
@@ -57,7 +58,7 @@ Verdict JudgeByList(const OnnxTensor& tensor, const Names& listed, const Uses& u
 
 Verdict JudgeByShape(const OnnxTensor& tensor, const Uses& uses) {
   if (uses.class_weights.contains(tensor.stored.name))
-    return {Role::kConstant, "a loss's weights for its classes"};
+    return {Role::kConstant, kClassWeightsReason};
   if (NumElements(tensor.stored.shape) > 1) {
     return {Role::kPresumedParameter, "a float tensor of several elements"};
   }

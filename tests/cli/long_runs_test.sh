@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # What a long run needs: agreement, signals, stored checkpoints, validation and the timeout.
-cp -RL tests/cli/checkpoint_version_* "$TEST_TMPDIR"
+cp -RL tests/cli/checkpoint_version_* tests/cli/first_release/* "$TEST_TMPDIR"
 source tests/cli/common.sh
 
 # Ranks that were given different flags find out before a step.
@@ -33,6 +33,54 @@ holds "$(ls -d checkpoint_version_1/step-* | wc -l) == 3"
 run 0 1 train model.onnxtxt --device cpu "${data[@]}" --steps 5 --json --checkpoint checkpoint_version_2 --resume
 holds "$(number steps_taken) == 2"
 near "$(number loss)" "$unbroken"
+
+# The first release wrote these after one step, of models that now import otherwise.
+tokens=(--seq 3 --dropout 0 --data tokens.bin --token-type uint16)
+# usage: resume_first NAME NOTICE LOSS2 LOSS4 ARG...   The losses are that release's, of two steps.
+resume_first() {
+  local flags=("${@:5}" --batch 4 --device cpu --lr 0.05 --json --checkpoint "$1.checkpoint" --resume)
+  run 0 1 train "${flags[@]}" --steps 2
+  near "$(number loss)" "$3"
+  lines 1 "a fresh run would $2" err
+  run 0 1 train "${flags[@]}" --steps 4
+  holds "$(number steps_taken) == 2"
+  near "$(number loss)" "$4"
+}
+resume_first tied "tie 'onnx::MatMul_7' to 'w'" 0.5980865 0.5377902 tied.onnxtxt "${data[@]}"
+resume_first folded 'need --as-exported' 0.7798538 0.5914996 folded.onnxtxt "${data[@]}"
+resume_first offset "train 'offset'" 0.6539041 0.6131731 offset.onnxtxt "${data[@]}"
+resume_first weighted "hold 'classes'" 0.5168043 0.4321189 weighted.onnxtxt "${data[@]}" --loss model
+resume_first sigmoid 'be refused.*Sigmoid' 0.6339814 0.6214043 sigmoid.onnxtxt "${data[@]}"
+resume_first head "train 'lm_head.weight'" 1.3937076 1.3439131 head "${tokens[@]}"
+run 0 1 train softmax.onnxtxt "${data[@]}" --batch 4 --device cpu --lr 0.05 --steps 2 --json \
+  --checkpoint softmax.checkpoint --resume
+holds "$(number steps_taken) == 1"
+lines 1 'the loss now takes its logits' err
+
+# usage: carry_over FLAG NAME ARG...   That release's plan or pins train today's model.
+carry_over() {
+  local flags=("${@:3}" --batch 4 --device cpu --lr 0.05 --steps 3 --json) alone
+  run 0 1 train "${flags[@]}"
+  alone=$(number loss)
+  run 0 2 train "${flags[@]}" "--$1" "$2.$1.textproto"
+  near "$(number loss)" "$alone"
+  lines 1 'carried over by name' err
+}
+for name in tied offset softmax; do carry_over plan $name $name.onnxtxt "${data[@]}"; done
+carry_over plan weighted weighted.onnxtxt "${data[@]}" --loss model
+carry_over plan head head "${tokens[@]}"
+carry_over pins tied tied.onnxtxt "${data[@]}"
+planning=(plan softmax.onnxtxt --batch 4 --devices 2)
+run 0 1 "${planning[@]}" --pins softmax.pins.textproto -o pinned.textproto
+lines 1 'carried over by name' err
+grep -m 1 '^  ranks:' pinned.textproto >first_stage
+lines 1 '\[1\]' first_stage
+sed 's/Softmax_1/Softmux_1/' softmax.pins.textproto >typo.textproto
+run 2 1 "${planning[@]}" --pins typo.textproto
+one_message "'Softmux_1' matches no operator"
+sed 's/MatMul_0/MatMul_9/' softmax.plan.textproto >typo.textproto
+run 2 1 "${planning[@]}" --plan typo.textproto
+one_message "omits the operator 'MatMul_0'"
 
 # Validation comes when it is due and after the last step, and gives what `eval` would.
 run 0 3 train "${job[@]}" "${data[@]}" --lr 0.05 --steps 5 --stages 2 --json --metrics validated.jsonl \

@@ -1,0 +1,28 @@
+#pragma once
+
+// The first release imported some models otherwise, and what it stored names their parameters and
+// operators. docs/formats.md lists the differences.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/job.h"
+
+namespace partita {
+
+// The setting by which checkpoints say that their run keeps the first release's parameters.
+inline constexpr const char* kFirstReleaseSetting = "first-release";
+
+// The job as that release built it.
+JobOptions AsFirstRelease(JobOptions options);
+
+bool HasFirstParameters(const JobOptions& options);
+// The first output then goes to the loss as it is, and micro-batches each have their own counts.
+bool HasFirstLoss(const JobOptions& options);
+
+// For a run that the first release began: gives the job that release's parameters where they
+// differ, and its loss where today's would refuse the job. Returns what to tell the user.
+std::vector<std::string> KeepFirstRelease(JobOptions& options, std::optional<int> microbatches);
+
+}  // namespace partita
