@@ -47,7 +47,7 @@ SettingValues SettingsToResume(const Ranks& ranks, const CheckpointOptions& opti
     if (!newest || newest->version() > 1) return settings_alone.SerializeAsString();
     ranks.Warn(
         "a checkpoint of version 1 keeps neither the rate nor the optimizer's other numbers, so "
-        "they come from the flags, or else the defaults");
+        "they come from the flags, or else the first release's defaults");
     // It was told to keep at least as many as it has kept.
     const int64_t keep =
         std::max<int64_t>(CheckpointSteps(options.folder).size(), CheckpointOptions().keep);

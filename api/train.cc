@@ -301,6 +301,8 @@ TrainResult Train(const Ranks& ranks, const RunOptions& given_run, const TrainOp
   RequireAgreement(ranks, AgreedSettings(run, options));
   run = WithShapesOf(options.data, ranks, run);
   if (is_of_first_release) {
+    std::optional<double>& rate = options.hyperparameters.learning_rate.peak;
+    rate = rate.value_or(kFirstReleaseRate);
     ranks.Together([&] {
       for (const std::string& notice : KeepFirstRelease(run.job, FixedMicrobatches(run.planning)))
         ranks.Warn(notice);

@@ -51,6 +51,9 @@ resume_first folded 'need --as-exported' 0.7798538 0.5914996 folded.onnxtxt "${d
 resume_first offset "train 'offset'" 0.6539041 0.6131731 offset.onnxtxt "${data[@]}"
 resume_first weighted "hold 'classes'" 0.5168043 0.4321189 weighted.onnxtxt "${data[@]}" --loss model
 resume_first sigmoid 'be refused.*Sigmoid' 0.6339814 0.6214043 sigmoid.onnxtxt "${data[@]}"
+cp -r head.checkpoint default_rate
+run 0 1 train head "${tokens[@]}" --batch 4 --device cpu --steps 4 --json --checkpoint default_rate --resume
+near "$(number loss)" 1.3920823
 resume_first head "train 'lm_head.weight'" 1.3937076 1.3439131 head "${tokens[@]}"
 run 0 1 train softmax.onnxtxt "${data[@]}" --batch 4 --device cpu --lr 0.05 --steps 2 --json \
   --checkpoint softmax.checkpoint --resume
