@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/checkpoint_contents.h"
+#include "api/first_release.h"
 #include "api/option_checks.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/reader.h"
@@ -46,11 +47,12 @@ SettingValues SettingsToResume(const Ranks& ranks, const CheckpointOptions& opti
     if (!newest || newest->version() > 1) return settings_alone.SerializeAsString();
     ranks.Warn(
         "a checkpoint of version 1 keeps neither the rate nor the optimizer's other numbers, so "
-        "they come from the flags, or else the defaults");
+        "they come from the flags, or else the first release's defaults");
     // It was told to keep at least as many as it has kept.
     const int64_t keep =
         std::max<int64_t>(CheckpointSteps(options.folder).size(), CheckpointOptions().keep);
-    return WithSettings(settings_alone, {{"checkpoint-keep", {fmt::to_string(keep)}}})
+    return WithSettings(settings_alone, {{"checkpoint-keep", {fmt::to_string(keep)}},
+                                         {kFirstReleaseSetting, {"true"}}})
         .SerializeAsString();
   })));
   SettingValues settings;
