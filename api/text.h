@@ -1,13 +1,14 @@
 #pragma once
 
-// Reading what people type, and writing for them: ParseByteSize, FormatByteSize, FormatSeconds and
-// Suggestion.
+// Reading what people type, and writing for them: ParseByteSize, FormatByteSize, FormatSeconds,
+// Suggestion and kMaxMicrobatches.
 
 #include <string_view>
 
 #include "io/byte_size.h"
 #include "io/suggestion.h"
 #include "planner/summary.h"
+#include "program/plan_check.h"
 
 namespace partita {
 

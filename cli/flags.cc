@@ -3,7 +3,6 @@
 #include <absl/strings/numbers.h>
 
 #include "api/text.h"
-#include "program/plan_check.h"
 
 namespace partita {
 namespace {

@@ -119,7 +119,7 @@ holds "$(number steps) == 1 && ($(number loss) - $plain) ^ 2 > 1e-8"
 
 # Planning. Its times are predictions, so they are the same in every run.
 echo '{"model_type": "gpt2", "vocab_size": 256, "n_embd": 256, "n_layer": 4, "n_head": 4}' >gpt.json
-plan() { run 0 1 plan gpt.json --batch 16 --seq 1024 --precision bf16 --json "$@"; }
+plan() { run 0 1 plan gpt.json --batch 16 --seq 1024 --precision bf16 --dropout 0 --json "$@"; }
 # usage: grew KEY   The last plan's value is larger than at the call before.
 grew() {
   holds "$(number "$1") > $before"

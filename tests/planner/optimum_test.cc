@@ -153,7 +153,7 @@ TEST(Optimum, OfATriangleWithATiedWeightEqualsBruteForce) {
 TEST(Optimum, OfATransformerAndItsBoundAgreeWithHighs) {
   const StepGraph step = Transformer({.layers = 3, .batch = 8, .sequence = 512, .width = 1024});
   PlanRequest request = RequestFor(step, "a100-40gb", 2);
-  request.cluster.device.reserved_bytes = 0;
+  request.cluster.device.reserved_bytes = request.cluster.device.communicator_bytes = 0;
   request.options = {.stages = 1,
                      .microbatches = 1,
                      .schedule = ScheduleKind::k1F1B,

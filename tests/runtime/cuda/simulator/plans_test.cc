@@ -75,7 +75,9 @@ TEST(SimulatedPlans, GradientsAreSummedWideUnderEveryZeroLevel) {
         .strategy = ParseStrategy(fmt::format("grid:dp=4,zero={}", zero)), .microbatches = 1};
     const Outcome outcome = TrainOn(scenario, 4);
     EXPECT_TRUE(AllNear(outcome.Fall("direct"), 259, 0)) << "at level " << zero;
-    EXPECT_TRUE(AllNear(outcome.Fall("derived"), -260, 0)) << "at level " << zero;
+    // A plan may round that sum to bfloat16, but only once.
+    EXPECT_THAT(outcome.Fall("derived").ToDoubles(), testing::Each(testing::AnyOf(-259, -260)))
+        << "at level " << zero;
   }
 }
 
