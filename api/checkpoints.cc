@@ -43,8 +43,14 @@ SettingValues SettingsToResume(const Ranks& ranks, const CheckpointOptions& opti
     const std::optional<Manifest> newest =
         options.resume ? NewestManifest(options.folder) : std::nullopt;
     Manifest settings_alone;
-    if (newest) *settings_alone.mutable_settings() = newest->settings();
-    if (!newest || newest->version() > 1) return settings_alone.SerializeAsString();
+    if (!newest) return settings_alone.SerializeAsString();
+    *settings_alone.mutable_settings() = newest->settings();
+    if (newest->version() > 1) {
+      const bool has_head =
+          std::ranges::count(newest->parameters(), kHeadWeight, &Manifest::Parameter::name) > 0;
+      return WithSettings(settings_alone, {{kOwnHeadSetting, {fmt::to_string(has_head)}}})
+          .SerializeAsString();
+    }
     ranks.Warn(
         "a checkpoint of version 1 keeps neither the rate nor the optimizer's other numbers, so "
         "they come from the flags, or else the first release's defaults");

@@ -29,6 +29,9 @@ struct DataOrder {
 // A run's settings by their flags, without the dashes, each with the values that follow it.
 using SettingValues = std::map<std::string, std::vector<std::string>>;
 
+// No flag: whether a checkpoint holds a head of its own, which the starting weights decided.
+inline constexpr const char* kOwnHeadSetting = "own-head";
+
 // Those that the newest checkpoint keeps, if the options resume from one. It changes no file. All
 // ranks must call it.
 SettingValues SettingsToResume(const Ranks& ranks, const CheckpointOptions& options);

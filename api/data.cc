@@ -17,9 +17,15 @@ std::string TokenizerBeside(const fs::path& path) {
   std::error_code ignored;
   if (!fs::exists(path, ignored)) return "";
   const fs::path folder = fs::is_directory(path, ignored) ? path : path.parent_path();
+  std::vector<fs::path> folders = {folder};
+  // The Hub keeps a model's graphs there.
+  if (fs::absolute(folder / "name").lexically_normal().parent_path().filename() == "onnx")
+    folders.push_back(folder / "..");
   for (const char* name : {"tokenizer.json", "tokenizer.model", "tokenizer_config.json",
                            "vocab.json", "vocab.txt", "spiece.model", "tekken.json"}) {
-    if (fs::exists(fs::symlink_status(folder / name, ignored))) return folder / name;
+    for (const fs::path& place : folders) {
+      if (fs::exists(fs::symlink_status(place / name, ignored))) return place / name;
+    }
   }
   return "";
 }
@@ -45,6 +51,7 @@ ModelTraits TraitsOf(const Job& job) {
     if (!HoldsLabels(graph.tensors[t], use)) continue;
     traits.shifts_labels |= use.is_shifted;
     has_labels_in_place |= use.is_in_place;
+    traits.moves_labels |= use.is_target && !use.is_in_place && !use.is_shifted;
   }
   if (!has_labels_in_place || traits.shifts_labels) return traits;
   if (traits.is_causal) traits.repeated_labels = ModelTraits::RepeatedLabels::kShift;

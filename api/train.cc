@@ -243,7 +243,7 @@ class TrainingRun {
   }
 
   void SaveAtEnd() {
-    if (result_.steps_taken > 0 && (checkpoints_ || saver_))
+    if (result_.steps_taken > 0 && (checkpoints_ || saver_) && !options_.saves_unsound)
       RequireFiniteLoss(order_->RowsOfStep(steps() - 1), steps(), "loss after its update");
     if (checkpoints_) checkpoints_->Save(trainer_->state());
     if (saver_) saver_->Save();
@@ -253,14 +253,12 @@ class TrainingRun {
   // the last whole step's rows as that step did.
   bool IsWorthKeeping(const SharedError& error) {
     if (result_.steps_taken == 0 || (!checkpoints_ && !saver_)) return false;
-    const auto* not_finite = dynamic_cast<const NotFiniteError*>(&error);
-    if (not_finite != nullptr && not_finite->changed_weights()) return false;
+    const bool is_other = dynamic_cast<const NotFiniteError*>(&error) == nullptr;
     try {
       const double loss = trainer_->Rehearse(data_, order_->RowsOfStep(steps() - 1));
-      return std::isfinite(loss) &&
-             (not_finite == nullptr || loss <= result_.loss + std::abs(result_.loss) + 1);
+      return std::isfinite(loss) && (is_other || loss <= result_.loss + std::abs(result_.loss) + 1);
     } catch (const SharedError&) {
-      return not_finite == nullptr;  // The data can no longer be read.
+      return is_other;  // The data can no longer be read.
     }
   }
 
@@ -294,6 +292,8 @@ TrainResult Train(const Ranks& ranks, const RunOptions& given_run, const TrainOp
   TrainOptions options = given;
   SettingValues kept = SettingsToResume(ranks, options.checkpoints);
   const bool is_of_first_release = kept.erase(kFirstReleaseSetting) > 0;
+  if (const auto head = kept.extract(kOwnHeadSetting))
+    run.job.model.has_own_head = head.mapped().at(0) == "true";
   ranks.Together([&] {
     RequirePositive("eval_every", options.eval_every);
     AdoptSettings(kept, ranks, run, options);

@@ -30,6 +30,9 @@ struct TrainOptions {
   std::string trace_file;  // Of the last step.
   std::string save_file;
   DType save_dtype = DType::kFloat32;
+  // The last weights are saved even if their loss is not finite. It is for those who read a
+  // gradient off one step at a huge rate, as the check of an export does.
+  bool saves_unsound = false;
   CheckpointOptions checkpoints;
   // Asked after each step. If any rank's says so, the run saves and ends there.
   std::function<bool()> should_stop = [] { return false; };

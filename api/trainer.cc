@@ -20,16 +20,25 @@ double LossOf(const Executor::Totals& totals) {
   return totals[kLossSum] / std::max(totals[kCount], 1.0);
 }
 
+// Masks hold infinities by design, so only a field in which some rows have none is blamed for one.
 std::string RowThatIsNotFinite(const Dataset& data, std::span<const int64_t> rows) {
-  for (const int64_t row : rows) {
-    for (const DataField& field : data.fields()) {
-      if (!IsFloat(field.dtype)) continue;
+  for (const DataField& field : data.fields()) {
+    if (!IsFloat(field.dtype)) continue;
+    std::string suspect;
+    bool has_finite_row = false;
+    for (const int64_t row : rows) {
+      bool is_finite = true;
       for (const double value : data.Read(field.name, {&row, 1}).ToDoubles()) {
         if (std::isfinite(value)) continue;
-        return fmt::format("Row {} of the data's '{}' holds {} as {}", row, field.name, value,
-                           NameOf(field.dtype));
+        is_finite = false;
+        if (!suspect.empty() && !std::isnan(value)) continue;
+        suspect = fmt::format("Row {} of the data's '{}' holds {} as {}", row, field.name, value,
+                              NameOf(field.dtype));
+        if (std::isnan(value)) return suspect;
       }
+      has_finite_row |= is_finite;
     }
+    if (!suspect.empty() && (has_finite_row || rows.size() == 1)) return suspect;
   }
   return "";
 }
@@ -125,14 +134,12 @@ StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows,
     report.gradient_norm = GradientNorm(settings.data(), totals.data());
     report.gradient_factor = MeanGradientFactor(settings.data(), totals.data());
     const bool has_loss = std::isfinite(report.loss);
-    const bool updated = std::isfinite(report.gradient_norm);
-    if (has_loss && updated) break;
+    if (has_loss && std::isfinite(report.gradient_norm)) break;
     backup_.PutBack();
     // The scale has no part in the loss itself.
     if (!has_loss || !scales || scale.value < LossScale::kLeast) {
       throw NotFiniteError(NotFiniteMessage(session_.ranks(), report.step,
-                                            has_loss ? "gradient" : "loss", data, rows),
-                           updated);
+                                            has_loss ? "gradient" : "loss", data, rows));
     }
     scale.Update(/*overflowed=*/true);
   }

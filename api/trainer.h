@@ -41,13 +41,7 @@ struct StepReport {
 // A loss or a gradient that is not finite.
 class NotFiniteError : public SharedError {
  public:
-  explicit NotFiniteError(const std::string& message, bool changed_weights = false)
-      : SharedError(1, message), changed_weights_(changed_weights) {}
-  // Only if the gradient was finite, though the loss was not.
-  bool changed_weights() const { return changed_weights_; }
-
- private:
-  bool changed_weights_;
+  explicit NotFiniteError(const std::string& message) : SharedError(1, message) {}
 };
 
 // Takes training steps. The session must outlive it, and all ranks must make the same calls.

@@ -120,6 +120,7 @@ Action SetUpTrain(CLI::App& command) {
             std::map<std::string, DType>{
                 {"fp32", DType::kFloat32}, {"bf16", DType::kBFloat16}, {"fp16", DType::kFloat16}},
             "fp32 by default");
+  command.add_flag("--save-unsound", train.saves_unsound)->group("");  // Hidden.
   AddTraceFlag(command, train.trace_file, "the last step");
   AddJsonFlag(command, flags->json);
   command.footer(

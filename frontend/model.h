@@ -12,6 +12,9 @@
 
 namespace partita {
 
+// A decoder's head, where it is not tied to the embedding.
+inline constexpr const char* kHeadWeight = "lm_head.weight";
+
 // What the user's job settles about a model before its graph can be built.
 struct ModelOptions {
   std::optional<int64_t> batch;
@@ -30,6 +33,7 @@ struct ModelOptions {
   // What will be loaded in place of the model's own weights, if anything: see RunOptions::weights.
   // It decides whether a head that the config ties is stored apart.
   std::string weights;
+  std::optional<bool> has_own_head;  // Says so in their place, as a checkpoint does.
   // An ONNX file's tensors train as they are stored: folded ones too, and copies apart.
   bool as_exported = false;
 };

@@ -12,7 +12,6 @@ namespace partita::hf {
 namespace {
 
 constexpr const char* kInput = "input_ids";
-constexpr const char* kHeadWeight = "lm_head.weight";
 constexpr int64_t kMaxAssumedSequence = 1024;
 constexpr int64_t kMaxTokens = int64_t{1} << 32;
 constexpr double kMaxScores = 0x1p56;
@@ -97,8 +96,10 @@ Value DecoderBuilder::CausalAttention(Value query, Value key, Value value, doubl
 void DecoderBuilder::Head(Value x, Value table, bool tied, Initialization start) {
   const Module module(*this, "lm_head");
   const std::string name = table.tensor().name;
-  if (tied &&
-      StoresApart(config_.path(), options_.weights, {name, model_.aliases[name][0]}, kHeadWeight)) {
+  if (options_.has_own_head) {
+    tied = tied && !*options_.has_own_head;
+  } else if (tied && StoresApart(config_.path(), options_.weights, {name, model_.aliases[name][0]},
+                                 kHeadWeight)) {
     Warn(
         "the head is to be tied, but the weights hold one that differs from the embedding; as in "
         "transformers, both are kept. Set \"tie_word_embeddings\" to false");

@@ -44,9 +44,12 @@ bool LooksLikeWeights(const fs::path& path) {
   const std::string name = path.filename();
   // partita.onnx is a graph without weights.
   if (name.starts_with('.') || name == "partita.onnx") return false;
+  // What nanoGPT and transformers' Trainer leave beside their tokens and checkpoints.
+  if (MatchesAnyGlob({"meta.pkl", "training_args.bin"}, name)) return false;
   if (HasTransformersName(path) ||
-      MatchesAnyGlob(
-          {"*.index.json", "*.safetensors?*", "*.ckpt.*", "*model*.bin*", "*weights*.bin"}, name) ||
+      MatchesAnyGlob({"*.index.json", "*.safetensors?*", "*.ckpt.*", "model.bin*", "*_model.bin*",
+                      "*weights.bin"},
+                     name) ||
       std::ranges::any_of(
           std::array{".ckpt",  ".distcp",    ".ggml",       ".gguf",     ".h5",     ".hdf5",
                      ".keras", ".llamafile", ".mlmodel",    ".msgpack",  ".nemo",   ".npz",
@@ -65,6 +68,21 @@ bool LooksLikeWeights(const fs::path& path) {
   }
 }
 
+// The folder, and those in it where the Hub, Trainer, DeepSpeed and Megatron keep weights. Others
+// may hold what an earlier run from random weights has saved.
+std::vector<fs::path> PlacesIn(const fs::path& folder) {
+  std::vector<fs::path> places = {folder};
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    if (entry.is_directory(error) &&
+        MatchesAnyGlob({"original", "onnx", "checkpoint-*", "global_step*", "iter_*"},
+                       entry.path().filename())) {
+      places.push_back(entry.path());
+    }
+  }
+  return places;
+}
+
 }  // namespace
 
 void RefuseOtherWeights(const std::string& config_path, Model& model) {
@@ -73,7 +91,7 @@ void RefuseOtherWeights(const std::string& config_path, Model& model) {
   const bool is_model_folder = fs::path(config_path).filename() == "config.json";
   std::vector<fs::path> suspects;
   std::error_code error;
-  for (const fs::path& place : {folder, folder / "original", folder / "onnx"}) {
+  for (const fs::path& place : PlacesIn(folder)) {
     for (const fs::directory_entry& entry : fs::directory_iterator(place, error)) {
       if (entry.is_directory(error)) continue;
       const fs::path& path = entry.path();

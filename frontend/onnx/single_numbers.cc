@@ -21,16 +21,16 @@ bool IsProduct(const OnnxNode& node) {
   return IsOneOf(node, {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"});
 }
 
-// An epsilon keeps a root, a logarithm or a divisor from 0.
-bool NeedsEpsilon(const OnnxNode& node, size_t input) {
-  return node.op == "Div" ? input == 1 : IsOneOf(node, {"Log", "Pow", "Reciprocal", "Sqrt"});
-}
+bool IsSum(const OnnxNode& node) { return IsOneOf(node, {"Add", "ReduceSum", "Sum"}); }
 
 class SingleNumbers {
  public:
   explicit SingleNumbers(const OnnxGraph& graph) : graph_(graph) {
-    for (const OnnxTensor& tensor : graph.initializers)
+    for (const OnnxTensor& tensor : graph.initializers) {
       shapes_[tensor.stored.name] = tensor.stored.shape;
+      if (tensor.values && tensor.values->size() == 1 && tensor.values->ToDoubles()[0] >= 1)
+        safe_exponents_.insert(tensor.stored.name);
+    }
     for (const OnnxNode& node : graph.nodes) {
       if (OnlyMoves(node)) {
         sources_[node.outputs[0]] = SourceOf(node.inputs[0]);
@@ -39,7 +39,8 @@ class SingleNumbers {
       for (size_t i = 0; i < node.inputs.size(); ++i) {
         const std::string source = SourceOf(node.inputs[i]);
         if (NeedsEpsilon(node, i)) guarded_.insert(source);
-        if (IsProduct(node) && i < 2 && shapes_.contains(source)) layers_.insert(node.outputs[0]);
+        if ((i < 2 && IsWeight(node, source)) || (IsSum(node) && layers_.contains(source)))
+          layers_.insert(node.outputs[0]);
       }
     }
   }
@@ -67,6 +68,19 @@ class SingleNumbers {
     return found == sources_.end() ? name : found->second;
   }
 
+  // An epsilon keeps a root, a logarithm or a divisor from 0.
+  bool NeedsEpsilon(const OnnxNode& node, size_t input) const {
+    if (node.op == "Pow") return !safe_exponents_.contains(SourceOf(node.inputs.back()));
+    return node.op == "Div" ? input == 1 : IsOneOf(node, {"Log", "Reciprocal", "Sqrt"});
+  }
+
+  // A single factor is a scale, and a vector's product with the input is a layer by hand.
+  bool IsWeight(const OnnxNode& node, const std::string& name) const {
+    const auto stored = shapes_.find(name);
+    return stored != shapes_.end() &&
+           (IsProduct(node) || (node.op == "Mul" && NumElements(stored->second) > 1));
+  }
+
   std::string_view UseOf(const OnnxNode& node, size_t input) const {
     if (IsProduct(node) && input < 2) return "the weight of a product";
     if (input == 1 && IsOneOf(node, {"BatchNormalization", "GroupNormalization",
@@ -82,8 +96,9 @@ class SingleNumbers {
   const OnnxGraph& graph_;
   std::map<std::string, Shape> shapes_;         // Of the initializers.
   std::map<std::string, std::string> sources_;  // What each value is a rearrangement of.
-  std::set<std::string> layers_;                // Products with a stored tensor.
+  std::set<std::string> layers_;                // Products with a stored tensor, and their sums.
   std::set<std::string> guarded_;
+  std::set<std::string> safe_exponents_;
 };
 
 }  // namespace

@@ -48,10 +48,15 @@ PARTITA_HOST_DEVICE double ClippedGradientFactor(const double* settings, const d
   return MeanGradientFactor(settings, totals) * (settings[kClipNorm] > 0 && room < 1 ? room : 1);
 }
 
+// A loss that is not finite may have a gradient that is, as an absolute error does.
+PARTITA_HOST_DEVICE bool IsSoundStep(const double* settings, const double* totals) {
+  return std::isfinite(totals[kLossSum]) && std::isfinite(GradientNorm(settings, totals));
+}
+
 template <typename T>
 struct SgdStep {
   PARTITA_HOST_DEVICE SgdStep(const double* settings, const double* totals, bool decay)
-      : applies(std::isfinite(GradientNorm(settings, totals))),
+      : applies(IsSoundStep(settings, totals)),
         gradient_factor(ClippedGradientFactor(settings, totals)),
         learning_rate(settings[kLearningRate]),
         weight_decay(decay ? settings[kWeightDecay] : 0),
@@ -77,7 +82,7 @@ struct SgdStep {
 template <typename T>
 struct AdamWStep {
   PARTITA_HOST_DEVICE AdamWStep(const double* settings, const double* totals, bool decay)
-      : applies(std::isfinite(GradientNorm(settings, totals))),
+      : applies(IsSoundStep(settings, totals)),
         gradient_factor(ClippedGradientFactor(settings, totals)),
         weight_factor(decay ? 1 - settings[kLearningRate] * settings[kWeightDecay] : 1),
         m_rate(1 - settings[kBeta1]),

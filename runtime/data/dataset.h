@@ -44,6 +44,7 @@ struct ModelTraits {
   RepeatedLabels repeated_labels = RepeatedLabels::kKeep;
   bool is_causal = false;      // No token's output depends on a later token.
   bool shifts_labels = false;  // Its own loss does, as transformers' do.
+  bool moves_labels = false;   // Its own loss cuts or reorders them in some other way.
   std::string tokenizer;       // One of its tokenizer's files, if it has any.
 };
 

@@ -141,9 +141,17 @@ DataFile OpenTokenFile(const std::string& path, const std::vector<DataField>& fi
         "join short files",
         path, count, window + 1);
   }
+  if (model.moves_labels && !options.labels) {
+    throw InputError(
+        "{}: the model's own loss moves its labels, and may or may not shift them. Pass --labels "
+        "keep if it does, or --labels shift to give it each next token",
+        path);
+  }
+  const bool needs_next_tokens =
+      model.moves_labels ? options.labels == DataOptions::Labels::kShift : !model.shifts_labels;
   DataFile file{path, (count - 1) / window};
   for (const DataField& field : fields) {
-    const bool is_later = field.is_labels && !model.shifts_labels;
+    const bool is_later = field.is_labels && needs_next_tokens;
     file.columns.push_back({layout.offset + (is_later ? SizeOf(layout.dtype) : 0),
                             layout.dtype,
                             {file.rows, window},

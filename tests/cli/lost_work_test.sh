@@ -42,6 +42,13 @@ for start in '--weights random' '--lr 0.001'; do
 done
 refused 'above the default rate' train base "${tokens[@]}" --lr-schedule linear --min-lr 1e-4
 
+# The checkpoint says whether the head is tied, whatever weights the run began with.
+mkdir untied && sed 's/}/, "tie_word_embeddings": false}/' source/config.json >untied/config.json
+run 0 1 train untied "${tokens[@]}" --steps 1 --save apart.safetensors
+run 0 1 train source "${tokens[@]}" --weights apart.safetensors --steps 1 --checkpoint own_head
+run 0 1 train source "${tokens[@]}" --steps 2 --checkpoint own_head --resume
+lines 1 'name: "lm_head.weight"' own_head/step-00000002/manifest.textproto
+
 # No output is an input, by any path or link.
 run 0 1 plan "${job[@]:0:3}" --devices 1 -o plan.textproto
 run 0 1 train "${job[@]}" "${data[@]}" --save weights.safetensors --checkpoint run --metrics m.jsonl
@@ -179,6 +186,20 @@ echo '<ir_version: 10, opset_import: ["" : 18]>
 run 1 1 train line.onnxtxt --batch 5 --loss mse "${data[@]}" --eval-data huge.safetensors --save line.safetensors
 one_message 'step 1: the validation loss is no longer finite'
 [[ ! -e line.safetensors ]] || fail "the weights were saved"
+
+# An infinite target gives a finite gradient, which must not reach the weights that are kept.
+printf '\0\1\0\0\0\0\0\0%-256s\0\0\200\77\0\0\200\77\0\0\200\77\0\0\200\177' \
+  '{"x": {"dtype": "F32", "shape": [2, 1], "data_offsets": [0, 8]},
+    "t": {"dtype": "F32", "shape": [2, 1], "data_offsets": [8, 16]}}' >endless.safetensors
+echo '<ir_version: 10, opset_import: ["" : 18]>
+  error (float[batch, 1] x, float[batch, 1] t) => (float loss) <float[1, 2] w = {0, 0}> {
+    y = MatMul (x, w) d = Sub (y, t) a = Abs (d) loss = ReduceMean <keepdims = 0> (a) }' >error.onnxtxt
+error=(train error.onnxtxt --batch 1 --loss model --data endless.safetensors --no-shuffle)
+run 0 1 "${error[@]}" --steps 1 --save one_step.safetensors
+run 1 1 "${error[@]}" --save kept.safetensors
+one_message "step 2: the loss is not finite. Row 1 of the data's 't' holds inf.*kept.safetensors.checkpoint"
+run 0 1 "${error[@]}" --steps 1 --checkpoint kept.safetensors.checkpoint --resume --save kept.safetensors
+cmp one_step.safetensors kept.safetensors
 
 # Processes that cannot find each other refuse to work alone. A batch script is one process.
 WORLD_SIZE=2 RANK=0 refused 'torchrun.*mpirun -np 2' "${train[@]}"

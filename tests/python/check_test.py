@@ -126,6 +126,26 @@ class CheckTest(Case):
         trained = {p["name"] for p in self.run_partita("inspect")["parameters"] if p["trained"]}
         self.assertEqual(trained, {name for name, _ in module.named_parameters()})
 
+    def test_a_deep_model_passes_though_the_checks_step_ruins_it(self):
+        layers = [part for _ in range(8) for part in (nn.Linear(16, 16), nn.ReLU())]
+        partita.export(nn.Sequential(*layers, nn.Linear(16, 4)), torch.randn(4, 16), self.model)
+        self.assertEqual(len(self.run_partita("inspect")["parameters"]), 18)
+
+    def test_labels_that_repeat_the_example_are_checked_as_they_are(self):
+        class Causal(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table, self.head = nn.Embedding(20, 8), nn.Linear(8, 20)
+
+            def forward(self, input_ids, labels):
+                x = self.table(input_ids)[:, None]
+                x = functional.scaled_dot_product_attention(x, x, x, is_causal=True)[:, 0]
+                return functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
+
+        ids = torch.randint(20, (2, 6))
+        partita.export(Causal(), (ids, ids.clone()), self.model)
+        self.assertEqual(len(self.run_partita("inspect")["parameters"]), 3)
+
     def test_a_large_model_has_two_rows_and_its_last_gradients_compared(self):
         module = nn.Sequential(*(nn.Linear(32, 32) for _ in range(7)))
         with (

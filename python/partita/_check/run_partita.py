@@ -40,11 +40,11 @@ def take_step(
         **{"data": data, "save": weights, "batch": trial.rows},
         **{"loss": "model", "steps": 1, "optimizer": "sgd", "lr": _RATE, "dropout": 0},
         **{"device": "cpu", "threads": torch.get_num_threads(), "strategy": "data"},
-        "microbatches": 1,
+        **{"microbatches": 1, "labels": "keep"},
     }
     words = [str(word) for name, value in flags.items() for word in (f"--{name}", value)]
     done = subprocess.run(
-        [program, "train", graph, *words, "--no-shuffle", "--json"],
+        [program, "train", graph, *words, "--no-shuffle", "--save-unsound", "--json"],
         env={
             name: value
             for name, value in os.environ.items()

@@ -289,15 +289,18 @@ TEST_F(HuggingFaceTest, KeepsAStoredHeadThatDiffersFromItsTiedEmbedding) {
 }
 
 TEST_F(HuggingFaceTest, WeightsInAnotherFormDoNotPassForNone) {
-  scratch_.Write("train.bin", "tokens");
+  for (const char* name : {"train.bin", "language_model_train.bin", "meta.pkl"})
+    scratch_.Write(name, "tokens");
   WriteSafetensors(scratch_.Path("train.safetensors"),
                    {{"input_ids", Array(DType::kInt64, {1, 5})}});
   EXPECT_FALSE(Load(Gpt2()).weights);
   const auto read = [&] { Load(Gpt2()).weights("transformer.ln_f.bias", Shard::Whole({8})); };
-  std::filesystem::create_directory(scratch_.Path("original"));
+  for (const char* name : {"original", "checkpoint-500"})
+    std::filesystem::create_directory(scratch_.Path(name));
   for (const char* name :
        {"model.pt", "Q4_K.GGUF", "last.ckpt", "step_9.bin", "model.onnx", "a.safetensors",
-        "model.safetensors.part", "pytorch_model.bin.index.json", "original/x.pth"}) {
+        "model.safetensors.part", "pytorch_model.bin.index.json", "original/x.pth",
+        "checkpoint-500/model.safetensors"}) {
     const std::string path = scratch_.Write(name, "PK\x03\x04");
     EXPECT_THAT(read, IsRefusedWith(name, "save_pretrained", "--weights random"));
     std::filesystem::remove(path);

@@ -133,7 +133,8 @@ TEST_F(WeightsTest, OneElementTrainsIfItIsUsedAsAParameter) {
                         options));
   };
   for (const char* use : {"y = Add(h, k)", "t = Transpose(h) c = Identity(k) y = Add(c, t)",
-                          "y = MatMul(h, k)", "y = PRelu(h, k)"}) {
+                          "y = MatMul(h, k)", "y = PRelu(h, k)", "s = Add(h, h) y = Add(s, k)",
+                          "t = Transpose(w) p = Mul(x, t) s = ReduceSum(p) y = Add(s, k)"}) {
     EXPECT_THAT(trained("float[1, 1]", use), ElementsAre("w", "k")) << use;
   }
   for (const char* use :
@@ -142,6 +143,9 @@ TEST_F(WeightsTest, OneElementTrainsIfItIsUsedAsAParameter) {
         "t = Transpose(h) s = MatMul(h, t) y = Add(s, k)"}) {
     EXPECT_THAT(trained("float[1]", use), ElementsAre("w")) << use;
   }
+  const char* power = "s = Add(h, k) y = Pow(s, e)";
+  EXPECT_THAT(trained("float e = {2}, float[1]", power), ElementsAre("w", "k"));
+  EXPECT_THAT(trained("float e = {-0.5}, float[1]", power), ElementsAre("w"));
   EXPECT_THAT(trained("float", "y = Add(h, k)"), ElementsAre("w"));
   EXPECT_THAT(trained("float[1]", "y = Add(h, k)", {.freeze = {"k"}}), ElementsAre("w"));
 }

@@ -241,6 +241,17 @@ TEST_F(DatasetTest, TokensAreNotShiftedForALossThatShiftsThem) {
   EXPECT_THAT(data.Read("labels", Rows{1}).ToInts(), ElementsAre(4, 5, 6));
 }
 
+TEST_F(DatasetTest, TokensNeedAChoiceForALossThatMovesItsLabels) {
+  const std::string path = SaveTokens("a.bin", kSeven, DType::kUInt16);
+  const auto labels = [&](std::optional<DataOptions::Labels> choice) {
+    const Dataset data({path}, LanguageModel(9), {.labels = choice}, {.moves_labels = true});
+    return data.Read("labels", Rows{1}).ToInts();
+  };
+  EXPECT_THAT([&] { labels(std::nullopt); }, IsRefusedWith("a.bin", "--labels keep"));
+  EXPECT_THAT(labels(DataOptions::Labels::kKeep), ElementsAre(4, 5, 6));
+  EXPECT_THAT(labels(DataOptions::Labels::kShift), ElementsAre(5, 6, 7));
+}
+
 TEST_F(DatasetTest, RefusesDataWithNoLabelThatCounts) {
   const auto file = [&](const std::string& name, int64_t last) {
     Rows labels(40'000, -100);
