@@ -53,6 +53,20 @@ printf '\0\1\2\0' >cycle.bin
 run 0 1 eval own.onnxtxt --loss model --data cycle.bin --token-type uint8 --device cpu --json
 near "$(number loss)" '(log(2 + exp(1)) - 1)'
 
+# One that rolls them might mean either.
+sed -e 's/padded = Pad .*/first, rest = Split <axis = 1> (labels, parts)/' -e 's/int64.1. end = {4}/int64[2] parts = {1, 2}/' \
+  -e 's/targets = Slice .*/targets = Concat <axis = 1> (rest, first)/' own.onnxtxt >rolled.onnxtxt
+rolled=(eval rolled.onnxtxt --loss model --data cycle.bin --token-type uint8 --device cpu --json)
+run 2 1 "${rolled[@]}"
+one_message 'moves its labels.*--labels keep'
+run 0 1 "${rolled[@]}" --labels keep
+near "$(number loss)" '(log(2 + exp(1)) - 1)'
+
+# The Hub keeps graphs in a folder below their tokenizer.
+mkdir lm/onnx && cp own.onnxtxt lm/onnx
+run 2 1 eval lm/onnx/own.onnxtxt --loss model --data text.txt --device cpu
+one_message 'tokenizer.json.*partita prepare'
+
 # A layer with a BatchNorm folded into it.
 cat >folded.onnxtxt <<'END'
 <ir_version: 10, opset_import: ["" : 18]>
