@@ -105,14 +105,18 @@ class OtherExportsTest(Case):
     def test_square_weights_from_the_older_exporter(self):
         self.check_square_layers(False, "onnx::MatMul_")
 
-    def test_a_table_that_was_stored_twice_and_trained_apart_is_refused(self):
+    def test_a_table_that_was_stored_twice_loads_unless_it_trained_apart(self):
         module, data = Tied(), {"x": tokens(), "labels": tokens()}
         module.layers = nn.ModuleList()
         partita.write_tensors(self.data, data)
         for dynamo in True, False:
             with self.subTest(dynamo=dynamo):
                 self.export(module, data["x"], dynamo)
+                before = module.embed.weight.clone()
                 self.train()
+                partita.load_into(module, self.weights, exported=self.model)
+                self.assertFalse(torch.equal(module.embed.weight, before))
+                self.train("--as-exported")
                 with self.assert_refused("copies of 'embed.weight' that trained apart"):
                     partita.load_into(module, self.weights, exported=self.model)
 

@@ -79,7 +79,7 @@ class MendsTest(Case):
         partita.write_tensors(self.data, {"x": x, "y": y})
         self.run_partita(
             *("train", "--data", self.data, "--batch", 3, "--no-shuffle", "--loss", "model"),
-            *("--optimizer", "sgd", "--lr", 1024, "--save", self.weights),
+            *("--optimizer", "sgd", "--lr", 1024, "--save", self.weights, "--save-unsound"),
         )
         module(x, y).backward()
         after = load_file(self.weights)

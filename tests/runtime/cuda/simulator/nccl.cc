@@ -232,7 +232,8 @@ ncclResult_t ncclGroupEnd() {
     // The rank stops for good at this launch, counted from 1.
     thread_local int launches_left = std::stoi(Variable("SIMULATED_STOP_AT_LAUNCH", "0"));
     if (--launches_left == 0) pause();
-    if ((held_up = links_cut)) return;
+    held_up = links_cut;
+    if (held_up) return;
     for (const auto& collective : launch.collectives) collective();
     launch.comm->links->Exchange(Mailboxes::Lane::kMessages, launch.messages);
   });
