@@ -25,7 +25,8 @@ MOST_GROWTH_BYTES = 1 << 20
 
 def start(*flags: str) -> subprocess.Popen[bytes]:
     job = ["config.json", "--data", "text.txt", "--batch", "4", "--seq", "8", "--device", "cpu"]
-    job += ["--strategy", "fsdp", "--warmup", "20", "--metrics", str(METRICS)]
+    job += ["--weights", "random", "--strategy", "fsdp", "--warmup", "20"]
+    job += ["--metrics", str(METRICS)]
     with Path("log").open("w") as log:
         return subprocess.Popen(
             [*LAUNCHER, "partita", "train", *job, *flags],
