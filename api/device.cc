@@ -11,8 +11,6 @@
 namespace partita {
 namespace {
 
-int64_t Least(const Ranks& ranks, int64_t value) { return -ranks.Largest(-value); }
-
 Cluster OfRanks(const Ranks& ranks, Cluster cluster) {
   cluster.devices = ranks.world().size();
   cluster.devices_per_node = ranks.Largest(ranks.world().local_size());
@@ -26,13 +24,13 @@ RunningDevice OpenCpu(const Ranks& ranks, const DeviceOptions& options, DType pr
     ranks.Warn(*warning);
   RunningDevice device{nullptr, OfRanks(ranks, *FindPreset("cpu"))};
   device.cluster.device.memory_bytes =
-      Least(ranks, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / ranks.world().local_size());
+      ranks.Least(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / ranks.world().local_size());
   // The preset is for one core.
   const double node_threads =
       options.threads ? threads * ranks.world().local_size() : budget.node_threads;
   constexpr double kHundredths = 100;
   const double cores =
-      Least(ranks, kHundredths * threads * std::min(1.0, budget.bound_cores / node_threads)) /
+      ranks.Least(kHundredths * threads * std::min(1.0, budget.bound_cores / node_threads)) /
       kHundredths;
   for (const auto rate : {&Device::matrix_flops_16, &Device::matrix_flops_32, &Device::vector_flops,
                           &Device::memory_bandwidth, &Device::cache_bandwidth}) {
@@ -74,7 +72,7 @@ RunningDevice OpenDevice(const Ranks& ranks, const DeviceOptions& options, DType
       throw InputError("--precision fp64 runs on the CPU only: leave out --device cuda");
     if (required && probe.gpus.empty()) throw InputError("--device cuda: {}", probe.why_none);
   });
-  if (Least(ranks, probe.gpus.size()) > 0) return OpenCuda(ranks, probe);
+  if (ranks.Least(probe.gpus.size()) > 0) return OpenCuda(ranks, probe);
   if (ranks.Largest(probe.gpus.size()) > 0)
     ranks.Warn("only some ranks have a GPU, so all run on CPUs");
   if (probe.has_unusable) ranks.Warn("this runs on the CPU, as " + probe.why_none);

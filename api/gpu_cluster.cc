@@ -34,16 +34,16 @@ bool IsPreset(const GpuFacts& gpu, const Device& preset) {
 
 Cluster ClusterOfGpus(const Ranks& ranks, const GpuFacts& gpu, const GpuPlace& place,
                       Backend& backend) {
-  const auto least = [&](int64_t value) { return -ranks.Largest(-value); };
-  const std::string preset = NearestPreset(least(gpu.capability), least(gpu.memory_bytes));
+  const std::string preset =
+      NearestPreset(ranks.Least(gpu.capability), ranks.Least(gpu.memory_bytes));
   Cluster cluster = *FindPreset(preset);
   Device& device = cluster.device;
 
   const std::vector<std::string> all_names = ranks.world().Exchange(gpu.name);
   const std::set<std::string> names(all_names.begin(), all_names.end());
-  const int multiprocessors = least(gpu.multiprocessors);
+  const int multiprocessors = ranks.Least(gpu.multiprocessors);
   cluster.name = fmt::format("{} (priced as {})", fmt::join(names, " and "), preset);
-  if (least(IsPreset(gpu, device)) == 0) {
+  if (ranks.Least(IsPreset(gpu, device)) == 0) {
     ranks.Say(fmt::format(
         "{} has no preset of its own, so it is priced as {} with {} multiprocessors. For true "
         "predictions, run `partita calibrate` and pass its file as --cluster",
@@ -66,8 +66,8 @@ Cluster ClusterOfGpus(const Ranks& ranks, const GpuFacts& gpu, const GpuPlace& p
         "another with CUDA_VISIBLE_DEVICES",
         place.ordinal, gpu.name, FormatByteSize(free)));
   });
-  device.memory_bytes = least(gpu.memory_bytes / place.sharers);
-  device.reserved_bytes = device.memory_bytes - least(free) + kLaterBytes;
+  device.memory_bytes = ranks.Least(gpu.memory_bytes / place.sharers);
+  device.reserved_bytes = device.memory_bytes - ranks.Least(free) + kLaterBytes;
   if (place.through_host) device.communicator_bytes = device.peer_bytes = 0;
   return cluster;
 }

@@ -53,6 +53,7 @@ class Ranks {
   // The same for work that only the first rank does. Every rank gets its result.
   std::string OnFirst(const std::function<std::string()>& work) const;
   int64_t Largest(int64_t value) const;
+  int64_t Least(int64_t value) const { return -Largest(-value); }
 
  private:
   World& world_;

@@ -6,6 +6,7 @@
 
 #include "frontend/hf/save.h"
 #include "frontend/onnx/proto_file.h"
+#include "frontend/weight_files.h"
 #include "io/file.h"
 #include "io/json.h"
 
@@ -71,8 +72,7 @@ std::optional<std::string> ConfigPathOf(const Model& model) {
 
 std::vector<ModelPartFile> FilesOfModel(const Model& model) {
   if (const std::optional<std::string> config = ConfigPathOf(model)) {
-    const fs::path folder = fs::path(*config).parent_path();
-    std::vector<ModelPartFile> files = FilesOfWeights(folder.empty() ? "." : folder);
+    std::vector<ModelPartFile> files = FilesOfWeights(FolderOf(*config));
     files.push_back({*config, ModelPart::kFolderFile});
     return files;
   }

@@ -9,8 +9,8 @@
 #include "planner/planner.h"
 #include "program/arena.h"
 #include "program/program_text.h"
+#include "tests/program/random_programs.h"
 #include "tests/training/placement.h"
-#include "tests/training/random_model.h"
 
 namespace partita {
 namespace {
@@ -93,14 +93,8 @@ class ArenaWatch {
 TEST(Arena, NeverOverlapsLiveBuffers) {
   for (int seed = 0; seed < 150; ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
-    GraphBuilder builder;
-    BuildRandomModel(builder, seed);
-    const StepGraph step = MakeStepGraph(builder.graph(), {.training = seed % 7 != 0});
-    Cluster cluster = *FindPreset(seed % 3 == 0 ? "cpu" : "h100");
-    cluster.devices = 1 + seed % 8;
-    const Plan plan =
-        FindPlan({step, cluster, step.batch, {}, RandomSearchOptions(cluster.devices, seed)}).plan;
-    for (const Program& program : Lower(step, plan, cluster, {}, RankRange(cluster.devices))) {
+    const auto [step, cluster, programs] = LowerRandomPlan(1 + seed % 8, seed);
+    for (const Program& program : programs) {
       ArenaWatch(program).Run();
       ASSERT_FALSE(HasFailure()) << ToString(program, step);
     }

@@ -6,8 +6,8 @@
 #include "planner/planner.h"
 #include "program/lowering.h"
 #include "program/program_builder.h"
+#include "tests/program/random_programs.h"
 #include "tests/training/placement.h"
-#include "tests/training/random_model.h"
 
 namespace partita {
 namespace {
@@ -150,16 +150,11 @@ TEST(LaunchOrder, ReportsACollectiveThatOneMemberLeavesOut) {
 
 TEST(LaunchOrder, HoldsForRandomPlans) {
   for (int seed = 0; seed < 80; ++seed) {
-    GraphBuilder builder;
-    BuildRandomModel(builder, seed);
-    const StepGraph step = MakeStepGraph(builder.graph(), {.training = seed % 7 != 0});
-    Cluster cluster = *FindPreset(seed % 3 == 0 ? "cpu" : "h100");
-    cluster.devices = 2 + seed % 11;
-    const Plan plan =
-        FindPlan({step, cluster, step.batch, {}, RandomSearchOptions(cluster.devices, seed)}).plan;
-    EXPECT_NO_THROW(
-        ProveLaunchOrder(Lower(step, plan, cluster, {}, RankRange(cluster.devices)), cluster))
-        << "seed " << seed;
+    const auto prove = [seed] {
+      const auto [step, cluster, programs] = LowerRandomPlan(2 + seed % 11, seed);
+      ProveLaunchOrder(programs, cluster);
+    };
+    EXPECT_NO_THROW(prove()) << "seed " << seed;
   }
 }
 

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/planner.h"
+#include "program/lowering.h"
+#include "tests/training/placement.h"
+#include "tests/training/random_model.h"
+
+namespace partita {
+
+struct RandomPrograms {
+  StepGraph step;
+  Cluster cluster;
+  std::vector<Program> programs;  // Of every rank.
+};
+
+// The seed draws the model, the plan, the kind of device and whether the step trains.
+inline RandomPrograms LowerRandomPlan(int ranks, int seed) {
+  GraphBuilder builder;
+  BuildRandomModel(builder, seed);
+  const StepGraph step = MakeStepGraph(builder.graph(), {.training = seed % 7 != 0});
+  Cluster cluster = *FindPreset(seed % 3 == 0 ? "cpu" : "h100");
+  cluster.devices = ranks;
+  const Plan plan =
+      FindPlan({step, cluster, step.batch, {}, RandomSearchOptions(ranks, seed)}).plan;
+  return {step, cluster, Lower(step, plan, cluster, {}, RankRange(ranks))};
+}
+
+}  // namespace partita
