@@ -8,8 +8,8 @@
 
 #include "frontend/model.h"
 #include "frontend/model_builder.h"
-#include "ops_info/step_graph.h"
-#include "program/lowering_options.h"
+#include "ops_info/step/step_graph.h"
+#include "program/lower/lowering_options.h"
 
 namespace partita {
 
@@ -55,7 +55,8 @@ struct Job {
   int64_t batch = 1;  // See Plan::batch.
   std::vector<std::string> warnings;
   int64_t classes = 0;  // Under cross-entropy.
-  // What a model's own loss needs of the whole batch in each micro-batch; see ops_info/own_loss.h.
+  // What a model's own loss needs of the whole batch in each micro-batch; see
+  // ops_info/step/own_loss.h.
   Graph batch_counts;
 };
 

@@ -5,7 +5,7 @@
 
 #include "api/job.h"
 #include "cost_model/operator_cost.h"
-#include "planner/pins.h"
+#include "planner/pins/pins.h"
 #include "planner/planner.h"
 
 namespace partita {

@@ -7,8 +7,8 @@
 
 #include "io/byte_size.h"
 #include "io/suggestion.h"
-#include "planner/summary.h"
-#include "program/plan_check.h"
+#include "planner/explain/summary.h"
+#include "program/plan/plan_check.h"
 
 namespace partita {
 

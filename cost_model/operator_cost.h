@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "ops_info/operator_kind.h"
-#include "ops_info/strategy.h"
+#include "ops_info/step/operator_kind.h"
+#include "ops_info/step/strategy.h"
 
 namespace partita {
 

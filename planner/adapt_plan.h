@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "program/plan.h"
+#include "program/plan/plan.h"
 
 namespace partita {
 

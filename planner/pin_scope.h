@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ops_info/builder.h"
-#include "planner/pins.h"
+#include "planner/pins/pins.h"
 
 namespace partita {
 

@@ -3,9 +3,9 @@
 #include <chrono>
 #include <utility>
 
-#include "planner/contest.h"
-#include "planner/grid_search.h"
-#include "planner/random_plan.h"
+#include "planner/baselines/grid_search.h"
+#include "planner/baselines/random_plan.h"
+#include "planner/search/contest.h"
 
 namespace partita {
 namespace {
@@ -49,11 +49,6 @@ PlanResult Search(const PlanRequest& request) {
 }
 
 }  // namespace
-
-std::optional<double> PlanResult::Gap() const {
-  if (!table_seconds) return std::nullopt;
-  return *table_seconds / *bound_seconds - 1;
-}
 
 PlanResult FindPlan(const PlanRequest& request) {
   CheckOptions(request);

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "cost_model/cluster.h"
-#include "ops_info/step_graph.h"
-#include "ops_info/strategy.h"
-#include "program/lowering_options.h"
-#include "program/plan.h"
+#include "ops_info/step/step_graph.h"
+#include "ops_info/step/strategy.h"
+#include "program/lower/lowering_options.h"
+#include "program/plan/plan.h"
 
 namespace partita {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "ops_info/step_graph.h"
+#include "ops_info/step/step_graph.h"
 #include "program/program.h"
 
 namespace partita {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "graph/arithmetic.h"
-#include "program/arena.h"
+#include "program/passes/arena.h"
 
 namespace partita {
 

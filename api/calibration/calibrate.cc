@@ -11,7 +11,7 @@
 #include "cost_model/kernel_cost.h"
 #include "io/byte_size.h"
 #include "io/file.h"
-#include "planner/summary.h"
+#include "planner/explain/summary.h"
 
 namespace partita {
 namespace {

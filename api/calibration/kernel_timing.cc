@@ -9,7 +9,7 @@
 #include "api/data.h"
 #include "api/trainer.h"
 #include "cost_model/fit/median.h"
-#include "program/step_work.h"
+#include "program/simulate/step_work.h"
 #include "runtime/comm/local_world.h"
 
 namespace partita {

@@ -4,9 +4,9 @@
 
 #include "api/eager/storage.h"
 #include "api/eager/trace.h"
-#include "ops_info/channels_last.h"
 #include "ops_info/op_info.h"
-#include "program/graph_lowering.h"
+#include "ops_info/step/channels_last.h"
+#include "program/lower/graph_lowering.h"
 #include "runtime/executor.h"
 
 namespace partita::eager {

@@ -5,7 +5,7 @@
 
 #include "api/eager/device_state.h"
 #include "ops_info/op_info.h"
-#include "program/graph_lowering.h"
+#include "program/lower/graph_lowering.h"
 
 namespace partita::eager {
 

@@ -3,8 +3,8 @@
 #include <tuple>
 
 #include "api/report/sections.h"
-#include "ops_info/strategy.h"
-#include "planner/summary.h"
+#include "ops_info/step/strategy.h"
+#include "planner/explain/summary.h"
 
 namespace partita::report {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "api/report/sections.h"
-#include "planner/candidate.h"
+#include "planner/search/candidate.h"
 
 namespace partita {
 namespace {

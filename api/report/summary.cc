@@ -1,4 +1,4 @@
-#include "planner/summary.h"
+#include "planner/explain/summary.h"
 
 #include "api/report/sections.h"
 

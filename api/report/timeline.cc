@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "api/report/sections.h"
-#include "program/simulator.h"
+#include "program/simulate/simulator.h"
 
 namespace partita::report {
 namespace {

@@ -10,7 +10,7 @@
 #include "benchmarks/fit/table.h"
 #include "cost_model/traffic_cost.h"
 #include "io/file.h"
-#include "program/lowering.h"
+#include "program/lower/lowering.h"
 
 namespace partita {
 namespace {

@@ -31,7 +31,7 @@ inline Shape AllAxesOf(Value x) {
   return axes;
 }
 
-// These add a Transpose, which ops_info/channels_last.h cancels against its neighbours.
+// These add a Transpose, which ops_info/step/channels_last.h cancels against its neighbours.
 inline Value ChannelsLast(Value x) { return Transpose(x, ChannelsLast(AllAxesOf(x))); }
 inline Value ChannelsFirst(Value x) { return Transpose(x, ChannelsFirst(AllAxesOf(x))); }
 

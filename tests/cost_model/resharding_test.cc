@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "ops_info/strategy.h"
+#include "ops_info/step/strategy.h"
 
 namespace partita {
 namespace {

@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "ops_info/ops/functions.h"
-#include "planner/auto_search.h"
+#include "planner/search/auto_search.h"
 #include "tests/planner/models.h"
 #include "tests/planner/oracles.h"
 

@@ -3,7 +3,7 @@
 // Two ways to find an optimum that share nothing with the planner's own. Each gives the least of
 // `seconds` among the assignments whose `bytes`, a graph of the same scopes, are within `limit`.
 
-#include "planner/elimination.h"
+#include "planner/solver/elimination.h"
 
 namespace partita {
 

@@ -8,11 +8,11 @@
 #include <set>
 
 #include "io/byte_size.h"
-#include "ops_info/blocks.h"
 #include "ops_info/ops/functions.h"
-#include "planner/auto_search.h"
-#include "planner/summary.h"
-#include "program/plan_check.h"
+#include "ops_info/step/blocks.h"
+#include "planner/explain/summary.h"
+#include "planner/search/auto_search.h"
+#include "program/plan/plan_check.h"
 #include "tests/planner/models.h"
 #include "tests/support/refusal.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "program/program_builder.h"
+#include "program/lower/program_builder.h"
 #include "runtime/executor.h"
 
 namespace partita {

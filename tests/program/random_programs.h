@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "planner/planner.h"
-#include "program/lowering.h"
+#include "program/lower/lowering.h"
 #include "tests/training/placement.h"
 #include "tests/training/random_model.h"
 

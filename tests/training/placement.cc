@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "io/glob.h"
-#include "program/plan_check.h"
+#include "program/plan/plan_check.h"
 
 namespace partita {
 namespace {

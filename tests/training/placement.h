@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "program/plan.h"
+#include "program/plan/plan.h"
 
 namespace partita {
 

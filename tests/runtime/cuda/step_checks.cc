@@ -3,9 +3,9 @@
 #include <gtest/gtest.h>
 
 #include "cost_model/device_manager.h"
-#include "program/arena.h"
 #include "program/group_uses.h"
-#include "program/program_builder.h"
+#include "program/lower/program_builder.h"
+#include "program/passes/arena.h"
 #include "runtime/executor.h"
 #include "tests/program/one_segment.h"
 

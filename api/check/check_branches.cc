@@ -1,0 +1,164 @@
+#include "api/check/check_branches.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <ranges>
+#include <string_view>
+#include <utility>
+
+#include "ops_info/op_info.h"
+
+namespace partita {
+namespace {
+
+using Operands = std::vector<Array>;
+
+bool ValueJumps(const OperatorKind& kind) {
+  constexpr std::array<std::string_view, 4> kSteps = {"Ceil", "Floor", "Round", "Sign"};
+  return IsFloat(kind.InputType(0).dtype) &&
+         (!IsFloat(kind.OutputType(0).dtype) || std::ranges::count(kSteps, kind.node().op) > 0);
+}
+
+bool GradientJumps(const OperatorKind& kind) {
+  constexpr std::array<std::string_view, 7> kKinks = {"Abs",       "Max",       "MaxPool", "Min",
+                                                      "ReduceMax", "ReduceMin", "Relu"};
+  return std::ranges::count(kKinks, kind.node().op) > 0 && kind.output_gradients[0] != kNone;
+}
+
+// a + factor * b, in a's shape.
+Array Sum(const Array& a, const Array& b, double factor = 1) {
+  std::vector<double> sum = a.ToDoubles();
+  const std::span<const double> added = b.values<double>();
+  for (size_t i = 0; i < sum.size(); ++i) sum[i] += factor * added[i];
+  return Array::FromDoubles(a.shape(), sum);
+}
+
+// The tensors of one operator with its gradient.
+class Locals {
+ public:
+  Locals(const OperatorKind& kind, const Operands& inputs) : graph_(kind.graph) {
+    for (const Tensor& tensor : graph_.tensors) arrays_.push_back(tensor.value);
+    for (size_t i = 0; i < inputs.size(); ++i) Set(kind.node().inputs[i], inputs[i]);
+    Evaluate(kind.node());
+  }
+
+  const Array& operator[](TensorId t) const { return arrays_[t]; }
+  void Set(TensorId t, const Array& array) { arrays_[t] = array.Reshaped(graph_.tensors[t].shape); }
+
+  void Evaluate(const Node& node) {
+    Operands inputs;
+    for (const TensorId t : node.inputs) inputs.push_back(arrays_[t]);
+    const Operands outputs =
+        InfoOf(node.op).IsView()
+            ? inputs
+            : EvaluateReference(WholeCall(node.op, TypesOf(graph_, node)), inputs);
+    for (size_t i = 0; i < node.outputs.size(); ++i) Set(node.outputs[i], outputs[i]);
+  }
+
+ private:
+  const Graph& graph_;
+  Operands arrays_;
+};
+
+// Evaluates the truth's graph once, forward and backward. Without a guide, it goes its own way.
+class Replay {
+ public:
+  Replay(const Truth& truth, const Recording* guide) : step_(truth.recording.step), guide_(guide) {
+    if (guide != nullptr) {
+      for (const Operator& op : guide->step.operators) guides_[op.name] = &op;
+    }
+    for (const Tensor& tensor : step_.graph.tensors) values_.push_back(tensor.value);
+    for (const auto& [t, array] : truth.leaves) values_[t] = array;
+    for (const Operator& op : step_.operators) Forward(op);
+    const TensorId loss = step_.root[step_.loss_sum];
+    gradients_[loss] = truth.recording.gradients.at(step_.tensor(loss).name);
+    for (const Operator& op : step_.operators | std::views::reverse) Backward(op);
+  }
+
+  const Array& value(TensorId t) const { return values_[t]; }
+  Array gradient(TensorId t) const {
+    return gradients_.contains(t) ? gradients_.at(t)
+                                  : Array(DType::kFloat64, step_.tensor(t).shape);
+  }
+
+ private:
+  Operands InputsOf(const Operator& op, bool guided) const {
+    Operands inputs;
+    for (const TensorId t : op.inputs) inputs.push_back(values_[t]);
+    if (!guided || !guides_.contains(op.name)) return inputs;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (!IsFloat(inputs[i].dtype())) continue;
+      const auto seen = guide_->values.find(step_.tensor(op.inputs[i]).name);
+      if (seen != guide_->values.end()) inputs[i] = seen->second;
+      const DType rounded = guide_->step.tensor(guides_.at(op.name)->inputs[i]).dtype;
+      inputs[i] = inputs[i].CastTo(rounded).CastTo(DType::kFloat64);
+    }
+    return inputs;
+  }
+
+  void Forward(const Operator& op) {
+    const OperatorKind& kind = *step_.kinds[op.kind];
+    const Locals locals(kind, InputsOf(op, ValueJumps(kind)));
+    for (size_t i = 0; i < op.outputs.size(); ++i)
+      values_[op.outputs[i]] = locals[kind.node().outputs[i]];
+  }
+
+  void Backward(const Operator& op) {
+    const OperatorKind& kind = *step_.kinds[op.kind];
+    if (kind.graph.nodes.size() == 1) return;
+    Locals locals(kind, InputsOf(op, GradientJumps(kind)));
+    for (size_t i = 0; i < op.outputs.size(); ++i) {
+      if (kind.output_gradients[i] != kNone)
+        locals.Set(kind.output_gradients[i], gradient(op.outputs[i]));
+    }
+    for (const Node& node : kind.graph.nodes | std::views::drop(1)) locals.Evaluate(node);
+    for (size_t i = 0; i < op.inputs.size(); ++i) {
+      if (kind.input_gradients[i] != kNone)
+        gradients_[op.inputs[i]] = Sum(gradient(op.inputs[i]), locals[kind.input_gradients[i]]);
+    }
+  }
+
+  const StepGraph& step_;
+  const Recording* guide_;
+  std::map<std::string, const Operator*> guides_;
+  Operands values_;
+  std::map<TensorId, Array> gradients_;
+};
+
+}  // namespace
+
+bool HasBranches(const StepGraph& step) {
+  return std::ranges::any_of(
+      step.kinds, [](const auto& kind) { return ValueJumps(*kind) || GradientJumps(*kind); });
+}
+
+Recording FollowBranches(const Truth& truth, const Recording& guide) {
+  Recording result = truth.recording;
+  const StepGraph& step = result.step;
+  const Replay guided(truth, &guide);
+  // Later micro-batches keep their part in the parameters' gradients, and their own branches.
+  std::optional<Replay> unguided;
+  if (result.is_first_of_several) unguided.emplace(truth, nullptr);
+
+  const TensorId loss = step.root[step.loss_sum];
+  const std::string& loss_name = step.tensor(loss).name;
+  result.loss += Sum(guided.value(loss), result.values.at(loss_name), -1).ToDoubles()[0] *
+                 result.gradients.at(loss_name).ToDoubles()[0] * result.gradient_factor;
+  double squares = 0;
+  for (TensorId t = 0; t < std::ssize(step.graph.tensors); ++t) {
+    const std::string& name = step.tensor(t).name;
+    if (result.values.contains(name)) result.values[name] = guided.value(t);
+    if (!result.gradients.contains(name)) continue;
+    Array& gradient = result.gradients[name];
+    gradient = unguided && step.IsParameter(t)
+                   ? Sum(Sum(gradient, unguided->gradient(t), -1), guided.gradient(t))
+                   : guided.gradient(t);
+    if (!step.IsParameter(t)) continue;
+    for (const double element : gradient.values<double>()) squares += element * element;
+  }
+  result.gradient_norm = std::sqrt(squares) * result.gradient_factor;
+  return result;
+}
+
+}  // namespace partita

@@ -1,0 +1,109 @@
+#include "api/plan/stored_choices.h"
+
+#include <algorithm>
+#include <map>
+#include <string_view>
+
+#include "api/plan/first_release.h"
+#include "io/file.h"
+#include "planner/adapt_plan.h"
+#include "program/plan/plan_check.h"
+#include "program/plan/plan_file.h"
+
+namespace partita {
+namespace {
+
+// Gives `read(job)`, or else `carry(read(first), first)` for the first release's job.
+template <typename Read, typename Carry>
+auto ReadOrCarry(const Job& job, const std::string& path, std::optional<int> microbatches,
+                 std::string* notice, const Read& read, const Carry& carry) {
+  std::string refusal;
+  try {
+    return read(job);
+  } catch (const InputError& error) {
+    refusal = error.what();
+  }
+  Job first;
+  try {
+    first = LoadJob(AsFirstRelease(job.options), {.training = job.step.training}, microbatches);
+  } catch (const InputError&) {
+    throw InputError("{}", refusal);  // That release stored nothing for such a job.
+  }
+  try {
+    auto carried = carry(read(first), first);
+    if (notice != nullptr) {
+      *notice = fmt::format(
+          "{}: is for the graph that the first release made of this model, so it is carried over "
+          "by name to the graph as it is now",
+          path);
+    }
+    return carried;
+  } catch (const InputError& error) {
+    if (refusal == error.what()) throw;
+    throw InputError("{}. Nor does it fit the first release's graph: {}", refusal, error.what());
+  }
+}
+
+// A new operator runs where the one before it does.
+Pins CarryPins(const Pins& pins, const StepGraph& from, const StepGraph& to) {
+  std::map<std::string_view, OperatorId> old_operators;
+  for (OperatorId op = 0; op < std::ssize(from.operators); ++op)
+    old_operators[from.operators[op].name] = op;
+  Pins carried{.default_ranks = pins.default_ranks, .source = pins.source};
+  OperatorId old = 0;
+  for (OperatorId op = 0; op < std::ssize(to.operators); ++op) {
+    const auto known = old_operators.find(to.operators[op].name);
+    if (known != old_operators.end()) old = known->second;
+    if (pins.ranks.contains(old)) carried.ranks[op] = pins.ranks.at(old);
+    // Cuts go by the inputs' dimensions, so they mean nothing for another shape or weight.
+    const auto is_alike = [&](TensorId a, TensorId b) {
+      return from.tensor(a).shape == to.tensor(b).shape &&
+             (!from.IsParameter(a) || from.tensor(a).name == to.tensor(b).name);
+    };
+    if (known != old_operators.end() && pins.cuts.contains(old) &&
+        std::ranges::equal(from.operators[old].inputs, to.operators[op].inputs, is_alike)) {
+      carried.cuts[op] = pins.cuts.at(old);
+    }
+  }
+  return carried;
+}
+
+}  // namespace
+
+Plan StoredPlan(const Job& job, const std::string& path, int ranks, std::string* notice) {
+  const std::string text = ReadTextFile(path, kMostPlanBytes);
+  const int microbatches = StoredMicrobatches(text, path);
+  if (!job.step.training) {
+    const Job training = LoadJob(job.options, {}, microbatches);
+    return AdaptPlan(StoredPlan(training, path, ranks, notice), training.step, job.step);
+  }
+  return ReadOrCarry(
+      job, path, microbatches, notice,
+      [&](const Job& subject) { return ReadPlanText(subject, text, path, ranks); },
+      [&](const Plan& plan, const Job& first) {
+        Plan carried = MigratePlan(plan, first.step, job.step);
+        CheckPlan(job.step, carried);
+        return carried;
+      });
+}
+
+Pins PinsOf(const Job& job, const PlanningOptions& options, int ranks, std::string* notice) {
+  const std::string& path = options.pins_file;
+  if (path.empty()) return ResolvePins(options.pins, job.step, ranks);
+  const PinRules rules = ParsePins(ReadTextFile(path, kMostSettingsBytes), path);
+  return ReadOrCarry(
+      job, path, options.search.microbatches, notice,
+      [&](const Job& subject) { return ResolvePins(rules, subject.step, ranks); },
+      [&](const Pins& pins, const Job& first) { return CarryPins(pins, first.step, job.step); });
+}
+
+std::vector<std::string> CarryOverNotices(const Job& job, const PlanningOptions& options,
+                                          int ranks) {
+  std::vector<std::string> notices(2);
+  if (!options.pins_file.empty()) PinsOf(job, options, ranks, &notices[0]);
+  if (!options.plan_file.empty()) StoredPlan(job, options.plan_file, ranks, &notices[1]);
+  std::erase(notices, "");
+  return notices;
+}
+
+}  // namespace partita

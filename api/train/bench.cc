@@ -1,0 +1,82 @@
+#include "api/bench.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "api/data.h"
+#include "api/plan/option_checks.h"
+#include "api/session/run_files.h"
+#include "api/session/trace.h"
+#include "cost_model/fit/median.h"
+#include "io/file.h"
+#include "planner/explain/summary.h"
+
+namespace partita {
+
+Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
+                const std::function<void(const TrainProgress&)>& on_step) {
+  const double start = SteadySeconds();
+  run.weights = "random";
+  const bool traces = !options.trace_file.empty();
+  const std::string dump_folder = std::exchange(run.dump_folder, "");
+  ranks.Together([&] { RequirePositive("steps", options.steps); });
+  Session session(ranks, run, {});
+  ranks.Together([&] {
+    if (!ranks.is_first()) return;
+    const PendingDump dump(dump_folder, session);
+    RunFiles files(session.job().model, run);
+    files.Writes("--trace", options.trace_file);
+    files.WritesDump(dump_folder, ranks.world().size());
+    files.RequireApart();
+    if (traces) RequireWritable(options.trace_file);
+    dump.Write();
+  });
+  ranks.Say(session.summary());
+  ranks.Say(session.executor().recording_notice());
+  const Job& job = session.job();
+  const Prediction& prediction = session.planned().prediction;
+  Benchmark result{.predicted_step_seconds = prediction.step_seconds,
+                   .predicted_peak_bytes = ranks.is_first() ? prediction.PeakBytes() : 0,
+                   .rows = job.batch,
+                   .tokens = job.batch * job.step.TokensInRow(),
+                   .product_flops = ProductFlops(job.step) * job.batch / job.step.batch};
+
+  const int64_t steps = options.steps;
+  const int64_t total = 1 + steps * (options.profile ? 2 : 1) + (traces ? 1 : 0);
+  // Drawing a batch of images would take the host longer than a GPU takes to train on it.
+  const Dataset data = Dataset::Synthetic(DataFieldsOf(job), job.batch, run.seed);
+  std::vector<int64_t> rows(job.batch);
+  std::iota(rows.begin(), rows.end(), 0);
+  constexpr double kGentleRate = 1e-5;  // Noise must not drive the weights to where they overflow.
+  Trainer trainer(session, {.learning_rate = {kGentleRate}}, total);
+  const auto take_step = [&] {
+    const StepReport report = trainer.Step(data, rows, rows);
+    if (ranks.is_first() && on_step) on_step({report, total, result.rows, result.tokens});
+    return report.seconds;
+  };
+  take_step();
+  result.first_step_seconds = SteadySeconds() - start;
+  std::vector<double> seconds(steps);
+  std::ranges::generate(seconds, take_step);
+  result.step_seconds = Median(seconds);
+  result.peak_bytes = ranks.Largest(session.backend().PeakBytes());
+
+  if (options.profile) {
+    session.executor().SetTimed(true);
+    std::vector<std::vector<StepTiming>> timings(steps);
+    for (std::vector<StepTiming>& of_step : timings) {
+      take_step();
+      of_step = session.executor().timings();
+    }
+    result.profile = MakeProfile(timings, session.cluster().DeviceOf(ranks.world().rank()));
+  }
+  if (traces) {
+    session.executor().SetTimed(true);
+    take_step();
+    WriteMeasuredTrace(session, options.trace_file);
+  }
+  return result;
+}
+
+}  // namespace partita

@@ -1,0 +1,132 @@
+#include "ops_info/step/roles.h"
+
+#include <algorithm>
+#include <boost/pending/disjoint_sets.hpp>
+#include <set>
+
+namespace partita {
+namespace {
+
+// Calls `visit(tensor, map)` for each of a node's operands.
+template <typename Visitor>
+void ForOperands(const Node& node, const NodeFactors& factors, const Visitor& visit) {
+  for (size_t i = 0; i < node.inputs.size(); ++i) visit(node.inputs[i], factors.inputs[i]);
+  for (size_t i = 0; i < node.outputs.size(); ++i) visit(node.outputs[i], factors.outputs[i]);
+}
+
+// For each factor of each tensor, a number that it shares with all that nodes identify it with.
+std::vector<std::vector<int>> FindClasses(const Graph& graph, const Factoring& factoring) {
+  std::vector<std::vector<int>> classes;
+  int count = 0;
+  for (const FactoredType& type : factoring.tensors) {
+    classes.emplace_back(type.factors.size());
+    for (int& id : classes.back()) id = count++;
+  }
+  boost::disjoint_sets_with_storage<> sets(count);
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    std::vector<int> first(factoring.nodes[n].size(), kNone);
+    ForOperands(graph.nodes[n], factoring.nodes[n], [&](TensorId t, const auto& map) {
+      for (size_t f = 0; f < map.size(); ++f) {
+        if (map[f] == kNone) continue;
+        if (first[f] == kNone) first[f] = classes[t][map[f]];
+        sets.union_set(first[f], classes[t][map[f]]);
+      }
+    });
+  }
+  for (auto& ids : classes) {
+    for (int& id : ids) id = sets.find_set(id);
+  }
+  return classes;
+}
+
+bool Contains(const std::vector<int>& values, int value) {
+  return std::ranges::find(values, value) != values.end();
+}
+
+std::string FindRowCoupling(const Graph& graph, const Factoring& factoring,
+                            std::vector<TensorId> totals) {
+  const auto batch_factors = [&](TensorId t) {
+    return std::ranges::count(factoring.tensors[t].factors, Role::kBatch,
+                              &FactoredType::Factor::role);
+  };
+  for (NodeId n = std::ssize(graph.nodes) - 1; n >= 0; --n) {
+    const Node& node = graph.nodes[n];
+    if (Contains(totals, node.outputs[0]) && IsTransparent(graph, factoring, n)) {
+      totals.push_back(node.inputs[0]);
+    }
+  }
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    const Node& node = graph.nodes[n];
+    std::set<int64_t> as_factors;  // A whole one counts as the factor past the last.
+    ForOperands(node, factoring.nodes[n], [&](TensorId t, const auto& map) {
+      const auto& factors = factoring.tensors[t].factors;
+      for (int f = 0; f < std::ssize(factors); ++f) {
+        if (factors[f].role != Role::kBatch) continue;
+        as_factors.insert(std::ranges::find(map, f) - map.begin());
+      }
+    });
+    if (as_factors.empty()) continue;
+    const bool reduces = std::ranges::any_of(
+        node.outputs, [&](TensorId t) { return batch_factors(t) == 0 && !Contains(totals, t); });
+    if (reduces || as_factors.size() > 1 || *as_factors.begin() == factoring.nodes[n].size()) {
+      return node.name;
+    }
+    for (const TensorId t : node.inputs) {
+      const TensorKind kind = graph.tensors[t].kind;
+      const bool stored = kind == TensorKind::kParameter || kind == TensorKind::kConstant;
+      if (stored && batch_factors(t) > 0) return node.name;
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+GraphRoles AssignRoles(const Graph& graph, const std::vector<TensorId>& totals,
+                       Factoring& factoring) {
+  const std::vector<std::vector<int>> classes = FindClasses(graph, factoring);
+  std::set<int> batch, second, tokens, weights, whole;
+  for (size_t t = 0; t < graph.tensors.size(); ++t) {
+    const Tensor& tensor = graph.tensors[t];
+    for (size_t f = 0; f < classes[t].size(); ++f) {
+      const int dim = factoring.tensors[t].factors[f].dim;
+      if (tensor.kind == TensorKind::kInput && dim == 0) batch.insert(classes[t][f]);
+      if (tensor.kind == TensorKind::kInput && dim == 1) {
+        (IsFloat(tensor.dtype) ? second : tokens).insert(classes[t][f]);
+      }
+      if (tensor.kind == TensorKind::kParameter && tensor.shape.size() > 1) {
+        weights.insert(classes[t][f]);
+      }
+    }
+  }
+  for (size_t n = 0; n < graph.nodes.size(); ++n) {
+    ForOperands(graph.nodes[n], factoring.nodes[n], [&](TensorId t, const auto& map) {
+      for (int f = 0; f < std::ssize(classes[t]); ++f) {
+        if (!Contains(map, f)) whole.insert(classes[t][f]);
+      }
+    });
+  }
+
+  GraphRoles roles;
+  for (size_t t = 0; t < graph.tensors.size(); ++t) {
+    for (size_t f = 0; f < classes[t].size(); ++f) {
+      const int id = classes[t][f];
+      Role& role = factoring.tensors[t].factors[f].role;
+      if (batch.contains(id)) {
+        role = Role::kBatch;
+      } else if (tokens.contains(id)) {
+        role = Role::kSequence;  // Even where a table of positions has it too.
+      } else if (weights.contains(id)) {
+        role = whole.contains(id) ? Role::kOther : Role::kModel;
+      } else if (second.contains(id)) {
+        role = Role::kSequence;
+      }
+    }
+    roles.quadratic.push_back(std::set(classes[t].begin(), classes[t].end()).size() <
+                              classes[t].size());
+  }
+  roles.row_coupling = FindRowCoupling(graph, factoring, totals);
+  return roles;
+}
+
+}  // namespace partita

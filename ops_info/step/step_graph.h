@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "graph/layout.h"
+#include "ops_info/step/loss.h"
+#include "ops_info/step/operator_kind.h"
+
+namespace partita {
+
+using OperatorId = int32_t;  // An index into StepGraph::operators.
+
+// A node that does work. Its operands are never transparent views, but the tensors behind them.
+struct Operator {
+  std::string name;
+  int kind = 0;
+  int block = 0;           // Blocks are the units of recomputation, in order.
+  bool quadratic = false;  // Its output grows with the square of a factor.
+  std::vector<TensorId> inputs;
+  std::vector<TensorId> outputs;
+};
+
+// How the step uses a tensor.
+struct TensorUse {
+  struct Operand {
+    OperatorId op = kNone;
+    int index = 0;
+  };
+
+  Operand producer;
+  std::vector<Operand> readers;
+  bool has_gradient = false;
+};
+
+// One step of training or evaluation as the planner and the lowering see it: the operators of the
+// model and its loss in order, each with its gradient.
+struct StepGraph : LossGraph {
+  bool training = true;
+  int64_t batch = 1;
+  std::vector<Operator> operators;
+  std::vector<std::shared_ptr<const OperatorKind>> kinds;
+  // These three are indexed by tensor.
+  std::vector<FactoredType> types;
+  std::vector<TensorId> root;  // The tensor that it is a transparent view of, or itself.
+  std::vector<TensorUse> uses;
+  // Empty if micro-batches leave the result as it is; otherwise the node that forbids them.
+  std::string row_coupling;
+
+  const OperatorKind& KindOf(OperatorId op) const { return *kinds[operators[op].kind]; }
+  const Tensor& tensor(TensorId t) const { return graph.tensors[t]; }
+  bool IsParameter(TensorId t) const { return tensor(t).kind == TensorKind::kParameter; }
+  // 0 unless the first input is a sequence of ids.
+  int64_t TokensInRow() const;
+  // Data and constants: any rank can have any part of them, at no cost.
+  bool IsFree(TensorId t) const { return uses[t].producer.op == kNone && !IsParameter(t); }
+};
+
+struct StepOptions {
+  LossOptions loss;
+  DType precision = DType::kFloat32;
+  bool training = true;
+  bool keep_outputs = false;
+};
+
+// Adds the loss to a float32 model, finds the factors, and differentiates in reverse.
+StepGraph MakeStepGraph(const Graph& model, const StepOptions& options);
+
+// The operators with their factored types, then the gradient of each kind.
+std::string ToString(const StepGraph& step);
+
+}  // namespace partita

@@ -1,0 +1,118 @@
+#include "planner/baselines/baselines.h"
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <ranges>
+
+#include "planner/search/stage_sizes.h"
+
+namespace partita {
+namespace {
+
+constexpr size_t kShownGrids = 2;
+constexpr size_t kSimulatedVariants = 4;
+// Grids this much slower than the best so far, by the tables, are not worth showing.
+constexpr double kGridMargin = 1.25;
+// The tables misjudge overlap by less than this.
+constexpr double kVariantMargin = 1.1;
+
+using RankedGrids = std::multimap<double, Grid>;
+
+// The best `count` by the tables, of those within `margin` of the best that is known.
+RankedGrids BestOf(SearchSpace& space, const std::vector<Grid>& grids, size_t count, double margin,
+                   double& best) {
+  RankedGrids ranked;
+  for (const Grid& grid : grids) {
+    if (space.OutOfTime()) break;
+    double threshold = best * margin;
+    if (ranked.size() == count) threshold = std::min(threshold, ranked.rbegin()->first);
+    const std::vector<Candidate> candidates = SolveGrid(space, grid, threshold);
+    if (candidates.empty()) continue;
+    best = std::min(best, ranked.emplace(candidates[0].solved.seconds, grid)->first);
+    if (ranked.size() > count) ranked.erase(std::prev(ranked.end()));
+  }
+  return ranked;
+}
+
+// The same meshes with the other ZeRO stages, and without sequence parallelism.
+std::vector<Grid> VariantsOf(const RankedGrids& grids, const Grid& data) {
+  std::vector<Grid> variants;
+  const auto is_data = [&](const Grid& grid) { return grid.dp == data.dp && grid.pp == data.pp; };
+  for (Grid grid : grids | std::views::values) {
+    if (grid.sp) variants.emplace_back(grid).sp = false;
+    for (const int zero : {0, 2, 3}) {
+      grid.zero = zero;
+      if (grid.dp * grid.cp > 1 && !is_data(grid)) variants.push_back(grid);
+    }
+  }
+  variants.emplace_back(data).zero = 2;
+  return variants;
+}
+
+// Less is better.
+std::pair<bool, double> Merit(const Expert& expert) {
+  return {!expert.result.assessment.fits, expert.result.assessment.prediction.step_seconds};
+}
+
+std::vector<Expert> ExpertsOnAllRanks(SearchSpace& space) {
+  const PlanRequest& request = space.request();
+  std::vector<Expert> experts;
+  double best = kInfeasible;
+  const auto add = [&](const StrategyName& name) {
+    experts.emplace_back(name, PlanGrid(space, GridOf(request, name)));
+    best = std::min(best, experts.back().result.table_seconds);
+  };
+  const bool has_data = request.options.stages || request.options.interleave.value_or(1) == 1;
+  if (has_data) {
+    add({StrategyName::Kind::kData});
+    add({StrategyName::Kind::kFsdp});
+  }
+  const size_t named = experts.size();
+  const RankedGrids grids = BestOf(space, ExpertGrids(space), kShownGrids, kGridMargin, best);
+  std::vector<Grid> variants = VariantsOf(grids, GridOf(request, {StrategyName::Kind::kData}));
+  std::erase_if(variants, [&](const Grid& grid) {
+    return grid.dp * grid.tp * grid.pp * grid.cp != request.cluster.devices ||
+           (grid.pp == 1 && !has_data);
+  });
+  for (const RankedGrids& ranked :
+       {grids, BestOf(space, variants, kSimulatedVariants, kVariantMargin, best)}) {
+    for (const auto& [seconds, grid] : ranked) add({StrategyName::Kind::kGrid, grid});
+  }
+  std::ranges::stable_sort(experts | std::views::drop(named), {}, Merit);
+  for (Expert& expert : experts | std::views::drop(named + kShownGrids)) expert.shown = false;
+  return experts;
+}
+
+}  // namespace
+
+std::vector<Expert> PlanExperts(SearchSpace& space) {
+  const PlanRequest& request = space.request();
+  if (request.pins.places() || !request.pins.cuts.empty() || request.cluster.devices == 1)
+    return {};
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<Expert> experts = ExpertsOnAllRanks(space);
+  // An expert with an awkward count of devices would leave some idle.
+  const OperatorRange all{0, static_cast<OperatorId>(request.step.operators.size())};
+  for (const int used :
+       RoundRankCounts(request.cluster.devices, request.cluster.devices_per_node)) {
+    const double least = space.LeastSeconds(all, request.cluster.device, used, request.batch);
+    const bool is_beaten = std::ranges::any_of(
+        experts, [&](const Expert& expert) { return expert.result.table_seconds <= least; });
+    if (is_beaten || space.OutOfTime() || used < request.options.stages.value_or(2)) continue;
+    PlanRequest smaller = request;
+    smaller.cluster.devices = used;
+    smaller.options.time_limit_seconds -=
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    SearchSpace smaller_space(smaller);
+    std::vector<Expert> fewer = ExpertsOnAllRanks(smaller_space);
+    if (fewer.empty()) continue;
+    Expert& best = experts.emplace_back(std::move(*std::ranges::min_element(fewer, {}, Merit)));
+    best.result.assessment.plan.ranks = request.cluster.devices;
+    best.result.assessment = Assess(request, std::move(best.result.assessment.plan));
+    best.shown = false;
+  }
+  return experts;
+}
+
+}  // namespace partita

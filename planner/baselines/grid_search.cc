@@ -1,0 +1,120 @@
+#include "planner/baselines/grid_search.h"
+
+#include <algorithm>
+
+#include "ops_info/step/blocks.h"
+#include "planner/baselines/grid.h"
+#include "planner/search/cut_search.h"
+
+namespace partita {
+namespace {
+
+// A candidate this much slower than the best is kept, in case the best overflows once lowered.
+constexpr double kReserveMargin = 1.1;
+
+bool HasRole(const StepGraph& step, Role role) {
+  return std::ranges::any_of(step.types, [&](const FactoredType& type) { return type.Has(role); });
+}
+
+// With fewer rows than data-parallel ranks, some would idle.
+std::vector<Outline> OutlinesOf(SearchSpace& space, const Grid& grid) {
+  const PlanRequest& request = space.request();
+  const SearchOptions& options = request.options;
+  const std::vector<int> sizes = EvenSizes(request.cluster.devices, grid.pp);
+  std::map<int, std::vector<MeshOption>> meshes;
+  for (const int size : sizes) {
+    Grid own = grid;
+    own.dp = size / (grid.tp * grid.cp);
+    if (!meshes.contains(size)) meshes[size] = GridMeshes(request.step, own);
+  }
+  std::vector<Outline> outlines;
+  for (const int count : MicrobatchCounts(request)) {
+    if (!outlines.empty() && request.batch / count < grid.dp) break;
+    Outline outline = RoundRobin(sizes, options.interleave.value_or(1), count,
+                                 options.schedule.value_or(ScheduleKind::k1F1B));
+    for (Outline::Group& group : outline.stages) group.meshes = meshes[group.ranks.size()];
+    outline.bounds = outlines.empty() ? LayerCuts(space, outline) : outlines[0].bounds;
+    outlines.push_back(std::move(outline));
+  }
+  // A pipeline's best is likelier among many micro-batches, and finding it early prunes the rest.
+  if (grid.pp > 1) std::ranges::reverse(outlines);
+  return outlines;
+}
+
+}  // namespace
+
+Grid GridOf(const PlanRequest& request, const StrategyName& name) {
+  const int ranks = request.cluster.devices;
+  const std::optional<int> stages = request.options.stages;
+  if (name.kind != StrategyName::Kind::kGrid) {
+    return {.dp = ranks / stages.value_or(1),
+            .pp = stages.value_or(1),
+            .zero = name.kind == StrategyName::Kind::kFsdp ? 3 : 0};
+  }
+  const Grid& grid = name.grid;
+  const double product = 1.0 * grid.dp * grid.tp * grid.pp * grid.cp;
+  if (product != ranks) {
+    throw InputError("--strategy {} needs dp x tp x pp x cp = {} ranks, but there are {}",
+                     ToString(name), product, ranks);
+  }
+  if (stages && *stages != grid.pp)
+    throw InputError("--stages {} contradicts the grid's pp={}", *stages, grid.pp);
+  if (grid.cp > 1 && !HasRole(request.step, Role::kSequence)) {
+    throw InputError("--strategy {}: the model's inputs have no sequence for cp to split",
+                     ToString(name));
+  }
+  return grid;
+}
+
+std::vector<Candidate> SolveGrid(SearchSpace& space, const Grid& grid, double threshold) {
+  std::vector<Candidate> candidates;
+  for (Outline& outline : OutlinesOf(space, grid)) {
+    if (std::optional<Candidate> candidate = SolveOutline(space, std::move(outline), threshold)) {
+      threshold = std::min(threshold, candidate->solved.seconds * kReserveMargin);
+      candidates.push_back(std::move(*candidate));
+    }
+  }
+  std::ranges::stable_sort(candidates, {},
+                           [](const Candidate& candidate) { return candidate.solved.seconds; });
+  return candidates;
+}
+
+GridResult PlanGrid(SearchSpace& space, const Grid& grid) {
+  std::vector<Candidate> candidates = SolveGrid(space, grid, kInfeasible);
+  const double table_seconds = candidates.empty() ? kInfeasible : candidates[0].solved.seconds;
+  for (Candidate& candidate : candidates) {
+    Assessment assessment = Realize(space, std::move(candidate));
+    if (assessment.fits) return {std::move(assessment), table_seconds};
+  }
+  // The most micro-batches come nearest to fitting.
+  Outline outline = std::ranges::max(OutlinesOf(space, grid), {}, &Outline::microbatches);
+  outline.headroom.assign(outline.stages.size(), kInfeasible);
+  std::optional<Candidate> fastest =
+      SolveOutline(space, std::move(outline), kInfeasible, PipelineSolver::Otherwise::kFastest);
+  if (!fastest)
+    throw InputError(
+        "the pinned strategies cannot be had on this strategy's mesh: use --strategy auto");
+  return {Assess(space.request(), std::move(fastest->solved.plan)), table_seconds};
+}
+
+std::vector<Grid> ExpertGrids(const SearchSpace& space) {
+  const PlanRequest& request = space.request();
+  const int ranks = request.cluster.devices;
+  const int layers = std::max<int>(std::ssize(LayerBounds(request.step)) - 1, 1);
+  const int most_tp = HasRole(request.step, Role::kModel) ? request.cluster.devices_per_node : 1;
+  const bool has_sequence = HasRole(request.step, Role::kSequence);
+  std::vector<Grid> grids;
+  for (int pp = 1; pp * request.options.interleave.value_or(1) <= layers; ++pp) {
+    for (int tp = 1; tp <= most_tp && pp == request.options.stages.value_or(pp); ++tp) {
+      // The sequence is worth splitting only while the batch has too few rows to go round.
+      for (int cp = 1; ranks % (pp * tp * cp) == 0; cp *= 2) {
+        const int dp = ranks / pp / tp / cp;
+        grids.push_back({.dp = dp, .tp = tp, .pp = pp, .cp = cp, .zero = 1, .sp = tp > 1});
+        if (dp <= request.batch || !has_sequence) break;
+      }
+    }
+  }
+  return grids;
+}
+
+}  // namespace partita

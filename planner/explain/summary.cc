@@ -1,0 +1,196 @@
+#include "planner/explain/summary.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+#include "cost_model/operator_cost.h"
+#include "io/byte_size.h"
+#include "ops_info/op_info.h"
+#include "ops_info/step/blocks.h"
+#include "planner/pins/pins.h"
+
+namespace partita {
+namespace {
+
+constexpr size_t kMostBlocksShown = 12;
+
+std::string Plural(int64_t count, std::string_view one, std::string_view many) {
+  return fmt::format("{} {}", count, count == 1 ? one : many);
+}
+
+std::string DescribeTime(const RankPrediction& rank) {
+  return fmt::format("{} compute, {} exposed traffic, {} bubble",
+                     FormatSeconds(rank.compute_seconds), FormatSeconds(rank.traffic_seconds),
+                     FormatSeconds(rank.bubble_seconds));
+}
+
+std::string DescribeStage(const PlanRequest& request, const PlanResult& result, int s) {
+  const Mesh& mesh = result.plan.devices.stages()[s].mesh;
+  const StageFacts facts = FactsOfStage(request, result.plan, s);
+  std::string text = fmt::format(
+      "Stage {}: {}, mesh {}, {}{}{}\n", s, facts.ranks, ToString(mesh),
+      facts.layers ? Plural(*facts.layers, "layer", "layers") + ", " : "",
+      Plural(facts.blocks, "block", "blocks"),
+      facts.recomputed_blocks > 0 ? fmt::format(" of which {} recomputed", facts.recomputed_blocks)
+                                  : "");
+  for (int axis = 0; axis < mesh.axes(); ++axis) {
+    text += fmt::format("  axis {}  {} ways: {}\n", axis, mesh.shape()[axis],
+                        fmt::join(facts.axis_uses[axis], "; "));
+  }
+  const RankPrediction& rank = result.prediction.ranks[s];
+  std::vector<std::string> memory;
+  for (int kind = 0; kind < kMemoryKinds; ++kind)
+    memory.push_back(fmt::format("{} {}", FormatByteSize(rank.memory[kind]),
+                                 NameOf(static_cast<MemoryKind>(kind))));
+  if (rank.communicator_bytes > 0)
+    memory.push_back(FormatByteSize(rank.communicator_bytes) + " communicators");
+  if (facts.reserved_bytes > 0)
+    memory.push_back(FormatByteSize(facts.reserved_bytes) + " reserved");
+  return text + fmt::format("  time    {}\n  memory  {}: {}\n", DescribeTime(rank),
+                            FormatByteSize(rank.peak_bytes), fmt::join(memory, ", "));
+}
+
+// Each block as its operators with matrix products or weights, and how they are cut.
+std::string DescribeBlocks(const StepGraph& step, const Plan& plan) {
+  struct Run {
+    std::vector<std::string> operators;
+    std::string first_name;
+    int count = 0;
+  };
+  std::vector<Run> runs;
+  const std::vector<OperatorId> bounds = BlockBounds(step);
+  for (size_t b = 0; b + 1 < bounds.size(); ++b) {
+    Run run;
+    for (OperatorId id = bounds[b]; id < bounds[b + 1]; ++id) {
+      if (!IsMainOperator(step, id)) continue;
+      const OperatorKind& kind = step.KindOf(id);
+      if (run.first_name.empty()) run.first_name = step.operators[id].name;
+      const Mesh& mesh = plan.devices.stages()[plan.StageOf(id)].mesh;
+      run.operators.push_back(kind.node().op + " " +
+                              ToString(CutsOfInputs(kind, plan.operators[id].strategy, mesh)));
+    }
+    auto same = std::ranges::find(runs, run.operators, &Run::operators);
+    ++(same == runs.end() ? runs.emplace_back(std::move(run)) : *same).count;
+  }
+  std::string text = "Blocks, with the cuts of their main operators' inputs:\n";
+  for (const Run& run : runs | std::views::take(kMostBlocksShown)) {
+    text += fmt::format("  {} x like {}\n      {}\n", run.count, run.first_name,
+                        fmt::join(run.operators, "\n      "));
+  }
+  if (runs.size() > kMostBlocksShown)
+    text +=
+        fmt::format("  and {} more kinds, which -o writes out\n", runs.size() - kMostBlocksShown);
+  return text;
+}
+
+std::string DescribeBaseline(const Baseline& baseline, const Prediction& chosen) {
+  const Prediction& own = baseline.prediction;
+  const std::string head = fmt::format(
+      "  {}, {}: ", baseline.name, Plural(baseline.microbatches, "micro-batch", "micro-batches"));
+  if (!baseline.fits)
+    return head + fmt::format("does not fit, as it needs {}\n", FormatByteSize(own.PeakBytes()));
+  return head + fmt::format("{} ({:.2f}x): {}\n", FormatSeconds(own.step_seconds),
+                            own.step_seconds / chosen.step_seconds, DescribeTime(BusiestRank(own)));
+}
+
+std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
+  const Plan& plan = result.plan;
+  const StepFacts facts = FactsOfStep(request, result);
+  const int stages = plan.devices.stages().size();
+  std::string text =
+      fmt::format("Plan for {} of {}, batch {}: {}, {}", Plural(plan.ranks, "device", "devices"),
+                  request.cluster.name, plan.batch, Plural(stages, "stage", "stages"),
+                  Plural(plan.microbatches, "micro-batch", "micro-batches"));
+  if (stages > 1) text += fmt::format(", {}", NameOf(plan.schedule));
+  if (plan.chunks() > stages) text += fmt::format(" over {} chunks", plan.chunks());
+  text += fmt::format(
+      "\n  step    {}, {:.0f} {}/s, {:.3g} TFLOP/s for each device{}\n",
+      FormatSeconds(result.prediction.step_seconds), facts.per_second,
+      facts.counts_tokens ? "tokens" : "rows", facts.device_flops / 1e12,
+      facts.utilisation ? fmt::format(" ({:.0f}% utilisation)", 100 * *facts.utilisation) : "");
+  text += fmt::format("  memory  {} on the fullest device{}\n",
+                      FormatByteSize(result.prediction.PeakBytes()),
+                      result.fits ? "" : ", which DOES NOT FIT");
+  if (request.LimitExceedsDevices()) {
+    text += fmt::format("          --memory-limit is more than the {} that a device has\n",
+                        FormatByteSize(request.cluster.device.memory_bytes));
+  }
+  if (facts.idle_devices > 0)
+    text += fmt::format("  idle    {}\n", Plural(facts.idle_devices, "device", "devices"));
+  if (result.Gap()) {
+    text += fmt::format(
+        "  search  {}{}, within {:.1f}% of the lower bound\n", FormatSeconds(result.search_seconds),
+        result.ran_out_of_time ? " (stopped by the time limit)" : "", 100 * *result.Gap());
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string FormatSeconds(double seconds) {
+  if (seconds >= 100) return fmt::format("{:.0f} s", seconds);
+  if (seconds < 0.5e-6) return "0 s";
+  if (seconds >= 0.9995) return fmt::format("{:.3g} s", seconds);
+  return seconds >= 0.9995e-3 ? fmt::format("{:.3g} ms", seconds * 1e3)
+                              : fmt::format("{:.0f} us", seconds * 1e6);
+}
+
+std::string Summarize(const PlanRequest& request, const PlanResult& result) {
+  std::string text = DescribeStep(request, result);
+  for (int s = 0; s < std::ssize(result.plan.layouts); ++s)
+    text += DescribeStage(request, result, s);
+  if (result.plan.ranks > std::ssize(result.plan.layouts))
+    text += DescribeBlocks(request.step, result.plan);
+  if (!result.baselines.empty()) text += "Baselines:\n";
+  for (const Baseline& baseline : result.baselines)
+    text += DescribeBaseline(baseline, result.prediction);
+  return text;
+}
+
+std::string Explain(const PlanRequest& request, const Plan& plan, const std::string& pattern) {
+  constexpr size_t kMostListed = 24;
+  const StepGraph& step = request.step;
+  std::string text;
+  std::set<int> kinds;
+  const std::vector<int> alike = FirstAlikeKinds(step);
+  for (const OperatorId id : OperatorsMatching(pattern, step)) {
+    const Operator& op = step.operators[id];
+    if (!kinds.insert(alike[op.kind]).second) continue;
+    const OperatorKind& kind = step.KindOf(id);
+    const Stage& stage = plan.devices.stages()[plan.StageOf(id)];
+    const Cuts chosen = CutsOfInputs(kind, plan.operators[id].strategy, stage.mesh);
+    std::vector<StrategyCost> costs =
+        ListStrategyCosts(kind, request.cluster, stage.ranks, plan.RowsOf(0));
+    std::ranges::stable_sort(costs, {}, [](const StrategyCost& cost) {
+      return cost.compute_seconds + cost.traffic_seconds;
+    });
+    text += fmt::format(
+        "{}: {} {}\n  The plan cuts it {}. Alone, with its gradient, for one micro-batch:\n",
+        op.name, kind.node().op,
+        ToString(InfoOf(kind.node().op).Factors(TypesOf(kind.graph, kind.node()))),
+        ToString(chosen));
+    for (size_t i = 0; i < costs.size(); ++i) {
+      const StrategyCost& cost = costs[i];
+      // Equal cuts of the inputs may come of different factors, such as heads or their widths.
+      const bool is_chosen = std::ranges::all_of(RankRange(kind.factors().size()), [&](int f) {
+        return CutsOf(cost.strategy.strategy, f, cost.strategy.device_matrix) ==
+               CutsOf(plan.operators[id].strategy, f, stage.mesh);
+      });
+      if (i >= kMostListed && !is_chosen) continue;
+      text += fmt::format(
+          "  {} {:<32} {:<16} {:>9} compute, {:>9} traffic ({})\n", is_chosen ? '*' : ' ',
+          ToString(cost.cuts),
+          ToString(cost.strategy.strategy, cost.strategy.device_matrix, kind.factors().names),
+          FormatSeconds(cost.compute_seconds), FormatSeconds(cost.traffic_seconds),
+          FormatByteSize(cost.traffic_bytes));
+    }
+    if (costs.size() > kMostListed)
+      text += fmt::format("  These are the cheapest of {}.\n", costs.size());
+  }
+  return text;
+}
+
+}  // namespace partita

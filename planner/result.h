@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "program/plan/plan.h"
+#include "program/simulate/simulator.h"
+
+namespace partita {
+
+// No plan fits in memory. The message says how much the smallest needs.
+class NoPlanFits : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// An expert's layout, as the simulator saw it.
+struct Baseline {
+  std::string name;
+  int microbatches = 1;
+  bool fits = false;
+  Prediction prediction;
+};
+
+struct PlanResult {
+  Plan plan;
+  Prediction prediction;  // For the first rank of each stage, in their order.
+  bool fits = false;
+  // The best table cost that was found, and a lower bound on it. Only `auto` has them.
+  std::optional<double> table_seconds;
+  std::optional<double> bound_seconds;
+  double search_seconds = 0;
+  bool ran_out_of_time = false;
+  std::vector<Baseline> baselines;
+
+  std::optional<double> Gap() const;
+};
+
+}  // namespace partita

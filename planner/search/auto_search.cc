@@ -1,0 +1,208 @@
+#include "planner/search/auto_search.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "planner/search/cut_search.h"
+#include "planner/search/pinned_outlines.h"
+#include "planner/search/refinement.h"
+#include "planner/search/stage_sizes.h"
+
+namespace partita {
+namespace {
+
+// The tables only estimate, so candidates this near to the best also go to the simulator.
+constexpr double kMargin = 1.01;
+constexpr double kClearGain = 0.997;
+// How far past its bound an outline is first searched. Recomputing all costs a third more.
+constexpr double kFirstStride = 1.5;
+constexpr size_t kShortlisted = 4;
+constexpr int kMostRounds = 8;
+constexpr size_t kMostSmallestOutlines = 8;
+
+std::vector<ScheduleKind> SchedulesFor(const PlanRequest& request, size_t stages) {
+  if (request.options.schedule) return {*request.options.schedule};
+  if (stages == 1 || !request.step.training) return {ScheduleKind::k1F1B};
+  return {ScheduleKind::k1F1B, ScheduleKind::kZeroBubble};  // GPipe only ever holds more.
+}
+
+// Outlines whose cuts are fixed have their bounds set.
+std::vector<Outline> AllOutlines(SearchSpace& space) {
+  const PlanRequest& request = space.request();
+  std::vector<Outline> shapes;
+  if (request.pins.places()) {
+    shapes = PinnedOutlines(space);
+  } else {
+    for (const std::vector<int>& sizes : StageSizes(space)) {
+      Outline& shape =
+          shapes.emplace_back(RoundRobin(sizes, request.options.interleave.value_or(1), 1, {}));
+      for (Outline::Group& group : shape.stages)
+        group.meshes = space.FreeMeshes(group.ranks.size());
+      if (shape.chunk_stages.size() > sizes.size()) shape.bounds = BalancedCuts(space, shape);
+    }
+  }
+  std::vector<Outline> outlines;
+  for (Outline& shape : shapes) {
+    for (const int count : MicrobatchCounts(request)) {
+      for (const ScheduleKind schedule : SchedulesFor(request, shape.stages.size())) {
+        shape.microbatches = count;
+        shape.schedule = schedule;
+        outlines.push_back(shape);
+      }
+    }
+  }
+  return outlines;
+}
+
+class AutoSearch {
+ public:
+  explicit AutoSearch(SearchSpace& space) : space_(space) {}
+
+  Shortlist Run() {
+    // Best first. An outline's bound is at first its bare compute, and then its optimum with
+    // unlimited memory, which is far quicker to find than the real one.
+    std::multimap<double, Open> open;
+    for (Outline& outline : AllOutlines(space_)) {
+      outline.minds_memory = false;
+      const double least = PipelineSolver(space_, outline).LeastSeconds();
+      open.emplace(least, Open{std::move(outline), least});
+    }
+    while (!open.empty() && open.begin()->first <= Threshold() &&
+           (!space_.OutOfTime() || best_ == kInfeasible)) {
+      auto next = open.extract(open.begin());
+      if (Advance(next.mapped(), next.key())) {
+        open.insert(std::move(next));
+      } else {
+        list_.bound = std::min(list_.bound, next.mapped().bound);
+      }
+    }
+    for (const auto& [likely, rest] : open) list_.bound = std::min(list_.bound, rest.bound);
+    if (!space_.request().options.interleave && !space_.request().pins.places()) Interleave();
+    Refine();
+    return std::move(list_);
+  }
+
+ private:
+  struct Open {
+    Outline outline;
+    double bound = 0;
+    double stride = kFirstStride;
+  };
+
+  // In a large graph, once the simulator has a choice, only a clear gain is worth the search.
+  double Threshold() const {
+    return best_ * (space_.IsSmall() || list_.candidates.size() < 2 ? kMargin : kClearGain);
+  }
+
+  // Searches on from `likely`, below which it has found nothing. Returns whether more is left to
+  // do.
+  bool Advance(Open& open, double& likely) {
+    Outline& outline = open.outline;
+    outline.minds_memory |= space_.OutOfTime();
+    const double threshold =
+        space_.OutOfTime() ? kInfeasible : std::min(Threshold(), likely * open.stride);
+    const bool is_last_try = threshold == Threshold();
+    const bool found = Search(outline, threshold, open.bound);
+    likely = std::max({likely, open.bound, found ? 0 : threshold});
+    if (!found) {
+      open.stride *= open.stride;
+      return !is_last_try && open.bound < kInfeasible;
+    }
+    if (std::exchange(outline.minds_memory, true)) return false;
+    open.stride = kFirstStride;
+    // A first plan, however poor, cuts all later searches short.
+    return best_ < kInfeasible || Advance(open, likely);
+  }
+
+  // Raises the bound on the outline's table cost, and returns whether that is within the threshold.
+  bool Search(Outline outline, double threshold, double& bound) {
+    PipelineSolver solver(space_, outline);
+    const CutResult cuts =
+        outline.bounds.empty()
+            ? FindCuts(space_, solver, outline.stages.size(), threshold)
+            : CutResult{outline.bounds, kInfeasible, solver.Bound(outline.bounds, threshold)};
+    bound = std::max(bound, cuts.bound);
+    if (cuts.bounds.empty() || bound > threshold) return false;
+    if (!outline.minds_memory) return true;
+    std::optional<PipelineSolver::Solved> solved =
+        solver.Solve(cuts.bounds, threshold, PipelineSolver::Otherwise::kGiveUp);
+    if (!solved) return false;
+    outline.bounds = cuts.bounds;
+    Keep(Candidate{std::move(outline), std::move(*solved)});
+    return true;
+  }
+
+  void Keep(std::optional<Candidate> candidate) {
+    if (!candidate) return;
+    const auto seconds = [](const Candidate& kept) { return kept.solved.seconds; };
+    best_ = std::min(best_, seconds(*candidate));
+    std::vector<Candidate>& kept = list_.candidates;
+    kept.insert(std::ranges::upper_bound(kept, seconds(*candidate), {}, seconds),
+                std::move(*candidate));
+    if (kept.size() > kShortlisted) kept.pop_back();
+  }
+
+  // The best pipelines again, with several chunks for each stage, on the meshes that they chose.
+  void Interleave() {
+    for (const Candidate& base : std::vector(list_.candidates)) {
+      const int stages = base.outline.stages.size();
+      for (int rounds = 2; rounds <= kMostRounds && stages > 1 && !space_.OutOfTime(); ++rounds) {
+        if (std::ssize(space_.CutPoints(1)) <= stages * rounds) break;
+        Outline outline = base.outline;
+        for (int s = 0; s < stages; ++s)
+          outline.stages[s].meshes = {{base.solved.plan.devices.stages()[s].mesh}};
+        for (int chunk = stages; chunk < stages * rounds; ++chunk)
+          outline.chunk_stages.push_back(chunk % stages);
+        outline.bounds = BalancedCuts(space_, outline);
+        Keep(SolveOutline(space_, std::move(outline), best_));
+      }
+    }
+  }
+
+  void Refine() {
+    if (list_.candidates.empty() || space_.OutOfTime()) return;
+    const Candidate& best = list_.candidates[0];
+    Outline outline = best.outline;
+    for (int s = 0; s < std::ssize(outline.stages); ++s) {
+      outline.stages[s].meshes = {{best.solved.plan.devices.stages()[s].mesh}};
+      std::ranges::copy(FinerMeshes(space_.step(), best.solved.plan, s),
+                        std::back_inserter(outline.stages[s].meshes));
+    }
+    Keep(SolveOutline(space_, std::move(outline), best.solved.seconds * kClearGain));
+  }
+
+  SearchSpace& space_;
+  double best_ = kInfeasible;
+  Shortlist list_;
+};
+
+}  // namespace
+
+Shortlist SearchAll(SearchSpace& space) { return AutoSearch(space).Run(); }
+
+std::vector<Candidate> SmallestCandidates(SearchSpace& space) {
+  std::vector<Outline> outlines = AllOutlines(space);
+  const int most_microbatches = MicrobatchCounts(space.request()).back();
+  std::erase_if(outlines, [&](const Outline& outline) {
+    return outline.microbatches < most_microbatches ||
+           outline.schedule != SchedulesFor(space.request(), outline.stages.size())[0] ||
+           (outline.bounds.empty() && space.request().pins.places());
+  });
+  // The fewest stages shard the most widely, and the most need the least gathering.
+  std::ranges::stable_sort(outlines, {},
+                           [](const Outline& outline) { return outline.stages.size(); });
+  const size_t count = std::min(outlines.size(), kMostSmallestOutlines);
+  std::vector<Candidate> candidates;
+  for (size_t i = 0; i < count; ++i) {
+    Outline& outline = outlines[i * (outlines.size() - 1) / std::max<size_t>(count - 1, 1)];
+    if (outline.bounds.empty()) outline.bounds = BalancedCuts(space, outline);
+    outline.headroom.assign(outline.stages.size(), kInfeasible);
+    std::optional<Candidate> smallest =
+        SolveOutline(space, std::move(outline), kInfeasible, PipelineSolver::Otherwise::kSmallest);
+    if (smallest) candidates.push_back(std::move(*smallest));
+  }
+  return candidates;
+}
+
+}  // namespace partita

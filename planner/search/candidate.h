@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "planner/search/pipeline.h"
+#include "program/simulate/simulator.h"
+
+namespace partita {
+
+// What the simulator walks. A stage's first rank stands for all of it, so it takes on the device
+// of the weakest.
+struct StandIns {
+  std::vector<Program> programs;  // For each stage.
+  Cluster cluster;
+};
+
+StandIns StandInsOf(const PlanRequest& request, const Plan& plan);
+
+// A plan with what the simulator makes of it.
+struct Assessment {
+  Plan plan;
+  Prediction prediction;  // For the first rank of each stage, which holds the most.
+  bool fits = false;
+};
+
+Assessment Assess(const PlanRequest& request, Plan plan);
+
+// A plan as the tables see it.
+struct Candidate {
+  Outline outline;
+  PipelineSolver::Solved solved;
+};
+
+std::optional<Candidate> SolveOutline(
+    SearchSpace& space, Outline outline, double threshold,
+    PipelineSolver::Otherwise otherwise = PipelineSolver::Otherwise::kGiveUp);
+
+// Lowers and simulates a candidate. The tables leave temporary buffers out, so where an arena
+// overflows, its stage is given less room and solved again.
+Assessment Realize(SearchSpace& space, Candidate candidate);
+
+// The micro-batch counts worth trying, in ascending order.
+std::vector<int> MicrobatchCounts(const PlanRequest& request);
+
+}  // namespace partita

@@ -1,0 +1,221 @@
+#include "planner/search/pipeline.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "graph/arithmetic.h"
+#include "planner/search/parallel.h"
+#include "planner/search/scatter_crossings.h"
+#include "program/lower/schedule.h"
+
+namespace partita {
+namespace {
+
+// Fixed, so that the result does not depend on the number of cores.
+constexpr size_t kMeshesAtOnce = 8;
+
+}  // namespace
+
+Outline RoundRobin(const std::vector<int>& stage_sizes, int rounds, int microbatches,
+                   ScheduleKind schedule) {
+  Outline outline{.microbatches = microbatches, .schedule = schedule};
+  int first = 0;
+  for (const int size : stage_sizes)
+    outline.stages.push_back({RankRange(size, std::exchange(first, first + size))});
+  for (size_t chunk = 0; chunk < rounds * stage_sizes.size(); ++chunk)
+    outline.chunk_stages.push_back(chunk % stage_sizes.size());
+  return outline;
+}
+
+std::vector<int> EvenSizes(int ranks, int stages) {
+  std::vector<int> sizes(stages, ranks / stages);
+  for (int s = 0; s < ranks % stages; ++s) ++sizes[s];
+  return sizes;
+}
+
+PipelineSolver::PipelineSolver(SearchSpace& space, const Outline& outline)
+    : space_(space),
+      outline_(outline),
+      rounds_(CeilDiv(outline.chunk_stages.size(), outline.stages.size())),
+      rows_(RowsOf(space.request().batch, outline.microbatches)) {
+  for (const Outline::Group& group : outline.stages) {
+    stages_.push_back({space.request().cluster.WeakestOf(group.ranks),
+                       std::vector<StageSolver*>(group.meshes.size())});
+    mesh_orders_.try_emplace(group.meshes.size(), RankRange(group.meshes.size()));
+  }
+}
+
+StageLoad PipelineSolver::LoadOf(int stage) const {
+  const int stages = stages_.size();
+  const int microbatches = outline_.microbatches;
+  const Device& device = stages_[stage].device;
+  // With few micro-batches, the time that one takes through all stages is what counts. Zero-bubble
+  // takes the weight gradients, a third, off that path, but for those of the first chunk.
+  const double through_all =
+      outline_.schedule == ScheduleKind::kZeroBubble ? (2.0 * stages + 1.0 / rounds_) / 3 : stages;
+  const double passes =
+      std::max(microbatches + BubbleMicrobatches(outline_.schedule, stages, rounds_),
+               through_all + (microbatches - 1.0) * 2 / 3 / rounds_);
+  if (!outline_.minds_memory) return {passes};
+  // Deep pipelines count in steps of up to an eighth, upwards, so that their stages share
+  // solutions.
+  const double in_flight =
+      MicrobatchesInFlight(outline_.schedule, stage, stages, rounds_, microbatches);
+  const double step = std::exp2(std::floor(std::log2(in_flight)) - 3);
+  // These are certain: that of all ranks, and in a pipeline the stage's own and a link to another.
+  const bool has_several = outline_.stages[stage].ranks.size() > 1;
+  const double communicators =
+      stages > 1 ? (1 + has_several) * device.communicator_bytes + device.peer_bytes
+                 : has_several * device.communicator_bytes;
+  return {passes, std::ceil(in_flight / step) * step,
+          space_.request().MemoryLimit(device) - device.reserved_bytes - communicators -
+              (outline_.headroom.empty() ? 0 : outline_.headroom[stage])};
+}
+
+double PipelineSolver::CutSeconds(int stage, OperatorId place) const {
+  const double bytes = space_.PassingBytes(place, rows_);
+  if (bytes == 0 || place == std::ssize(space_.step().operators)) return 0;
+  const Cluster& cluster = space_.request().cluster;
+  const Spread pair{cluster.devices > cluster.devices_per_node ? 2 : 1, 2};
+  const double seconds = 2 * TrafficSeconds(cluster, TrafficKind::kSend, pair,
+                                            bytes / 2 / outline_.stages[stage].ranks.size());
+  // Messages that overlap compute still delay the pipeline as it fills and drains.
+  const double passes = LoadOf(stage).passes;
+  return seconds *
+         (cluster.overlaps ? (stages_.size() - 1.0) / rounds_ + HidingCost(cluster) * passes
+                           : passes) /
+         2;
+}
+
+double PipelineSolver::LeastSeconds(int stage, OperatorRange range) const {
+  return LoadOf(stage).passes * space_.LeastSeconds(range, stages_[stage].device,
+                                                    outline_.stages[stage].ranks.size(), rows_);
+}
+
+// The stages together do no more work in a second than each does alone, added up.
+double PipelineSolver::LeastSeconds() const {
+  const OperatorRange all{0, static_cast<OperatorId>(space_.step().operators.size())};
+  double rate = 0;
+  for (int stage = 0; stage < std::ssize(stages_); ++stage) rate += 1 / LeastSeconds(stage, all);
+  return 1 / rate;
+}
+
+std::pair<std::vector<OperatorRange>, double> PipelineSolver::ChunksOf(
+    int stage, const std::vector<OperatorId>& bounds) const {
+  std::vector<OperatorRange> chunks;
+  double cuts = 0;
+  for (size_t c = 0; c < outline_.chunk_stages.size(); ++c) {
+    if (outline_.chunk_stages[c] != stage) continue;
+    chunks.push_back({bounds[c], bounds[c + 1]});
+    cuts += CutSeconds(stage, bounds[c]) + CutSeconds(stage, bounds[c + 1]);
+  }
+  return {chunks, cuts};
+}
+
+double PipelineSolver::Bound(const std::vector<OperatorId>& bounds, double threshold) {
+  double bound = 0;
+  for (int s = 0; s < std::ssize(stages_) && bound <= threshold; ++s) {
+    const auto [chunks, cuts] = ChunksOf(s, bounds);
+    bound = std::max(bound, Judge(s, chunks, threshold - cuts).bound + cuts);
+  }
+  return bound;
+}
+
+StageSolver& PipelineSolver::SolverFor(int stage, int mesh) {
+  StageSolver*& known = stages_[stage].solvers[mesh];
+  if (known != nullptr) return *known;
+  const Outline::Group& group = outline_.stages[stage];
+  MeshTables& tables = space_.TablesFor(group.ranks, group.meshes[mesh], outline_.microbatches);
+  std::unique_ptr<StageSolver>& solver = solvers_[{&tables, LoadOf(stage)}];
+  if (!solver) {
+    const StageSolver*& sibling = first_solvers_[&tables];
+    solver = std::make_unique<StageSolver>(space_.pieces(), tables, space_.modes(), LoadOf(stage),
+                                           sibling);
+    if (sibling == nullptr) sibling = solver.get();
+  }
+  return *(known = solver.get());
+}
+
+PipelineSolver::Verdict PipelineSolver::Judge(int stage, const std::vector<OperatorRange>& chunks,
+                                              double threshold, bool any) {
+  double least = 0;
+  for (const OperatorRange& chunk : chunks) least += LeastSeconds(stage, chunk);
+  if (least > threshold) return {.bound = least};
+
+  const StageShape& shape = *space_.stages().Place(chunks).shape;
+  std::vector<int>& order = mesh_orders_[stages_[stage].solvers.size()];
+  Verdict verdict;
+  // The likeliest mesh goes first and alone, as its result lets the others give up sooner.
+  for (size_t first = 0, last = 1; first < order.size() && !(any && verdict.mesh != kNone);
+       first = std::exchange(last, std::min(last + kMeshesAtOnce, order.size()))) {
+    const std::span<const int> meshes = std::span(order).subspan(first, last - first);
+    const double limit = std::min(threshold, verdict.seconds);
+    const double likely_price = SolverFor(stage, order[0]).last_price();
+    std::map<Mesh, std::vector<StageSolver*>> work;  // Those of one mesh share its tables.
+    for (const int mesh : meshes) {
+      if (!SolverFor(stage, mesh).Knows(shape, limit, any))
+        work[outline_.stages[stage].meshes[mesh].mesh].push_back(&SolverFor(stage, mesh));
+    }
+    InParallel(work.size(), [&](size_t i) {
+      for (StageSolver* solver : std::next(work.begin(), i)->second)
+        solver->Solve(shape, limit, any, likely_price);
+    });
+    for (const int mesh : meshes) {
+      const StageSolver::Result& result = SolverFor(stage, mesh).Solve(shape, limit, any);
+      verdict.bound = std::min(verdict.bound, result.bound);
+      const double seconds = result.best.seconds;
+      if (seconds > threshold || seconds == kInfeasible) continue;
+      if (std::pair(seconds, mesh) < std::pair(verdict.seconds, verdict.mesh))
+        std::tie(verdict.seconds, verdict.mesh) = std::tie(seconds, mesh);
+    }
+  }
+  if (verdict.mesh == kNone) return verdict;
+  const auto winner = std::ranges::find(order, verdict.mesh);
+  std::rotate(order.begin(), winner, winner + 1);
+  if (any) verdict.bound = least;
+  return verdict;
+}
+
+std::optional<PipelineSolver::Solved> PipelineSolver::Solve(const std::vector<OperatorId>& bounds,
+                                                            double threshold, Otherwise otherwise) {
+  const PlanRequest& request = space_.request();
+  Solved solved{{.ranks = request.cluster.devices,
+                 .batch = request.batch,
+                 .microbatches = outline_.microbatches,
+                 .schedule = outline_.schedule,
+                 .layouts = std::vector<StageLayouts>(stages_.size()),
+                 .chunk_stages = outline_.chunk_stages,
+                 .operators = std::vector<OperatorPlan>(request.step.operators.size())}};
+  for (int c = 0; c < solved.plan.chunks(); ++c) {
+    for (OperatorId op = bounds[c]; op < bounds[c + 1]; ++op) solved.plan.operators[op].chunk = c;
+  }
+  std::vector<Stage> stages;
+  for (int s = 0; s < std::ssize(stages_); ++s) {
+    const auto [chunks, cuts] = ChunksOf(s, bounds);
+    int mesh = Judge(s, chunks, threshold - cuts).mesh;
+    if (mesh == kNone && otherwise == Otherwise::kGiveUp) return std::nullopt;
+    const PlacedStage& placed = space_.stages().Place(chunks);
+    StageSolution solution{.bytes = kInfeasible};
+    if (mesh != kNone) solution = SolverFor(s, mesh).Solve(*placed.shape, kInfeasible).best;
+    const bool fits = mesh != kNone;
+    for (int m = 0; m < std::ssize(outline_.stages[s].meshes) && !fits; ++m) {
+      const bool fastest = otherwise == Otherwise::kFastest;
+      StageSolution other = fastest ? SolverFor(s, m).Fastest(*placed.shape)
+                                    : SolverFor(s, m).Smallest(*placed.shape);
+      if (fastest ? other.seconds < solution.seconds : other.bytes < solution.bytes)
+        std::tie(solution, mesh) = std::tie(other, m);
+    }
+    if (mesh == kNone) return std::nullopt;
+    SolverFor(s, mesh).Apply(placed, solution, s, solved.plan);
+    stages.push_back({outline_.stages[s].ranks, outline_.stages[s].meshes[mesh].mesh});
+    solved.seconds = std::max(solved.seconds, solution.seconds + cuts);
+    solved.fits &= fits;
+    solved.bytes.push_back(solution.bytes);
+  }
+  solved.plan.devices = DeviceManager(std::move(stages));
+  ScatterCrossings(request.step, request.cluster, solved.plan);
+  return solved;
+}
+
+}  // namespace partita

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "planner/search/candidate.h"
+
+namespace partita {
+
+// For when the tables found nothing that fits, which only the simulator can confirm. It tries the
+// plans that hold the least, and returns the fastest that fits. Throws NoPlanFits, with a limit
+// under which one would.
+Assessment SmallestThatFits(SearchSpace& space);
+
+}  // namespace partita

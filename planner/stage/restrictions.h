@@ -1,0 +1,51 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "graph/layout.h"
+#include "planner/stage/piece.h"
+
+namespace partita {
+
+// How a parameter is sharded beyond its use: ZeRO's stage, over those of `axes` that leave it
+// whole.
+struct Sharding {
+  int level = 0;
+  AxisSet axes = 0;
+};
+
+// The layouts that a sharding gives. Each axis goes to the factor that it divides most evenly.
+ParameterLayouts ShardParameter(const FactoredType& type, Layout use, Sharding sharding,
+                                const Site& site);
+
+// Narrows the search on one mesh. Each function gives what an axis may be used for: factors,
+// Layout::kReplicated and, for a tensor, Layout::kPartial. Where one is absent or returns nothing,
+// the axis is free.
+struct Restrictions {
+  std::function<std::optional<std::vector<int>>(int kind, int axis)> operator_uses;
+  std::function<std::optional<std::vector<int>>(const TensorClass& tensor, int axis)> tensor_uses;
+  std::optional<Sharding> sharding;
+};
+
+// The places in `roles` that have this one.
+std::vector<int> WithRole(const std::vector<Role>& roles, Role role);
+
+// Each of the first axes splits only factors of its role, and any further axes are free. With
+// `sequence_parallel`, an axis of the model splits the sequence between the weights.
+Restrictions RestrictToRoles(const StepGraph& step, const std::vector<Role>& axes,
+                             bool sequence_parallel);
+
+// None, for up to three axes. Only a pin calls for more, and free tables would then take minutes,
+// so all axes but the last split the batch.
+Restrictions DefaultRestrictions(const StepGraph& step, const Mesh& mesh);
+
+// A mesh that a stage may take.
+struct MeshOption {
+  Mesh mesh;
+  std::shared_ptr<const Restrictions> restrictions;  // Null for the default ones.
+};
+
+}  // namespace partita

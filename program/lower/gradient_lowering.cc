@@ -1,0 +1,240 @@
+#include "program/lower/gradient_lowering.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+namespace partita {
+namespace {
+
+bool HasGradient(const OperatorKind& kind) {
+  return std::ranges::any_of(kind.input_gradients, [](TensorId t) { return t != kNone; });
+}
+
+// The operators of a chunk, block by block, last block first.
+std::vector<std::vector<OperatorId>> BlocksBackward(const StepGraph& step,
+                                                    const std::vector<OperatorId>& chunk) {
+  std::map<int, std::vector<OperatorId>, std::greater<>> by_block;
+  for (const OperatorId op : chunk) by_block[step.operators[op].block].push_back(op);
+  std::vector<std::vector<OperatorId>> blocks;
+  for (auto& [block, ops] : by_block) {
+    if (std::ranges::any_of(ops, [&](OperatorId op) { return HasGradient(step.KindOf(op)); })) {
+      blocks.push_back(std::move(ops));
+    }
+  }
+  return blocks;
+}
+
+}  // namespace
+
+GradientLowering::GradientLowering(const StageContext& context, ReshardLowering& reshard,
+                                   ValueLowering& values, ParameterLowering& parameters,
+                                   bool is_last)
+    : context_(context),
+      builder_(context.builder),
+      reshard_(reshard),
+      values_(values),
+      parameters_(parameters),
+      is_last_(is_last) {
+  for (const auto& [parameter, layouts] : context.layouts().parameters) {
+    for (const auto [op, index] : context.step.uses[parameter].readers) {
+      if (context.plan.StageOf(op) != context.stage_index) continue;
+      if (context.step.KindOf(op).input_gradients[index] == kNone) continue;
+      ++parts_due_[parameter][context.plan.operators[op].chunk];
+    }
+  }
+}
+
+void GradientLowering::Contribute(TensorId t, Held part) {
+  const StepGraph& step = context_.step;
+  const Layout layout = step.IsParameter(t)
+                            ? context_.layouts().parameters.at(t).use
+                            : SharedLayout(step, context_.plan, context_.stage_index, t);
+  Sum& sum = sums_[t];
+  AddArrived(t, sum);
+  sum.arriving = reshard_.Start({reshard_.MakeJob(step.types[t], part, layout)});
+  ++sum.parts;
+  // Parts that add up unreduced leave for the producer as soon as the last is in, so that the
+  // reduction runs beside that reader's weight gradient.
+  if (!reshard_.overlaps() || layout.PartialAxes() == 0 || part.layout != layout ||
+      !IsComplete(t, sum)) {
+    return;
+  }
+  AddArrived(t, sum);
+  const auto [producer, index] = step.uses[t].producer;
+  const Layout wanted = step.KindOf(producer).factors().OutputLayout(
+      context_.plan.operators[producer].strategy, index);
+  const Held whole = *std::exchange(sum.so_far, std::nullopt);
+  sum.arriving = reshard_.Start({reshard_.MakeJob(step.types[t], whole, wanted.WithoutPartial())});
+}
+
+// Says so only of a tensor that one chunk makes and reads.
+bool GradientLowering::IsComplete(TensorId t, const Sum& sum) const {
+  const TensorUse& use = context_.step.uses[t];
+  if (use.producer.op == kNone) return false;
+  const std::vector<OperatorPlan>& plans = context_.plan.operators;
+  int due = 0;
+  for (const auto [reader, index] : use.readers) {
+    if (plans[reader].chunk != plans[use.producer.op].chunk) return false;
+    due += context_.step.KindOf(reader).input_gradients[index] != kNone;
+  }
+  return sum.parts == due;
+}
+
+void GradientLowering::AddArrived(TensorId t, Sum& sum) {
+  if (!sum.arriving) return;
+  Held part = reshard_.Finish(*std::exchange(sum.arriving, std::nullopt))[0];
+  if (sum.so_far) {
+    const DType dtype = context_.step.types[t].dtype;
+    const BufferId result = builder_.NewBuffer(builder_.BytesOf(part.buffer));
+    builder_.FlatKernel("Add", {}, {{sum.so_far->buffer, dtype}, {part.buffer, dtype}},
+                        {{result, dtype}});
+    part.buffer = result;
+  }
+  sum.so_far = part;
+}
+
+Held GradientLowering::Take(TensorId t, Layout layout) {
+  Sum sum = std::move(sums_.at(t));
+  sums_.erase(t);
+  AddArrived(t, sum);
+  return reshard_.Run(context_.step.types[t], *sum.so_far, layout);
+}
+
+void GradientLowering::ContributeToParameter(TensorId parameter, Held part, int chunk) {
+  Contribute(parameter, part);
+  std::map<int, int>& due = parts_due_.at(parameter);
+  if (--due.at(chunk) > 0) return;
+  due.erase(chunk);
+  parameters_.Deposit(parameter, Take(parameter, context_.layouts().parameters.at(parameter).use));
+  if (!is_last_ || !due.empty()) return;
+  // Earlier micro-batches' gradients may have been put off, and must be in the sum first.
+  if (putting_off_) {
+    put_off_.emplace_back([this, parameter] { parameters_.StartReduction(parameter); });
+  } else {
+    parameters_.StartReduction(parameter);
+  }
+}
+
+GradientLowering::Locals GradientLowering::Gather(OperatorId id) {
+  const StepGraph& step = context_.step;
+  const Operator& op = step.operators[id];
+  const OperatorKind& kind = step.KindOf(id);
+  const Layout strategy = context_.plan.operators[id].strategy;
+  Locals locals(kind.graph.tensors.size());
+  for (int i = 0; i < std::ssize(op.inputs); ++i) {
+    if (!kind.SavesInput(i)) continue;
+    locals[kind.node().inputs[i]] = {
+        values_.Obtain(op.inputs[i], kind.factors().InputLayout(strategy, i))};
+  }
+  for (int i = 0; i < std::ssize(op.outputs); ++i) {
+    const TensorId t = op.outputs[i];
+    const Layout layout = kind.factors().OutputLayout(strategy, i).WithoutPartial();
+    if (kind.SavesOutput(i)) locals[kind.node().outputs[i]] = {values_.Obtain(t, layout)};
+    if (kind.output_gradients[i] == kNone) continue;
+    const Held gradient = Take(t, layout);
+    locals[kind.output_gradients[i]] = {gradient};
+    if (!context_.options.store_everything) continue;
+    builder_.Expose(gradient.buffer);
+    if (reshard_.IsFirstReplica(layout)) {
+      builder_.Store(
+          {t, true, step.types[t].dtype, ShardOf(step.types[t], layout, reshard_.site())},
+          gradient.buffer);
+    }
+  }
+  return locals;
+}
+
+Held GradientLowering::ObtainLocal(const OperatorKind& kind, TensorId t, Layout layout,
+                                   Locals& locals) {
+  const Tensor& root = kind.graph.tensors[kind.root[t]];
+  const FactoredType& type = kind.factoring.tensors[t];
+  if (root.kind == TensorKind::kConstant) {
+    return {builder_.Constant(root.value, ShardOf(type, layout, reshard_.site())), layout};
+  }
+  return values_.Obtain(type, locals[kind.root[t]], layout);
+}
+
+void GradientLowering::EmitNodes(OperatorId id, bool for_weights, Locals& locals) {
+  const Operator& op = context_.step.operators[id];
+  const OperatorKind& kind = context_.step.KindOf(id);
+  const OperatorPlan& plan = context_.plan.operators[id];
+  builder_.SetOperator(id);
+  for (NodeId n = 1; n < std::ssize(kind.graph.nodes); ++n) {
+    if (kind.IsTransparent(n) || kind.for_weights[n] != for_weights) continue;
+    const Node& node = kind.graph.nodes[n];
+    const Layout strategy = kind.StrategyOf(n, plan.strategy);
+    std::vector<BufferId> inputs;
+    for (int i = 0; i < std::ssize(node.inputs); ++i) {
+      const Layout layout = kind.factoring.nodes[n].InputLayout(strategy, i);
+      inputs.push_back(ObtainLocal(kind, node.inputs[i], layout, locals).buffer);
+    }
+    const std::vector<Held> outputs = values_.EmitNode(kind, n, strategy, std::move(inputs));
+    for (size_t i = 0; i < outputs.size(); ++i) locals[node.outputs[i]] = {outputs[i]};
+  }
+  for (int i = 0; i < std::ssize(op.inputs); ++i) {
+    const TensorId gradient = kind.input_gradients[i];
+    if (gradient == kNone || context_.step.IsParameter(op.inputs[i]) != for_weights) continue;
+    const Copies& made = locals[kind.root[gradient]];
+    const Layout layout =
+        made.empty() ? kind.factors().InputLayout(plan.strategy, i) : made[0].layout;
+    const Held part = ObtainLocal(kind, gradient, layout, locals);
+    for_weights ? ContributeToParameter(op.inputs[i], part, plan.chunk)
+                : Contribute(op.inputs[i], part);
+  }
+}
+
+// An input's gradient starts on its way before the weights' are computed, which hides its traffic.
+void GradientLowering::EmitOperator(OperatorId op, bool put_off) {
+  builder_.SetOperator(op);
+  Locals locals = Gather(op);
+  EmitNodes(op, /*for_weights=*/false, locals);
+  if (put_off) {
+    put_off_.emplace_back([this, op, locals]() mutable { EmitNodes(op, true, locals); });
+  } else {
+    EmitNodes(op, /*for_weights=*/true, locals);
+  }
+}
+
+std::vector<TensorUse::Operand> GradientLowering::ParameterReads(
+    const std::vector<OperatorId>& block) const {
+  const StepGraph& step = context_.step;
+  std::vector<TensorUse::Operand> reads;
+  for (const OperatorId op : block) {
+    if (context_.plan.operators[op].recompute == Recompute::kNone) continue;
+    for (int i = 0; i < std::ssize(step.operators[op].inputs); ++i) reads.push_back({op, i});
+  }
+  for (const OperatorId op : block | std::views::reverse) {
+    for (int i = 0; i < std::ssize(step.operators[op].inputs); ++i) {
+      if (step.KindOf(op).SavesInput(i)) reads.push_back({op, i});
+    }
+  }
+  return reads;
+}
+
+void GradientLowering::Emit(const std::vector<OperatorId>& chunk, bool put_off) {
+  const StepGraph& step = context_.step;
+  const auto recompute_of = [&](OperatorId op) { return context_.plan.operators[op].recompute; };
+  const std::vector<std::vector<OperatorId>> blocks = BlocksBackward(step, chunk);
+  for (const auto& block : blocks) values_.ExpectParameters(ParameterReads(block));
+  putting_off_ = put_off;
+  for (const auto& block : blocks) {
+    values_.EnterBlock(step.operators[block[0]].block);
+    for (const OperatorId op : block) {
+      if (recompute_of(op) == Recompute::kWhole) values_.Compute(op);
+    }
+    // Putting off would keep alive what recomputation is there to drop.
+    for (const OperatorId op : block | std::views::reverse) {
+      if (HasGradient(step.KindOf(op)))
+        EmitOperator(op, put_off && recompute_of(op) == Recompute::kNone);
+    }
+  }
+  putting_off_ = false;
+  values_.EndPass();
+}
+
+void GradientLowering::EmitPutOff() {
+  for (const auto& emit : std::exchange(put_off_, {})) emit();
+}
+
+}  // namespace partita

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "program/lower/value_lowering.h"
+
+namespace partita {
+
+// The backward pass of one micro-batch on one rank.
+class GradientLowering {
+ public:
+  // The step's last micro-batch also starts to reduce each parameter's gradient once it is whole.
+  GradientLowering(const StageContext& context, ReshardLowering& reshard, ValueLowering& values,
+                   ParameterLowering& parameters, bool is_last);
+
+  // Adds a part to a computed tensor's gradient.
+  void Contribute(TensorId tensor, Held part);
+  // The sum of all parts.
+  Held Take(TensorId tensor, Layout layout);
+
+  // Emits a chunk's gradients. With `put_off`, those of parameters wait for EmitPutOff.
+  void Emit(const std::vector<OperatorId>& chunk, bool put_off);
+  void EmitPutOff();
+
+ private:
+  using Locals = std::vector<Copies>;  // For each tensor of a kind's graph.
+
+  struct Sum {
+    std::optional<Held> so_far;
+    std::optional<ReshardLowering::Pending> arriving;
+    int parts = 0;
+  };
+
+  void EmitOperator(OperatorId op, bool put_off);
+  Locals Gather(OperatorId op);
+  void EmitNodes(OperatorId op, bool for_weights, Locals& locals);
+  Held ObtainLocal(const OperatorKind& kind, TensorId tensor, Layout layout, Locals& locals);
+  void ContributeToParameter(TensorId parameter, Held part, int chunk);
+  bool IsComplete(TensorId tensor, const Sum& sum) const;
+  void AddArrived(TensorId tensor, Sum& sum);
+  std::vector<TensorUse::Operand> ParameterReads(const std::vector<OperatorId>& chunk) const;
+
+  const StageContext& context_;
+  ProgramBuilder& builder_;
+  ReshardLowering& reshard_;
+  ValueLowering& values_;
+  ParameterLowering& parameters_;
+  const bool is_last_;
+  std::map<TensorId, Sum> sums_;
+  // For each parameter and chunk, the parts that are still to come.
+  std::map<TensorId, std::map<int, int>> parts_due_;
+  bool putting_off_ = false;
+  std::vector<std::function<void()>> put_off_;
+};
+
+}  // namespace partita

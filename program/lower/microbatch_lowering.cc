@@ -1,0 +1,217 @@
+#include "program/lower/microbatch_lowering.h"
+
+#include <map>
+#include <ranges>
+
+#include "program/lower/gradient_lowering.h"
+#include "program/lower/passage_lowering.h"
+#include "program/lower/value_lowering.h"
+
+namespace partita {
+namespace {
+
+class MicrobatchLowering {
+ public:
+  MicrobatchLowering(const StageContext& context, Variant variant, int variant_index,
+                     ReshardLowering& reshard, ParameterLowering& parameters,
+                     TotalsLowering& totals)
+      : context_(context),
+        step_(context.step),
+        plan_(context.plan),
+        builder_(context.builder),
+        variant_(variant_index),
+        reshard_(reshard),
+        parameters_(parameters),
+        totals_(totals),
+        values_(context, reshard, parameters),
+        gradients_(context, reshard, values_, parameters, variant.is_last),
+        crossings_(FindCrossings(step_, plan_)) {}
+
+  void Run() {
+    std::map<int, std::vector<OperatorId>> chunks;
+    for (OperatorId op = 0; op < std::ssize(plan_.operators); ++op) {
+      if (plan_.StageOf(op) == context_.stage_index)
+        chunks[plan_.operators[op].chunk].push_back(op);
+    }
+    for (const auto& [chunk, ops] : chunks) Forward(chunk, ops);
+    if (!step_.training) return;
+    for (const auto& [chunk, ops] : chunks | std::views::reverse) Backward(chunk, ops);
+  }
+
+ private:
+  Passage PassageOf(const Crossing& crossing, bool backward) const {
+    const auto end = [&](int chunk) {
+      const int stage = plan_.chunk_stages[chunk];
+      return Passage::End{plan_.devices.stages()[stage],
+                          SharedLayout(step_, plan_, stage, crossing.tensor).WithoutPartial()};
+    };
+    const int from = backward ? crossing.to_chunk : crossing.from_chunk;
+    const int to = backward ? crossing.from_chunk : crossing.to_chunk;
+    return {step_.types[crossing.tensor], reshard_.site().rows, end(from), end(to), plan_.ranks};
+  }
+
+  // The crossings between this chunk and each earlier one, or each later one.
+  std::map<int, std::vector<Crossing>> CrossingsOf(int chunk, bool earlier, bool backward) const {
+    std::map<int, std::vector<Crossing>> by_peer;
+    for (const Crossing& crossing : crossings_) {
+      if ((earlier ? crossing.to_chunk : crossing.from_chunk) == chunk &&
+          (!backward || crossing.returns_gradient))
+        by_peer[earlier ? crossing.from_chunk : crossing.to_chunk].push_back(crossing);
+    }
+    return by_peer;
+  }
+
+  // Emits the segments that start a pass's receives, and begins the pass with their waits.
+  void Receive(int chunk, bool backward) {
+    std::vector<std::pair<Crossing, Arrival>> arrivals;
+    for (const auto& [peer, crossings] : CrossingsOf(chunk, /*earlier=*/!backward, backward)) {
+      builder_.StartSegment(backward ? Phase::kExpectBackward : Phase::kExpectForward, chunk,
+                            variant_, peer);
+      builder_.Launch([&] {
+        for (const Crossing& crossing : crossings) {
+          arrivals.emplace_back(crossing,
+                                Arrival(builder_, PassageOf(crossing, backward), context_.member));
+        }
+      });
+    }
+    builder_.StartSegment(backward ? Phase::kBackward : Phase::kForward, chunk, variant_);
+    for (const auto& [crossing, arrival] : arrivals) {
+      const Held value{arrival.Finish(builder_), PassageOf(crossing, backward).to.layout};
+      backward ? gradients_.Contribute(crossing.tensor, value)
+               : values_.Set(crossing.tensor, value);
+    }
+  }
+
+  using Departures = std::map<int, std::vector<Departure>>;  // By the chunk that receives.
+
+  // Ends a pass by packing what it sends, and emits the segments that start the sends.
+  Departures Send(int chunk, bool backward) {
+    Departures departures;
+    for (const auto& [peer, crossings] : CrossingsOf(chunk, /*earlier=*/backward, backward)) {
+      for (const Crossing& crossing : crossings) {
+        const Passage passage = PassageOf(crossing, backward);
+        const Held value = backward ? gradients_.Take(crossing.tensor, passage.from.layout)
+                                    : values_.ObtainShared(crossing.tensor);
+        departures[peer].emplace_back(builder_, passage, context_.member, value.buffer);
+      }
+    }
+    for (auto& [peer, to_peer] : departures) {
+      builder_.StartSegment(backward ? Phase::kSendBackward : Phase::kSendForward, chunk, variant_,
+                            peer);
+      builder_.Launch([&] {
+        for (Departure& departure : to_peer) departure.Start(builder_);
+      });
+    }
+    return departures;
+  }
+
+  void Release(Phase phase, int chunk, const Departures& departures) {
+    for (const auto& [peer, to_peer] : departures) {
+      builder_.StartSegment(phase, chunk, variant_, peer);
+      for (const Departure& departure : to_peer) departure.Finish(builder_);
+    }
+  }
+
+  void Store(TensorId t) {
+    const Held value = values_.ObtainShared(step_.root[t]);
+    builder_.Expose(value.buffer);
+    if (!reshard_.IsFirstReplica(value.layout)) return;
+    builder_.Store(
+        {t, false, step_.types[t].dtype, ShardOf(step_.types[t], value.layout, reshard_.site())},
+        value.buffer);
+  }
+
+  // Passes on the outputs that the step reports or stores.
+  void Report(OperatorId id) {
+    const Operator& op = step_.operators[id];
+    const auto made_here = [&](TensorId t) {
+      return t != kNone && step_.uses[step_.root[t]].producer.op == id;
+    };
+    for (const auto& [total, t] :
+         {std::pair{kLossSum, step_.loss_sum}, {kCount, step_.count}, {kCorrect, step_.correct}}) {
+      if (!made_here(t)) continue;
+      // A partial sum can stay one, as the totals are added over all ranks anyway.
+      const Layout layout =
+          step_.KindOf(id).factors().OutputLayout(plan_.operators[id].strategy, 0);
+      const Held value = values_.Obtain(step_.root[t], layout);
+      builder_.Expose(value.buffer);
+      if (reshard_.IsFirstReplica(layout)) totals_.Add(total, {value.buffer, step_.types[t].dtype});
+    }
+    for (const TensorId t : step_.graph.outputs | std::views::take(step_.model_outputs)) {
+      if (made_here(t)) Store(t);
+    }
+    for (const TensorId t : op.outputs) {
+      if (context_.options.store_everything) Store(t);
+    }
+  }
+
+  // These come last, since other operators may read the old values.
+  void UpdateStates(int chunk) {
+    for (const auto& [parameter, value] : step_.graph.updates) {
+      const TensorId t = step_.root[value];
+      if (plan_.operators[step_.uses[t].producer.op].chunk != chunk) continue;
+      const Held storage = parameters_.Storage(parameter);
+      const Held whole = values_.Obtain(t, Layout());
+      const Held part = reshard_.Run(step_.types[parameter], whole, storage.layout);
+      builder_.CopyAll({part.buffer, step_.types[parameter].dtype}, storage.buffer);
+    }
+  }
+
+  void Forward(int chunk, const std::vector<OperatorId>& ops) {
+    Receive(chunk, /*backward=*/false);
+    std::vector<TensorUse::Operand> reads;
+    for (const OperatorId op : ops) {
+      for (int i = 0; i < std::ssize(step_.operators[op].inputs); ++i) reads.push_back({op, i});
+    }
+    values_.ExpectParameters(reads);
+    for (const OperatorId op : ops) {
+      builder_.SetOperator(op);
+      if (variant_ == 0) parameters_.BeforeFirstForward(op);
+      values_.EnterBlock(step_.operators[op].block);
+      values_.Compute(op);
+      Report(op);
+    }
+    values_.EndPass();
+    UpdateStates(chunk);
+    const Departures sends = Send(chunk, /*backward=*/false);
+    values_.DropRecomputed(ops);
+    Release(Phase::kReleaseForward, chunk, sends);
+  }
+
+  void Backward(int chunk, const std::vector<OperatorId>& ops) {
+    Receive(chunk, /*backward=*/true);
+    const TensorId loss = step_.root[step_.loss_sum];
+    if (plan_.operators[step_.uses[loss].producer.op].chunk == chunk) {
+      gradients_.Contribute(loss, {builder_.program().seed});
+    }
+    gradients_.Emit(ops, /*put_off=*/plan_.schedule == ScheduleKind::kZeroBubble);
+    parameters_.EndSegment();
+    const Departures sends = Send(chunk, /*backward=*/true);
+    builder_.StartSegment(Phase::kWeightGradient, chunk, variant_);
+    gradients_.EmitPutOff();
+    parameters_.EndSegment();
+    Release(Phase::kReleaseBackward, chunk, sends);
+  }
+
+  const StageContext& context_;
+  const StepGraph& step_;
+  const Plan& plan_;
+  ProgramBuilder& builder_;
+  const int variant_;
+  ReshardLowering& reshard_;
+  ParameterLowering& parameters_;
+  TotalsLowering& totals_;
+  ValueLowering values_;
+  GradientLowering gradients_;
+  const std::vector<Crossing> crossings_;
+};
+
+}  // namespace
+
+void LowerMicrobatch(const StageContext& context, Variant variant, int variant_index,
+                     ReshardLowering& reshard, ParameterLowering& parameters,
+                     TotalsLowering& totals) {
+  MicrobatchLowering(context, variant, variant_index, reshard, parameters, totals).Run();
+}
+
+}  // namespace partita

@@ -1,0 +1,213 @@
+#include "program/lower/parameter_lowering.h"
+
+#include "program/lower/passage_lowering.h"
+
+namespace partita {
+
+ParameterLowering::ParameterLowering(const StageContext& context, ReshardLowering& reshard)
+    : context_(context),
+      builder_(context.builder),
+      reshard_(reshard),
+      deposits_(reshard),
+      reductions_(reshard) {
+  std::vector<WeightGathers::Weight> stale;
+  for (const auto& [parameter, layouts] : context.layouts().parameters) {
+    AddEntry(parameter, layouts);
+    const Held master{entries_[parameter].buffers.master, layouts.state};
+    if (IsGatheredByNextStep(parameter)) stale.push_back({parameter, master, Storage(parameter)});
+  }
+  gathers_.emplace(context, reshard, stale);
+  for (const auto& [parameter, entry] : entries_) {
+    if (entry.gradient) builder_.Fill({entry.gradient->buffer, entry.wide.dtype}, 0);
+  }
+}
+
+// What is gathered for each use is read ahead of its operator, so it must be there from the start.
+bool ParameterLowering::IsGatheredByNextStep(TensorId parameter) const {
+  const ParameterLayouts& layouts = entries_.at(parameter).layouts;
+  return reshard_.overlaps() && Trains(parameter) && layouts.state != layouts.storage &&
+         !layouts.IsGatheredForUse();
+}
+
+bool ParameterLowering::Trains(TensorId parameter) const {
+  return context_.step.uses[parameter].has_gradient;
+}
+
+std::vector<int> ParameterLowering::StagesWith(TensorId parameter) const {
+  std::vector<int> stages;
+  for (int s = 0; s < std::ssize(context_.plan.layouts); ++s) {
+    if (context_.plan.layouts[s].parameters.contains(parameter)) stages.push_back(s);
+  }
+  return stages;
+}
+
+void ParameterLowering::AddEntry(TensorId parameter, const ParameterLayouts& layouts) {
+  const FactoredType& type = context_.step.types[parameter];
+  const Site site = reshard_.site();
+  Entry& entry = entries_[parameter] = {layouts, {parameter}, type.As(AccumulatorOf(type.dtype))};
+  const Layout state = Trains(parameter) ? layouts.state : layouts.storage;
+  ParameterBuffers& buffers = entry.buffers;
+  buffers.storage =
+      builder_.NewPersistent(LocalBytes(type, layouts.storage, site), MemoryKind::kWeights);
+  buffers.storage_shard = ShardOf(type, layouts.storage, site);
+  buffers.state_shard = ShardOf(type, state, site);
+  buffers.owner =
+      reshard_.IsFirstReplica(state) && StagesWith(parameter)[0] == context_.stage_index;
+  if (type == entry.wide && state == layouts.storage) buffers.master = buffers.storage;
+
+  if (Trains(parameter)) {
+    const auto new_state = [&] {
+      return builder_.NewPersistent(LocalBytes(entry.wide, state, site), MemoryKind::kOptimizer);
+    };
+    if (buffers.master == kNone) buffers.master = new_state();
+    for (int i = 0; i < MomentsOf(context_.options.optimizer); ++i)
+      buffers.moments.push_back(new_state());
+  }
+  builder_.program().parameters.push_back(buffers);
+  if (Trains(parameter) && context_.plan.microbatches > 1) {
+    entry.gradient = {
+        builder_.NewBuffer(LocalBytes(entry.wide, layouts.gradient, site), MemoryKind::kGradients),
+        layouts.gradient};
+  }
+}
+
+Held ParameterLowering::Storage(TensorId parameter) const {
+  const Entry& entry = entries_.at(parameter);
+  return {entry.buffers.storage, entry.layouts.storage};
+}
+
+void ParameterLowering::Deposit(TensorId parameter, Held gradient) {
+  Entry& entry = entries_.at(parameter);
+  ++entry.deposits_under_way;
+  // A sum over ranks is taken wide, and stays so.
+  const bool sums = (gradient.layout.PartialAxes() & ~entry.layouts.gradient.PartialAxes()) != 0;
+  const FactoredType& own = context_.step.types[parameter];
+  const FactoredType& type = sums ? entry.wide : own;
+  gradient.buffer = builder_.CastTo({gradient.buffer, own.dtype}, type.dtype);
+  deposits_.Push(reshard_.MakeJob(type, gradient, entry.layouts.gradient),
+                 [this, parameter, dtype = type.dtype](Held arrived) {
+                   Accumulate(parameter, arrived, dtype);
+                 });
+}
+
+void ParameterLowering::Accumulate(TensorId parameter, Held gradient, DType dtype) {
+  Entry& entry = entries_.at(parameter);
+  const DType wide = entry.wide.dtype;
+  const ProgramBuilder::Flat added{gradient.buffer, dtype};
+  if (!entry.gradient) {
+    entry.gradient = {builder_.CastTo(added, wide), gradient.layout};
+  } else {
+    // With one micro-batch the sum began as a tensor of the backward pass, which others may read.
+    const BufferId before = entry.gradient->buffer;
+    if (context_.plan.microbatches == 1)
+      entry.gradient->buffer = builder_.NewBuffer(builder_.BytesOf(before));
+    builder_.FlatKernel("AddInto", {}, {{before, wide}, added}, {{entry.gradient->buffer, wide}});
+  }
+  if (--entry.deposits_under_way == 0 && entry.reduce_when_deposited) StartReduction(parameter);
+}
+
+void ParameterLowering::StartReduction(TensorId parameter) {
+  Entry& entry = entries_.at(parameter);
+  entry.reduce_when_deposited = true;
+  if (entry.deposits_under_way > 0) return;
+  reductions_.Push(reshard_.MakeJob(entry.wide, *entry.gradient, entry.layouts.state),
+                   [&entry](Held reduced) { entry.gradient = reduced; });
+}
+
+void ParameterLowering::EndSegment() {
+  deposits_.Drain();
+  reductions_.Flush();
+}
+
+// Every stage adds the same parts in the same order, so the copies stay bit-identical.
+void ParameterLowering::AddAcrossStages(TensorId parameter, Entry& entry) {
+  const std::vector<int> stages = StagesWith(parameter);
+  const auto passage = [&](int from, int to) {
+    const auto end = [&](int s) {
+      return Passage::End{context_.plan.devices.stages()[s],
+                          context_.plan.layouts[s].parameters.at(parameter).state};
+    };
+    return Passage{entry.wide, reshard_.site().rows, end(from), end(to), context_.plan.ranks};
+  };
+  const int own = context_.stage_index;
+  std::map<int, Arrival> arrivals;
+  std::vector<Departure> departures;
+  builder_.Launch([&] {
+    for (const int other : stages) {
+      if (other == own) continue;
+      arrivals.try_emplace(other, builder_, passage(other, own), context_.member);
+      departures
+          .emplace_back(builder_, passage(own, other), context_.member, entry.gradient->buffer)
+          .Start(builder_);
+    }
+  });
+  const DType dtype = entry.wide.dtype;
+  BufferId sum = kNone;
+  for (const int stage : stages) {
+    BufferId part = stage == own ? entry.gradient->buffer : arrivals.at(stage).Finish(builder_);
+    if (sum != kNone) {
+      const BufferId result = builder_.NewBuffer(builder_.BytesOf(sum));
+      builder_.FlatKernel("Add", {}, {{sum, dtype}, {part, dtype}}, {{result, dtype}});
+      part = result;
+    }
+    sum = part;
+  }
+  for (const Departure& departure : departures) departure.Finish(builder_);
+  entry.gradient->buffer = sum;
+}
+
+void ParameterLowering::Optimize(TensorId parameter, const Entry& entry) {
+  const DType wide = entry.wide.dtype;
+  std::vector<ProgramBuilder::Flat> state = {{entry.buffers.master, wide}};
+  for (const BufferId moment : entry.buffers.moments) state.push_back({moment, wide});
+  std::vector<ProgramBuilder::Flat> inputs = state;
+  inputs.insert(inputs.end(), {{entry.gradient->buffer, wide},
+                               {builder_.program().settings, DType::kFloat64},
+                               {builder_.program().totals, DType::kFloat64}});
+  const OptimizerKind kind = context_.options.optimizer;
+  Attributes attributes = {{"decay", int64_t{!context_.options.undecayed.contains(parameter)}}};
+  if (kind == OptimizerKind::kSgdWithMomentum) attributes.Set("has_velocity", 1);
+  builder_.FlatKernel(kind == OptimizerKind::kAdamW ? "AdamWUpdate" : "SgdUpdate", attributes,
+                      inputs, state);
+}
+
+void ParameterLowering::Update(TotalsLowering& totals) {
+  reductions_.Drain();
+  for (auto& [parameter, entry] : entries_) {
+    if (!Trains(parameter)) continue;
+    if (!entry.reduce_when_deposited) {  // This stage reads it, but no gradient reaches it here.
+      entry.gradient = {builder_.NewBuffer(builder_.BytesOf(entry.buffers.master)),
+                        entry.layouts.state};
+      builder_.Fill({entry.gradient->buffer, entry.wide.dtype}, 0);
+    }
+    AddAcrossStages(parameter, entry);
+    if (context_.options.store_everything) builder_.Expose(entry.gradient->buffer);
+    if (!entry.buffers.owner) continue;
+    totals.AddSquares({entry.gradient->buffer, entry.wide.dtype});
+    if (context_.options.store_everything) {
+      builder_.Store({parameter, true, entry.wide.dtype, entry.buffers.state_shard},
+                     entry.gradient->buffer);
+    }
+  }
+  totals.Reduce(context_.plan.ranks);
+
+  ReshardQueue gathers(reshard_);
+  for (const auto& [parameter, entry] : entries_) {
+    if (!Trains(parameter)) continue;
+    Optimize(parameter, entry);
+    const ParameterBuffers& buffers = entry.buffers;
+    if (buffers.master == buffers.storage || IsGatheredByNextStep(parameter)) continue;
+    const FactoredType& type = context_.step.types[parameter];
+    const ProgramBuilder::Flat master{buffers.master, entry.wide.dtype};
+    if (entry.layouts.state == entry.layouts.storage) {
+      builder_.Cast(master, {buffers.storage, type.dtype});
+    } else {
+      const Held updated{builder_.CastTo(master, type.dtype), entry.layouts.state};
+      gathers.Push(reshard_.MakeJob(type, updated, entry.layouts.storage, buffers.storage),
+                   [](Held) {});
+    }
+  }
+  gathers.Drain();
+}
+
+}  // namespace partita

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "program/lower/reshard_lowering.h"
+#include "program/lower/stage_context.h"
+#include "program/lower/totals_lowering.h"
+#include "program/lower/weight_gathers.h"
+
+namespace partita {
+
+// The life of a stage's parameters in a step: their buffers, the sums of their gradients, and the
+// update.
+class ParameterLowering {
+ public:
+  // Emits the steps that begin to gather the weights, and that zero the gradients.
+  ParameterLowering(const StageContext& context, ReshardLowering& reshard);
+
+  Held Storage(TensorId parameter) const;
+  void BeforeFirstForward(OperatorId op) { gathers_->Before(op); }
+
+  // Adds one micro-batch's gradient, which is in the parameter's `use` layout. Its traffic must
+  // end with the segment.
+  void Deposit(TensorId parameter, Held gradient);
+  // After the step's last deposit: starts to reduce the sum, beside the rest of the backward pass.
+  void StartReduction(TensorId parameter);
+  void EndSegment();
+
+  // Emits the update, with the reduction of the totals that it needs.
+  void Update(TotalsLowering& totals);
+
+ private:
+  struct Entry {
+    ParameterLayouts layouts;
+    ParameterBuffers buffers;
+    FactoredType wide;             // Of master weights and summed gradients.
+    std::optional<Held> gradient;  // The sum so far.
+    int deposits_under_way = 0;
+    bool reduce_when_deposited = false;
+  };
+
+  void AddEntry(TensorId parameter, const ParameterLayouts& layouts);
+  void Accumulate(TensorId parameter, Held gradient, DType dtype);
+  void AddAcrossStages(TensorId parameter, Entry& entry);
+  void Optimize(TensorId parameter, const Entry& entry);
+  bool Trains(TensorId parameter) const;
+  bool IsGatheredByNextStep(TensorId parameter) const;
+  std::vector<int> StagesWith(TensorId parameter) const;
+
+  const StageContext& context_;
+  ProgramBuilder& builder_;
+  ReshardLowering& reshard_;
+  ReshardQueue deposits_;
+  ReshardQueue reductions_;
+  std::map<TensorId, Entry> entries_;
+  std::optional<WeightGathers> gathers_;
+};
+
+}  // namespace partita

@@ -1,0 +1,154 @@
+#include "program/lower/program_builder.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "ops_info/op_info.h"
+
+namespace partita {
+
+void ProgramBuilder::StartSegment(Phase phase, int chunk, int variant, int peer_chunk) {
+  program_.segments.push_back({phase, chunk, variant, {}, peer_chunk});
+  op_ = kNone;
+}
+
+BufferId ProgramBuilder::NewBuffer(int64_t bytes, MemoryKind kind) {
+  program_.buffers.push_back({bytes, kind});
+  return program_.buffers.size() - 1;
+}
+
+BufferId ProgramBuilder::NewPersistent(int64_t bytes, MemoryKind kind) {
+  program_.buffers.push_back({bytes, kind, /*persistent=*/true});
+  return program_.buffers.size() - 1;
+}
+
+BufferId ProgramBuilder::Constant(const Array& value, const Shard& shard) {
+  Shape spans;
+  for (const Span& span : shard.Spans())
+    spans.insert(spans.end(), {span.extent, span.begin, span.size});
+  const auto [entry, is_new] = constants_.try_emplace({value.data(), std::move(spans)});
+  if (is_new) {
+    entry->second = NewPersistent(NumElements(shard.LocalShape()) * SizeOf(value.dtype()),
+                                  MemoryKind::kWeights);
+    program_.constants.push_back({entry->second, value, shard});
+  }
+  return entry->second;
+}
+
+void ProgramBuilder::Kernel(std::shared_ptr<const Call> call, std::vector<BufferId> reads,
+                            std::vector<BufferId> writes) {
+  Add({KernelStep{std::move(call)}, std::move(reads), std::move(writes)});
+}
+
+void ProgramBuilder::Operate(std::shared_ptr<const Call> call, std::vector<BufferId> inputs,
+                             std::vector<BufferId> outputs) {
+  const std::optional<Movement> movement = InfoOf(call->op).Moves(*call);
+  if (!movement) return Kernel(std::move(call), std::move(inputs), std::move(outputs));
+  for (size_t i = 0; movement->zero_first && i < outputs.size(); ++i)
+    Fill({outputs[i], call->outputs[i].dtype}, 0);
+  for (const auto& [input, output, copy] : movement->parts)
+    Copy(copy, call->outputs[output].dtype, inputs[input], outputs[output]);
+}
+
+void ProgramBuilder::FlatKernel(std::string op, Attributes attributes,
+                                const std::vector<Flat>& inputs, const std::vector<Flat>& outputs) {
+  std::vector<BufferId> reads;
+  std::vector<BufferId> writes;
+  Shape key;
+  key.reserve(2 * (inputs.size() + outputs.size()));
+  for (const auto& [operands, buffers] : {std::tie(inputs, reads), std::tie(outputs, writes)}) {
+    buffers.reserve(operands.size());
+    for (const Flat operand : operands) {
+      if (CountOf(operand) == 0) return;
+      buffers.push_back(operand.buffer);
+      key.insert(key.end(), {static_cast<int64_t>(operand.dtype), CountOf(operand)});
+    }
+  }
+  auto& calls = flat_calls_[{op, std::move(key)}];
+  auto call = std::ranges::find(calls, attributes, &Call::attributes);
+  if (call == calls.end()) {
+    OpTypes types{std::move(attributes)};
+    for (const Flat input : inputs) types.inputs.push_back({input.dtype, {CountOf(input)}});
+    for (const Flat output : outputs) types.outputs.push_back({output.dtype, {CountOf(output)}});
+    call = calls.insert(call, std::make_shared<Call>(WholeCall(std::move(op), std::move(types))));
+  }
+  Kernel(*call, std::move(reads), std::move(writes));
+}
+
+void ProgramBuilder::Copy(const StridedCopy& copy, DType dtype, BufferId from, BufferId to) {
+  if (NumElements(copy.extents) > 0) Add({CopyStep{Simplify(copy), dtype}, {from}, {to}});
+}
+
+void ProgramBuilder::CopyAll(Flat from, BufferId to) {
+  Copy({.extents = {CountOf(from)}, .source_strides = {1}, .target_strides = {1}}, from.dtype,
+       from.buffer, to);
+}
+
+void ProgramBuilder::Cast(Flat from, Flat to) {
+  if (from.dtype == to.dtype) return CopyAll(from, to.buffer);
+  FlatKernel("Cast", {{"to", static_cast<int64_t>(to.dtype)}}, {from}, {to});
+}
+
+BufferId ProgramBuilder::CastTo(Flat from, DType dtype, MemoryKind kind) {
+  if (from.dtype == dtype) return from.buffer;
+  const BufferId converted = NewBuffer(CountOf(from) * SizeOf(dtype), kind);
+  Cast(from, {converted, dtype});
+  return converted;
+}
+
+void ProgramBuilder::Fill(Flat buffer, double value) {
+  if (CountOf(buffer) > 0)
+    Add({FillStep{value, buffer.dtype, CountOf(buffer)}, {}, {buffer.buffer}});
+}
+
+BufferId ProgramBuilder::Load(TensorId tensor, DType dtype, Shard shard) {
+  const BufferId buffer = NewBuffer(NumElements(shard.LocalShape()) * SizeOf(dtype));
+  if (BytesOf(buffer) > 0) Add({LoadStep{tensor, std::move(shard)}, {}, {buffer}});
+  return buffer;
+}
+
+void ProgramBuilder::Store(StoreStep store, BufferId buffer) {
+  if (BytesOf(buffer) > 0) Add({std::move(store), {buffer}, {}});
+}
+
+int ProgramBuilder::Start(TrafficStep traffic, std::vector<int> ranks, BufferId read,
+                          BufferId written) {
+  const auto [entry, is_new] = groups_.try_emplace(std::move(ranks), program_.groups.size());
+  if (is_new) program_.groups.push_back(entry->first);
+  traffic.group = entry->second;
+  traffic.request = program_.requests++;
+  Step& wait = waits_.emplace_back(WaitStep{traffic.request});
+  if (read != kNone) wait.reads = {read};
+  if (written != kNone) wait.writes = {written};
+  Step start{std::move(traffic), wait.reads, wait.writes};
+  held_back_ ? held_back_->push_back(std::move(start)) : Add(std::move(start));
+  return program_.requests - 1;
+}
+
+// Groups keep the order in which they first come, which is the same on all their members.
+void ProgramBuilder::Launch(const std::function<void()>& work) {
+  PARTITA_CHECK(!held_back_);
+  held_back_.emplace();
+  work();
+  std::vector<Step> starts = *std::exchange(held_back_, std::nullopt);
+  const auto group_of = [](const Step& step) { return std::get<TrafficStep>(step.action).group; };
+  for (auto next = starts.begin(); next != starts.end();) {
+    const int group = group_of(*next);
+    const auto end = std::stable_partition(
+        next, starts.end(), [&](const Step& step) { return group_of(step) == group; });
+    for (; next != end; ++next) {
+      std::get<TrafficStep>(next->action).with_next = next + 1 != end;
+      Add(std::move(*next));
+    }
+  }
+}
+
+void ProgramBuilder::Wait(int request) { Add(waits_[request]); }
+
+void ProgramBuilder::Add(Step step) {
+  step.op = op_;
+  step.once = once_;
+  program_.segments.back().steps.push_back(std::move(step));
+}
+
+}  // namespace partita

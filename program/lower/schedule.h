@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "program/plan/plan.h"
+#include "program/program.h"
+
+namespace partita {
+
+struct Task {
+  Phase phase = Phase::kForward;
+  int chunk = 0;
+  int microbatch = 0;
+  int peer_chunk = kNone;
+  int exchange = kNone;  // Sends and receives of one number are one launch.
+
+  bool operator==(const Task&) const = default;
+};
+
+// For each stage, its passes in order, and between them the segments that send, receive, and wait
+// for sends. All are placed by one clock, on which a message's two ends have the same time. So the
+// earliest unfinished task can always run, even if every launch holds up all that follows it.
+std::vector<std::vector<Task>> MakeSchedules(const Plan& plan,
+                                             const std::vector<Crossing>& crossings, bool training);
+
+// How many micro-batches' activations a stage holds at once, in a pipeline whose chunks go round
+// the stages `rounds` times. A chunk's count as that share of its stage's.
+double MicrobatchesInFlight(ScheduleKind kind, int stage, int stages, int rounds, int microbatches);
+
+// The pipeline's idle time, in one stage's times for one micro-batch.
+double BubbleMicrobatches(ScheduleKind kind, int stages, int rounds);
+
+}  // namespace partita

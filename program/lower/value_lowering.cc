@@ -1,0 +1,225 @@
+#include "program/lower/value_lowering.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "ops_info/op_info.h"
+#include "program/gpu/freedoms.h"
+
+namespace partita {
+namespace {
+
+// Gathers run this many weight matrices ahead of their use.
+constexpr int kPrefetchedMatrices = 2;
+
+double IdentityOf(Reduction reduction) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  return reduction == Reduction::kSum ? 0 : reduction == Reduction::kMax ? -kInfinity : kInfinity;
+}
+
+bool AnyEmpty(const std::vector<TensorType>& types) {
+  return std::ranges::any_of(types, [](const auto& type) { return NumElements(type.shape) == 0; });
+}
+
+}  // namespace
+
+Held ValueLowering::Obtain(const FactoredType& type, Copies& copies, Layout layout) {
+  const auto found = std::ranges::find(copies, layout, &Held::layout);
+  if (found != copies.end()) return *found;
+  return copies.emplace_back(reshard_.Run(type, copies[0], layout));
+}
+
+Held ValueLowering::Obtain(TensorId t, Layout layout) {
+  const StepGraph& step = context_.step;
+  const Tensor& tensor = step.tensor(t);
+  Copies& copies = values_[t];
+  if (step.IsFree(t) && std::ranges::find(copies, layout, &Held::layout) == copies.end()) {
+    const Shard shard = ShardOf(step.types[t], layout, reshard_.site());
+    copies.push_back({tensor.kind == TensorKind::kConstant ? builder_.Constant(tensor.value, shard)
+                                                           : builder_.Load(t, tensor.dtype, shard),
+                      layout});
+  } else if (copies.empty() && step.IsParameter(t)) {
+    copies = {Gathered(t)};
+  } else if (copies.empty()) {
+    const OperatorId producer = step.uses[t].producer.op;
+    PARTITA_CHECK(context_.plan.operators[producer].recompute != Recompute::kNone);
+    Compute(producer);
+  }
+  return Obtain(step.types[t], copies, layout);
+}
+
+Held ValueLowering::ObtainShared(TensorId t) {
+  return Obtain(
+      t, SharedLayout(context_.step, context_.plan, context_.stage_index, t).WithoutPartial());
+}
+
+void ValueLowering::Compute(OperatorId id) {
+  const Operator& op = context_.step.operators[id];
+  const OperatorKind& kind = context_.step.KindOf(id);
+  const Layout strategy = context_.plan.operators[id].strategy;
+  std::vector<BufferId> inputs;
+  for (int i = 0; i < std::ssize(op.inputs); ++i) {
+    inputs.push_back(Obtain(op.inputs[i], kind.factors().InputLayout(strategy, i)).buffer);
+  }
+  builder_.SetOperator(id);
+  const std::vector<Held> outputs = EmitNode(kind, 0, strategy, std::move(inputs));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const TensorId t = op.outputs[i];
+    Copies& copies = values_[t] = {outputs[i]};
+    if (!context_.layouts().shared.contains(t)) continue;
+    ObtainShared(t);
+    std::ranges::reverse(copies);
+  }
+}
+
+std::shared_ptr<const Call> ValueLowering::CallOf(const OperatorKind& kind, NodeId n,
+                                                  Layout strategy) {
+  std::shared_ptr<const Call>& known = calls_[{&kind, n, strategy}];
+  if (known) return known;
+  const Node& node = kind.graph.nodes[n];
+  const NodeFactors& factors = kind.factoring.nodes[n];
+  const Site site = reshard_.site();
+  Call call{LocalTypes(kind, n, strategy, site), node.op};
+  for (int i = 0; i < std::ssize(node.inputs); ++i) {
+    call.input_shards.push_back(
+        ShardOf(kind.factoring.tensors[node.inputs[i]], factors.InputLayout(strategy, i), site));
+  }
+  for (int i = 0; i < std::ssize(node.outputs); ++i) {
+    call.output_shards.push_back(
+        ShardOf(kind.factoring.tensors[node.outputs[i]], factors.OutputLayout(strategy, i), site));
+  }
+  // Ranks that repeat a call must get the same bits.
+  const LoweringOptions& options = context_.options;
+  Grant({.tf32 = options.tf32,
+         .may_vary = !options.deterministic && strategy.ReplicatedAxes(site.mesh) == 0},
+        call);
+  return known = std::make_shared<Call>(std::move(call));
+}
+
+// The last member has the smallest shards.
+bool ValueLowering::SomeRankSkips(const OperatorKind& kind, NodeId n, Layout strategy,
+                                  const Call& call) {
+  const auto [entry, is_new] = skipped_somewhere_.try_emplace(&call);
+  if (is_new) {
+    const Site site = reshard_.site();
+    const OpTypes least =
+        LocalTypes(kind, n, strategy, {site.mesh, site.mesh.size() - 1, site.rows});
+    entry->second = AnyEmpty(least.inputs) || AnyEmpty(least.outputs);
+  }
+  return entry->second;
+}
+
+std::vector<Held> ValueLowering::EmitNode(const OperatorKind& kind, NodeId n, Layout strategy,
+                                          std::vector<BufferId> inputs) {
+  const std::shared_ptr<const Call> call = CallOf(kind, n, strategy);
+  const NodeFactors& factors = kind.factoring.nodes[n];
+  const OpInfo& info = InfoOf(call->op);
+  if (info.IsView()) return {{inputs[0], factors.OutputLayout(strategy, 0)}};
+
+  if (SomeRankSkips(kind, n, strategy, *call)) {
+    for (const BufferId input : inputs) builder_.Expose(input);
+  }
+  std::vector<Held> results;
+  std::vector<BufferId> outputs;
+  for (const TensorType& type : call->outputs) {
+    outputs.push_back(builder_.NewBuffer(NumElements(type.shape) * SizeOf(type.dtype)));
+    results.push_back(
+        {outputs.back(), factors.OutputLayout(strategy, results.size()), factors.reduction});
+  }
+  if (AnyEmpty(call->inputs) || AnyEmpty(call->outputs)) {
+    // An output with elements is then a partial one.
+    for (size_t i = 0; i < outputs.size(); ++i)
+      builder_.Fill({outputs[i], call->outputs[i].dtype}, IdentityOf(factors.reduction));
+  } else {
+    builder_.Operate(call, std::move(inputs), std::move(outputs));
+  }
+  return results;
+}
+
+void ValueLowering::DropRecomputed(const std::vector<OperatorId>& chunk) {
+  const StepGraph& step = context_.step;
+  const std::vector<OperatorPlan>& plans = context_.plan.operators;
+  for (const OperatorId id : chunk) {
+    if (plans[id].recompute == Recompute::kNone) continue;
+    for (const TensorId t : step.operators[id].inputs) {
+      const auto held = values_.find(t);
+      const bool all_recomputed = std::ranges::none_of(
+          step.uses[t].readers,
+          [&](const auto& reader) { return plans[reader.op].recompute == Recompute::kNone; });
+      if (held != values_.end() && all_recomputed && held->second.size() > 1)
+        held->second.resize(1);
+    }
+    for (const TensorId t : step.operators[id].outputs) {
+      const bool stays_in_block =
+          std::ranges::all_of(step.uses[t].readers, [&](const auto& reader) {
+            return step.operators[reader.op].block == step.operators[id].block &&
+                   plans[reader.op].chunk == plans[id].chunk;
+          });
+      if (stays_in_block) values_.erase(t);
+    }
+  }
+}
+
+void ValueLowering::ExpectParameters(const std::vector<TensorUse::Operand>& reads) {
+  for (const auto [id, index] : reads) {
+    const Operator& op = context_.step.operators[id];
+    const TensorId t = op.inputs[index];
+    if (context_.step.IsParameter(t) && context_.layouts().parameters.at(t).IsGatheredForUse()) {
+      expected_.emplace_back(t, op.block);
+    }
+  }
+  Prefetch();
+}
+
+void ValueLowering::Prefetch() {
+  const auto is_matrix = [&](const auto& gather) {
+    return context_.step.types[gather.first.first].rank > 1;
+  };
+  while (reshard_.overlaps() && !expected_.empty() &&
+         std::ranges::count_if(gathers_, is_matrix) < kPrefetchedMatrices) {
+    if (!started_.contains(expected_.front())) StartGather(expected_.front());
+    expected_.pop_front();
+  }
+}
+
+void ValueLowering::StartGather(Gathering gathering) {
+  const TensorId t = gathering.first;
+  const Layout use = context_.layouts().parameters.at(t).use.WithoutPartial();
+  started_.insert(gathering);
+  gathers_[gathering] =
+      reshard_.Start({reshard_.MakeJob(context_.step.types[t], parameters_.Storage(t), use)});
+}
+
+Held ValueLowering::Gathered(TensorId parameter) {
+  if (!context_.layouts().parameters.at(parameter).IsGatheredForUse()) {
+    return parameters_.Storage(parameter);
+  }
+  const Gathering gathering{parameter, block_};
+  if (!gathers_.contains(gathering)) StartGather(gathering);
+  ReshardLowering::Pending pending = std::move(gathers_.extract(gathering).mapped());
+  const Held value = reshard_.Finish(std::move(pending))[0];
+  gathered_.push_back(parameter);
+  Prefetch();
+  return value;
+}
+
+void ValueLowering::EnterBlock(int block) {
+  if (block == block_) return;
+  for (const TensorId t : std::exchange(gathered_, {})) values_.erase(t);
+  // What was gathered for the last block and then not read must still arrive.
+  for (auto gather = gathers_.begin(); gather != gathers_.end();) {
+    const bool left_behind = gather->first.second == block_ || block == kNone;
+    if (left_behind) reshard_.Finish(std::move(gather->second));
+    gather = left_behind ? gathers_.erase(gather) : std::next(gather);
+  }
+  block_ = block;
+  Prefetch();
+}
+
+void ValueLowering::EndPass() {
+  expected_.clear();
+  started_.clear();
+  EnterBlock(kNone);
+}
+
+}  // namespace partita

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "cost_model/device_manager.h"
+#include "graph/layout.h"
+#include "ops_info/step/step_graph.h"
+
+namespace partita {
+
+enum class ScheduleKind : uint8_t { kGPipe, k1F1B, kZeroBubble };
+
+// Such as "1f1b".
+std::string_view NameOf(ScheduleKind kind);
+// Throws InputError.
+ScheduleKind ParseSchedule(std::string_view name);
+
+enum class Recompute : uint8_t {
+  kNone,
+  kNeeded,  // Its outputs are dropped, and computed again if a gradient reads them.
+  kWhole,   // Its outputs are dropped, and it always runs again before its block's gradients.
+};
+
+struct OperatorPlan {
+  int chunk = 0;
+  Layout strategy;
+  Recompute recompute = Recompute::kNone;
+};
+
+// ZeRO's stages are settings of these: 1 shards `state`, 2 also `gradient`, and 3 (FSDP) also
+// `storage`.
+struct ParameterLayouts {
+  Layout use;       // As for a shared tensor.
+  Layout storage;   // Of the copy that operators read, between their uses of it.
+  Layout gradient;  // Of the sum over micro-batches. It may be partial.
+  Layout state;     // Of the master weights and the optimizer's moments.
+
+  bool IsGatheredForUse() const { return storage != use.WithoutPartial(); }
+};
+
+struct StageLayouts {
+  // A shared tensor takes this layout once, so that one gather serves all its readers. Where the
+  // layout is partial the tensor is replicated, and its readers' gradients add up unreduced.
+  std::map<TensorId, Layout> shared;
+  std::map<TensorId, ParameterLayouts> parameters;
+};
+
+// How one StepGraph is split. A chunk is a part of the model that one stage runs in one go, and
+// it reads only from chunks before it.
+struct Plan {
+  int ranks = 1;
+  // A multiple of the graph's batch where rows are coupled: then each micro-batch is one of those.
+  int64_t batch = 1;
+  int microbatches = 1;
+  ScheduleKind schedule = ScheduleKind::k1F1B;
+  DeviceManager devices;
+  std::vector<StageLayouts> layouts;  // For each stage.
+  std::vector<int> chunk_stages;
+  std::vector<OperatorPlan> operators;
+
+  int chunks() const { return chunk_stages.size(); }
+  int StageOf(OperatorId op) const { return chunk_stages[operators[op].chunk]; }
+  // The larger micro-batches come first.
+  int64_t RowsOf(int microbatch) const;
+  int64_t FirstRowOf(int microbatch) const;
+};
+
+// The layout in which a stage shares a computed tensor, also with other stages. Without an entry
+// in the plan it is the producer's, reduced.
+Layout SharedLayout(const StepGraph& step, const Plan& plan, int stage, TensorId tensor);
+
+// A tensor that passes between stages.
+struct Crossing {
+  TensorId tensor = kNone;
+  int from_chunk = 0;
+  int to_chunk = 0;  // The first on its stage to read it.
+  bool returns_gradient = false;
+};
+
+std::vector<Crossing> FindCrossings(const StepGraph& step, const Plan& plan);
+
+}  // namespace partita

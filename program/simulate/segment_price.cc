@@ -1,0 +1,159 @@
+#include "program/simulate/segment_price.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <unordered_map>
+#include <utility>
+
+#include "cost_model/kernel_cost.h"
+#include "program/simulate/step_work.h"
+
+namespace partita {
+namespace {
+
+class Pricer {
+ public:
+  Pricer(const Program& program, const Cluster& cluster, const std::vector<bool>& watched,
+         bool with_marks)
+      : program_(program),
+        cluster_(cluster),
+        device_(cluster.DeviceOf(program.rank)),
+        watched_(watched),
+        with_marks_(with_marks) {
+    for (const std::vector<int>& ranks : program.groups)
+      spreads_.push_back(SpreadOf(cluster, ranks));
+  }
+
+  SegmentPrice Price(const Segment& segment) {
+    const std::set<int> folds = FoldedRequests(segment);
+    SegmentPrice price;
+    SegmentPrice::Event event;
+    double now = 0;
+    std::array<double, static_cast<int>(Wire::kCount)> busy_until{};
+    std::map<int, std::pair<double, double>> folded;  // By request: its length and its end.
+    std::vector<int> launch;
+    double launch_begin = 0;  // Launches begin in order, whatever their wires.
+    const auto mark = [&](const Step& step, double start, double end, bool on_wire = false) {
+      const double origin = now - event.compute_seconds - event.traffic_seconds;
+      if (with_marks_) event.marks.push_back({&step, start - origin, end - origin, on_wire});
+    };
+    const auto spend = [&](const Step& step, double seconds, double& account) {
+      mark(step, now, now + seconds);
+      account += seconds;
+      now += seconds;
+    };
+    for (const Step& step : segment.steps) {
+      if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
+        ++price.traffic_counts[traffic->kind];
+        const double seconds = SecondsOf(*traffic);
+        const double busy_share = WidestLink(cluster_, SpreadOfTraffic(*traffic)).busy_share;
+        if (folds.contains(traffic->request)) {
+          double& busy = busy_until[static_cast<int>(WireOf(*traffic))];
+          if (launch.empty()) busy = launch_begin = std::max({busy, now, launch_begin});
+          busy += seconds;
+          folded[traffic->request].first = seconds;
+          launch.push_back(traffic->request);
+          if (!traffic->with_next) {
+            for (const int request : std::exchange(launch, {})) folded[request].second = busy;
+          }
+          mark(step, busy - seconds, busy, /*on_wire=*/true);
+          spend(step, busy_share * seconds, event.traffic_seconds);
+          continue;
+        }
+        event.seconds = seconds;
+        event.busy_share = busy_share;
+        event.wire = WireOf(*traffic);
+      } else if (const auto* wait = std::get_if<WaitStep>(&step.action)) {
+        if (const auto found = folded.find(wait->request); found != folded.end()) {
+          const auto [seconds, end] = found->second;
+          const double exposed = std::max(end - now, 0.0);
+          spend(step, exposed + OverlapLoss(cluster_, seconds, exposed), event.traffic_seconds);
+          continue;
+        }
+      } else {
+        spend(step, ComputeSeconds(step), event.compute_seconds);
+        continue;
+      }
+      event.step = &step;
+      price.events.push_back(std::exchange(event, {}));
+    }
+    price.events.push_back(std::move(event));
+    return price;
+  }
+
+ private:
+  std::set<int> FoldedRequests(const Segment& segment) const {
+    std::set<int> awaited;
+    for (const Step& step : segment.steps) {
+      if (const auto* wait = std::get_if<WaitStep>(&step.action)) awaited.insert(wait->request);
+    }
+    std::vector<int> launch;
+    bool folds = true;
+    for (const Step& step : segment.steps) {
+      const auto* traffic = std::get_if<TrafficStep>(&step.action);
+      if (traffic == nullptr) continue;
+      launch.push_back(traffic->request);
+      folds &=
+          awaited.contains(traffic->request) && !watched_[traffic->group] && traffic->peer == kNone;
+      if (traffic->with_next) continue;
+      if (!std::exchange(folds, true)) {
+        for (const int request : launch) awaited.erase(request);
+      }
+      launch.clear();
+    }
+    return awaited;
+  }
+
+  Spread SpreadOfTraffic(const TrafficStep& traffic) const {
+    if (traffic.peer == kNone) return spreads_[traffic.group];
+    return SpreadOf(cluster_,
+                    std::array{program_.rank, program_.groups[traffic.group][traffic.peer]});
+  }
+
+  Wire WireOf(const TrafficStep& traffic) const {
+    if (!traffic.in_stage) return Wire::kMessages;
+    return spreads_[traffic.group].nodes > 1 ? Wire::kBetweenNodes : Wire::kInsideNode;
+  }
+
+  double SecondsOf(const TrafficStep& traffic) const {
+    if (traffic.kind == TrafficKind::kReceive) return 0;  // The sender pays.
+    return TrafficSeconds(cluster_, traffic.kind, SpreadOfTraffic(traffic), traffic.Bytes());
+  }
+
+  double ComputeSeconds(const Step& step) {
+    const auto price = [&] {
+      const auto [op, dtype, work] = WorkOf(program_, step, device_);
+      return WorkSeconds(device_, op, dtype, work);
+    };
+    const auto* kernel = std::get_if<KernelStep>(&step.action);
+    if (kernel == nullptr) return price();
+    const auto [entry, is_new] = kernel_seconds_.try_emplace(kernel->call.get());
+    if (is_new) entry->second = price();
+    return entry->second;
+  }
+
+  const Program& program_;
+  const Cluster& cluster_;
+  const Device& device_;
+  const std::vector<bool>& watched_;
+  const bool with_marks_;
+  std::vector<Spread> spreads_;
+  std::unordered_map<const Call*, double> kernel_seconds_;
+};
+
+}  // namespace
+
+std::vector<SegmentPrice> PriceSegments(const Program& program, const Cluster& cluster,
+                                        const std::vector<bool>& watched, bool with_marks) {
+  Pricer pricer(program, cluster, watched, with_marks);
+  std::vector<SegmentPrice> prices;
+  for (const Segment& segment : program.segments) prices.push_back(pricer.Price(segment));
+  return prices;
+}
+
+double OverlapLoss(const Cluster& cluster, double seconds, double exposed) {
+  return cluster.overlap_slowdown * std::max(seconds - exposed, 0.0);
+}
+
+}  // namespace partita
