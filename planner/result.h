@@ -16,7 +16,7 @@ class NoPlanFits : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// An expert's layout, as the simulator saw it.
+// A hand-made layout, as the simulator saw it.
 struct Baseline {
   std::string name;
   int microbatches = 1;

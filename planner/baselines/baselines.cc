@@ -51,25 +51,25 @@ std::vector<Grid> VariantsOf(const RankedGrids& grids, const Grid& data) {
 }
 
 // Less is better.
-std::pair<bool, double> Merit(const Expert& expert) {
-  return {!expert.result.assessment.fits, expert.result.assessment.prediction.step_seconds};
+std::pair<bool, double> Merit(const SolvedBaseline& baseline) {
+  return {!baseline.result.assessment.fits, baseline.result.assessment.prediction.step_seconds};
 }
 
-std::vector<Expert> ExpertsOnAllRanks(SearchSpace& space) {
+std::vector<SolvedBaseline> BaselinesOnAllRanks(SearchSpace& space) {
   const PlanRequest& request = space.request();
-  std::vector<Expert> experts;
+  std::vector<SolvedBaseline> baselines;
   double best = kInfeasible;
   const auto add = [&](const StrategyName& name) {
-    experts.emplace_back(name, PlanGrid(space, GridOf(request, name)));
-    best = std::min(best, experts.back().result.table_seconds);
+    baselines.emplace_back(name, PlanGrid(space, GridOf(request, name)));
+    best = std::min(best, baselines.back().result.table_seconds);
   };
   const bool has_data = request.options.stages || request.options.interleave.value_or(1) == 1;
   if (has_data) {
     add({StrategyName::Kind::kData});
     add({StrategyName::Kind::kFsdp});
   }
-  const size_t named = experts.size();
-  const RankedGrids grids = BestOf(space, ExpertGrids(space), kShownGrids, kGridMargin, best);
+  const size_t named = baselines.size();
+  const RankedGrids grids = BestOf(space, BaselineGrids(space), kShownGrids, kGridMargin, best);
   std::vector<Grid> variants = VariantsOf(grids, GridOf(request, {StrategyName::Kind::kData}));
   std::erase_if(variants, [&](const Grid& grid) {
     return grid.dp * grid.tp * grid.pp * grid.cp != request.cluster.devices ||
@@ -79,40 +79,43 @@ std::vector<Expert> ExpertsOnAllRanks(SearchSpace& space) {
        {grids, BestOf(space, variants, kSimulatedVariants, kVariantMargin, best)}) {
     for (const auto& [seconds, grid] : ranked) add({StrategyName::Kind::kGrid, grid});
   }
-  std::ranges::stable_sort(experts | std::views::drop(named), {}, Merit);
-  for (Expert& expert : experts | std::views::drop(named + kShownGrids)) expert.shown = false;
-  return experts;
+  std::ranges::stable_sort(baselines | std::views::drop(named), {}, Merit);
+  for (SolvedBaseline& baseline : baselines | std::views::drop(named + kShownGrids))
+    baseline.shown = false;
+  return baselines;
 }
 
 }  // namespace
 
-std::vector<Expert> PlanExperts(SearchSpace& space) {
+std::vector<SolvedBaseline> PlanBaselines(SearchSpace& space) {
   const PlanRequest& request = space.request();
   if (request.pins.places() || !request.pins.cuts.empty() || request.cluster.devices == 1)
     return {};
   const auto start = std::chrono::steady_clock::now();
-  std::vector<Expert> experts = ExpertsOnAllRanks(space);
-  // An expert with an awkward count of devices would leave some idle.
+  std::vector<SolvedBaseline> baselines = BaselinesOnAllRanks(space);
+  // Someone with an awkward count of devices would leave some idle.
   const OperatorRange all{0, static_cast<OperatorId>(request.step.operators.size())};
   for (const int used :
        RoundRankCounts(request.cluster.devices, request.cluster.devices_per_node)) {
     const double least = space.LeastSeconds(all, request.cluster.device, used, request.batch);
-    const bool is_beaten = std::ranges::any_of(
-        experts, [&](const Expert& expert) { return expert.result.table_seconds <= least; });
+    const bool is_beaten = std::ranges::any_of(baselines, [&](const SolvedBaseline& baseline) {
+      return baseline.result.table_seconds <= least;
+    });
     if (is_beaten || space.OutOfTime() || used < request.options.stages.value_or(2)) continue;
     PlanRequest smaller = request;
     smaller.cluster.devices = used;
     smaller.options.time_limit_seconds -=
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     SearchSpace smaller_space(smaller);
-    std::vector<Expert> fewer = ExpertsOnAllRanks(smaller_space);
+    std::vector<SolvedBaseline> fewer = BaselinesOnAllRanks(smaller_space);
     if (fewer.empty()) continue;
-    Expert& best = experts.emplace_back(std::move(*std::ranges::min_element(fewer, {}, Merit)));
+    SolvedBaseline& best =
+        baselines.emplace_back(std::move(*std::ranges::min_element(fewer, {}, Merit)));
     best.result.assessment.plan.ranks = request.cluster.devices;
     best.result.assessment = Assess(request, std::move(best.result.assessment.plan));
     best.shown = false;
   }
-  return experts;
+  return baselines;
 }
 
 }  // namespace partita

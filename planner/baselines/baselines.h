@@ -6,7 +6,7 @@
 
 namespace partita {
 
-struct Expert {
+struct SolvedBaseline {
   StrategyName name;
   GridResult result;
   bool shown = true;  // Among the summary's baselines.
@@ -14,6 +14,6 @@ struct Expert {
 
 // What people plan by hand, lowered and simulated: `data`, `fsdp`, and the grids that the tables
 // like best. None under pins.
-std::vector<Expert> PlanExperts(SearchSpace& space);
+std::vector<SolvedBaseline> PlanBaselines(SearchSpace& space);
 
 }  // namespace partita

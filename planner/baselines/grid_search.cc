@@ -97,7 +97,7 @@ GridResult PlanGrid(SearchSpace& space, const Grid& grid) {
   return {Assess(space.request(), std::move(fastest->solved.plan)), table_seconds};
 }
 
-std::vector<Grid> ExpertGrids(const SearchSpace& space) {
+std::vector<Grid> BaselineGrids(const SearchSpace& space) {
   const PlanRequest& request = space.request();
   const int ranks = request.cluster.devices;
   const int layers = std::max<int>(std::ssize(LayerBounds(request.step)) - 1, 1);

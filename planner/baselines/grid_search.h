@@ -21,8 +21,8 @@ struct GridResult {
 // The best plan of a grid that fits. If none does, the fastest, regardless of memory.
 GridResult PlanGrid(SearchSpace& space, const Grid& grid);
 
-// The grids that an expert would try: tensor parallelism inside a node, with sequence
+// The grids that people try by hand: tensor parallelism inside a node, with sequence
 // parallelism and a sharded optimizer.
-std::vector<Grid> ExpertGrids(const SearchSpace& space);
+std::vector<Grid> BaselineGrids(const SearchSpace& space);
 
 }  // namespace partita

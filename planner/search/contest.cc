@@ -21,8 +21,8 @@ PlanResult HoldContest(const PlanRequest& request) {
   // Each thread has tables of its own, so the result does not depend on which is ahead.
   SearchSpace space(request);
   SearchSpace other_space(request);
-  std::future<std::vector<Expert>> planned =
-      std::async(std::launch::async, PlanExperts, std::ref(other_space));
+  std::future<std::vector<SolvedBaseline>> planned =
+      std::async(std::launch::async, PlanBaselines, std::ref(other_space));
   Shortlist shortlist = SearchAll(space);
 
   std::vector<Candidate>& candidates = shortlist.candidates;
@@ -37,10 +37,10 @@ PlanResult HoldContest(const PlanRequest& request) {
       entrants[c] = Realize(own, std::move(candidates[c]));
     }
   };
-  std::future<std::vector<Expert>> helped = std::async(std::launch::async, [&] {
-    std::vector<Expert> experts = planned.get();
+  std::future<std::vector<SolvedBaseline>> helped = std::async(std::launch::async, [&] {
+    std::vector<SolvedBaseline> baselines = planned.get();
     realize(other_space);
-    return experts;
+    return baselines;
   });
   realize(space);
 

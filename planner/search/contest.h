@@ -5,7 +5,7 @@
 
 namespace partita {
 
-// The plan for `auto`. The search's best few and the experts' layouts are lowered and simulated,
+// The plan for `auto`. The search's best few and the baselines are lowered and simulated,
 // and the fastest that fits wins, so it is never predicted behind a baseline. Takes two threads.
 PlanResult HoldContest(const PlanRequest& request);
 
