@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import setting_names
 from tidy import GENERATED, Tidy
 
 DEFINES = ["-DONNX_ML=1", "-DONNX_NAMESPACE=onnx", "-DOMPI_SKIP_MPICXX", "-DCLI11_COMPILE"]
@@ -59,6 +60,7 @@ def main() -> int:
     results = {
         "clang-format": run(["clang-format", "--dry-run", "--Werror"], cpp),
         "clang-tidy": tidy_all(files, args),
+        "settings in messages": setting_names.check(cpp),
         "buildifier": run(
             ["buildifier", "--mode=check", "--lint=warn", f"--warnings={native_rules}"], bazel
         ),

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "api/row_order.h"
 #include "api/session.h"
 #include "api/trainer.h"
+#include "runtime/data/batch_order.h"
 
 namespace partita {
 
@@ -26,15 +26,19 @@ struct DataOrder {
   bool shuffle = true;
 };
 
-// A run's settings by their flags, without the dashes, each with the values that follow it.
+// A run's settings by their names, each with its values as text.
 using SettingValues = std::map<std::string, std::vector<std::string>>;
 
-// No flag: whether a checkpoint holds a head of its own, which the starting weights decided.
-inline constexpr const char* kOwnHeadSetting = "own-head";
+// What a checkpoint says of how its run is to go on.
+struct ResumedSettings {
+  SettingValues values;
+  std::optional<bool> has_own_head;  // The starting weights decided that.
+  bool is_of_first_release = false;
+};
 
-// Those that the newest checkpoint keeps, if the options resume from one. It changes no file. All
-// ranks must call it.
-SettingValues SettingsToResume(const Ranks& ranks, const CheckpointOptions& options);
+// Those of the newest checkpoint, if the options resume from one. It changes no file. All ranks
+// must call it.
+ResumedSettings SettingsToResume(const Ranks& ranks, const CheckpointOptions& options);
 
 // Saves and restores all of a run's state. The session must outlive it, and all ranks must make the
 // same calls. Errors come as SharedError.

@@ -32,6 +32,7 @@ struct JobOptions {
   bool deterministic = false;
   // For cross-entropy: the first output's axis of classes. By default the graph shows it.
   std::optional<int> class_axis;
+  std::string run_file;  // That the options were read from, if any. No output may replace it.
 };
 
 // For JobOptions::load: an ONNX file, or a Hugging Face config or folder.
@@ -69,7 +70,7 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose = {},
 // exporter folded them, unless ModelOptions::as_exported accepts that.
 void RequireUnfolded(const Job& job);
 
-// As the command line spells them.
+// As the settings spell them.
 std::string NameOfLoss(LossKind kind);
 std::string NameOfPrecision(DType precision);
 

@@ -24,7 +24,7 @@ struct ExplainedPlan {
 
 // Loads the job, plans it and writes the files, having first seen that it can. The result is on the
 // first rank, which does it all.
-ExplainedPlan PlanToFiles(const Ranks& ranks, const JobOptions& job,
+ExplainedPlan PlanToFiles(const Ranks& ranks, const JobOptions& options,
                           const PlanningOptions& planning, const PlanOutputs& outputs);
 
 }  // namespace partita

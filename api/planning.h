@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "api/job.h"
 #include "cost_model/operator_cost.h"
@@ -28,8 +29,21 @@ Cluster ChooseCluster(const PlanningOptions& options,
 // For LoadJob: the micro-batch count that the options or their stored plan fix.
 std::optional<int> FixedMicrobatches(const PlanningOptions& options);
 
-// The job must outlive the request.
-PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cluster& cluster);
+// The job must outlive the request. `notices` gains what a user should hear of the pins' file.
+PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cluster& cluster,
+                        std::vector<std::string>* notices = nullptr);
+
+// A request with all that the options' files say, each read once. The job must outlive it.
+struct PlanningTask {
+  PlanningTask(const Job& job, const PlanningOptions& options, const Cluster& cluster);
+
+  // Searches, or prices the stored plan.
+  PlanResult Solve() const;
+
+  std::vector<std::string> notices;
+  PlanRequest request;
+  std::optional<Plan> stored;
+};
 
 // Searches, or reads the stored plan. Needs no MPI, GPU or weights.
 PlanResult PlanJob(const Job& job, const PlanningOptions& options, const Cluster& cluster);

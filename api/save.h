@@ -15,10 +15,10 @@ class RunFiles;
 class Saver {
  public:
   Saver(Session& session, std::string path, DType dtype = DType::kFloat32);
+  // For a command with more files: it adds what it would replace or remove to `files`, and leaves
+  // their check to the caller.
+  Saver(Session& session, std::string path, DType dtype, RunFiles& files);
   ~Saver();
-
-  // Adds what it would replace or remove. Only on the first rank.
-  void ListIn(RunFiles& files) const;
 
   // Writes the parameters whole, under the model's own names: as safetensors, or into a copy of the
   // model for a path that ends in ".onnx". A Hugging Face model goes into a folder, unless the path
@@ -28,6 +28,8 @@ class Saver {
 
  private:
   class Target;
+
+  void Prepare(DType dtype, RunFiles& files);
 
   Session& session_;
   std::string path_;

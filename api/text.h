@@ -1,11 +1,12 @@
 #pragma once
 
 // Reading what people type, and writing for them: ParseByteSize, FormatByteSize, FormatSeconds,
-// Suggestion and kMaxMicrobatches.
+// Suggestion, ReadTextFile and kMaxMicrobatches.
 
 #include <string_view>
 
 #include "io/byte_size.h"
+#include "io/file.h"
 #include "io/suggestion.h"
 #include "planner/explain/summary.h"
 #include "program/plan/plan_check.h"

@@ -39,7 +39,7 @@ struct TrainOptions {
   // Called on every rank once the run is ready for its first step.
   std::function<void()> on_start;
   // On resuming, a checkpoint's settings replace those options that are at their defaults, but not
-  // the ones named here by their flags, such as "clip".
+  // the ones named here, such as "clip".
   std::set<std::string> given;
 };
 

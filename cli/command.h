@@ -1,25 +1,17 @@
 #pragma once
 
-#include <functional>
-
 #include "api/ranks.h"
-
-namespace CLI {
-class App;
-}
+#include "api/settings/table.h"
 
 namespace partita {
 
-// What a subcommand does once its flags are read. Returns the exit status.
-using Action = std::function<int(const Ranks&)>;
-
-// Each adds its flags to a subcommand.
-Action SetUpInspect(CLI::App& command);
-Action SetUpPlan(CLI::App& command);
-Action SetUpTrain(CLI::App& command);
-Action SetUpEval(CLI::App& command);
-Action SetUpBench(CLI::App& command);
-Action SetUpCheck(CLI::App& command);
-Action SetUpCalibrate(CLI::App& command);
+// What each subcommand does once its settings are read. They return the exit status.
+int RunInspect(const Ranks& ranks, const CommandOptions& options);
+int RunPlan(const Ranks& ranks, const CommandOptions& options);
+int RunTrain(const Ranks& ranks, const CommandOptions& options);
+int RunEval(const Ranks& ranks, const CommandOptions& options);
+int RunBench(const Ranks& ranks, const CommandOptions& options);
+int RunCheck(const Ranks& ranks, const CommandOptions& options);
+int RunCalibrate(const Ranks& ranks, const CommandOptions& options);
 
 }  // namespace partita

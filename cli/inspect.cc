@@ -1,17 +1,10 @@
 #include "api/inspect.h"
 
 #include "cli/command.h"
-#include "cli/flags.h"
 #include "cli/output.h"
 
 namespace partita {
 namespace {
-
-struct InspectFlags {
-  JobOptions job;
-  bool operators = false;
-  bool json = false;
-};
 
 Json ToJson(const Inspection& model) {
   const auto ports = [](const std::vector<Inspection::Port>& all) {
@@ -63,19 +56,12 @@ std::string ToText(const Inspection& model, bool with_operators) {
 
 }  // namespace
 
-Action SetUpInspect(CLI::App& command) {
-  auto flags = std::make_shared<InspectFlags>();
-  AddJobFlags(command, flags->job);
-  command.add_flag("--operators", flags->operators, "Also list each operator's name and factors");
-  AddJsonFlag(command, flags->json);
-  command.footer("Example: partita inspect model.onnx --batch 8");
-  return [flags](const Ranks& ranks) {
-    Inspection model;
-    ranks.Together([&] { model = Inspect(flags->job); });
-    for (const std::string& warning : model.warnings) ranks.Warn(warning);
-    PrintResult(ranks, flags->json, ToJson(model), ToText(model, flags->operators));
-    return 0;
-  };
+int RunInspect(const Ranks& ranks, const CommandOptions& options) {
+  Inspection model;
+  ranks.Together([&] { model = Inspect(options.run.job); });
+  for (const std::string& warning : model.warnings) ranks.Warn(warning);
+  PrintResult(ranks, options.json, ToJson(model), ToText(model, options.lists_operators));
+  return 0;
 }
 
 }  // namespace partita

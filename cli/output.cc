@@ -5,6 +5,7 @@
 #include <iostream>
 
 #include "api/text.h"
+#include "cli/flag_spelling.h"
 
 namespace partita {
 namespace {
@@ -17,13 +18,14 @@ std::string ClearLine() { return OnTerminal() ? "\r\033[K" : ""; }
 
 void PrintResult(const Ranks& ranks, bool as_json, const Json& json, const std::string& text) {
   if (!ranks.is_first()) return;
-  std::cout << (as_json ? json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n" : text)
+  std::cout << WithFlags(as_json ? json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"
+                                 : text)
             << std::flush;
   if (!std::cout) throw std::runtime_error("cannot write to standard output");
 }
 
 void PrintNotice(const std::string& text) {
-  std::cerr << ClearLine() + text + (text.ends_with('\n') ? "" : "\n");
+  std::cerr << ClearLine() + WithFlags(text) + (text.ends_with('\n') ? "" : "\n");
 }
 
 std::string WithCommas(int64_t count) { return fmt::format("{}", fmt::group_digits(count)); }

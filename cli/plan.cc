@@ -1,17 +1,9 @@
 #include "api/plan_files.h"
 #include "cli/command.h"
-#include "cli/flags.h"
 #include "cli/output.h"
 
 namespace partita {
 namespace {
-
-struct PlanFlags {
-  JobOptions job;
-  PlanningOptions planning;
-  PlanOutputs outputs;
-  bool json = false;
-};
 
 Json ToJson(const PlanResult& result) {
   const Plan& plan = result.plan;
@@ -64,30 +56,14 @@ Json ToJson(const PlanResult& result) {
 
 }  // namespace
 
-Action SetUpPlan(CLI::App& command) {
-  auto flags = std::make_shared<PlanFlags>();
-  AddJobFlags(command, flags->job);
-  AddPlanningFlags(command, flags->planning, flags->job);
-  command.add_option("-o,--output", flags->outputs.plan_file, "Store the plan in this file");
-  command.add_option("--report", flags->outputs.report_file,
-                     "Draw the plan in this HTML file, which needs no network");
-  command.add_option("--dump", flags->outputs.dump_folder,
-                     "A folder for the graph, the plan and the programs as text");
-  command.add_option("--explain", flags->outputs.explain,
-                     "List the strategies of the operators that match this glob, with their costs");
-  AddTraceFlag(command, flags->outputs.trace_file, "the predicted step");
-  AddJsonFlag(command, flags->json);
-  command.footer(
-      "Example: partita plan config.json --seq 4096 --batch 128 --precision bf16 --cluster h100 "
-      "--devices 64");
-  return [flags](const Ranks& ranks) {
-    const ExplainedPlan plan = PlanToFiles(ranks, flags->job, flags->planning, flags->outputs);
-    if (!ranks.is_first()) return 0;
-    Json json = ToJson(plan.result);
-    if (!plan.explanation.empty()) json["explanation"] = plan.explanation;
-    PrintResult(ranks, flags->json, json, plan.summary + plan.explanation);
-    return 0;
-  };
+int RunPlan(const Ranks& ranks, const CommandOptions& options) {
+  const ExplainedPlan plan =
+      PlanToFiles(ranks, options.run.job, options.run.planning, options.plan);
+  if (!ranks.is_first()) return 0;
+  Json json = ToJson(plan.result);
+  if (!plan.explanation.empty()) json["explanation"] = plan.explanation;
+  PrintResult(ranks, options.json, json, plan.summary + plan.explanation);
+  return 0;
 }
 
 }  // namespace partita

@@ -27,9 +27,9 @@ std::string SymbolOf(const DeclaredInput& input, size_t axis) {
   return symbol.empty() ? fmt::format("{}:{}", input.name, axis) : symbol;
 }
 
-std::string FlagFor(const Use& use) {
-  if (use.axis > 1) return fmt::format("--dim {}=N", use.symbol);
-  return use.axis == 0 ? "--batch N" : "--seq N";
+std::string SettingFor(const Use& use) {
+  if (use.axis > 1) return fmt::format("`dim={}=N`", use.symbol);
+  return use.axis == 0 ? "`batch=N`" : "`seq=N`";
 }
 
 class Resolver {
@@ -48,7 +48,7 @@ class Resolver {
     for (const Use& use : uses_) symbols.insert(use.symbol);
     for (const auto& [symbol, extent] : dims) {
       if (!symbols.contains(symbol)) {
-        throw InputError("{}: --dim {} names no open dimension; the model's are: {}", path_, symbol,
+        throw InputError("{}: `dim` {} names no open dimension; the model's are: {}", path_, symbol,
                          symbols.empty() ? "none" : fmt::to_string(fmt::join(symbols, ", ")));
       }
       extents_[symbol] = extent;
@@ -62,7 +62,7 @@ class Resolver {
       const std::optional<int64_t> rows = ExtentOf(input, 0);
       if (batch && rows && *batch != *rows) {
         throw InputError(
-            "{}: input '{}' has its batch fixed at {}, not {}; use --batch {}, or export the model "
+            "{}: input '{}' has its batch fixed at {}, not {}; use `batch={}`, or export the model "
             "with a symbolic batch",
             path_, input.name, *rows, *batch, *rows);
       }
@@ -76,8 +76,8 @@ class Resolver {
     for (const DeclaredInput& input : inputs_) {
       if (input.dims.size() > 1 && ExtentOf(input, 1) == sequence) return;
     }
-    throw InputError("{}: no input has an open second dimension for --seq {}; leave the flag out",
-                     path_, sequence);
+    throw InputError("{}: no input has an open second dimension for `seq={}`; leave it out", path_,
+                     sequence);
   }
 
   void SetFromData(const std::map<std::string, Shape>& shapes) {
@@ -95,7 +95,7 @@ class Resolver {
       if (!extents_.emplace(use.symbol, extent).second) continue;
       if (use.axis == 0) SetAxis(0, extent);
       warnings.push_back(fmt::format("dimension '{}' is open and taken as {}; {} sets it",
-                                     use.symbol, extent, FlagFor(use)));
+                                     use.symbol, extent, SettingFor(use)));
     }
   }
 
@@ -107,7 +107,7 @@ class Resolver {
       if (!extent) {
         const Use use{&input, axis, SymbolOf(input, axis)};
         throw InputError("{}: dimension '{}' of input '{}' is open; set it with {}", path_,
-                         use.symbol, input.name, FlagFor(use));
+                         use.symbol, input.name, SettingFor(use));
       }
       if (*extent < 1 || *extent > kMaxExtent) {
         throw InputError("{}: dimension {} of input '{}' is {}; it must be from 1 to {}", path_,

@@ -21,7 +21,7 @@ struct DeclaredInput {
 
 // The shape of each input. An open dimension is settled by the first of these that applies:
 // options.dims, options.batch (first dimensions), options.sequence (second dimensions), the data,
-// options.assume_open_dims. Throws InputError, naming `path` and the flag to use, if a dimension
+// options.assume_open_dims. Throws InputError, naming `path` and the setting to use, if a dimension
 // stays open or if an option contradicts the model.
 std::vector<Shape> ResolveInputShapes(const std::string& path,
                                       const std::vector<DeclaredInput>& inputs,

@@ -23,7 +23,7 @@ std::map<std::string, Tensor*> Candidates(Graph& graph) {
 }
 
 void SetTrained(const std::vector<std::string>& patterns, bool trained, Model& model) {
-  const std::string_view flag = trained ? "--unfreeze" : "--freeze";
+  const std::string_view setting = trained ? "`unfreeze`" : "`freeze`";
   const std::map<std::string, Tensor*> candidates = Candidates(model.graph);
   for (const std::string& pattern : patterns) {
     bool matched = false;
@@ -33,11 +33,11 @@ void SetTrained(const std::vector<std::string>& patterns, bool trained, Model& m
       const auto candidate = candidates.find(note.name);
       if (candidate == candidates.end() || note.trained == trained) continue;
       candidate->second->trainable = note.trained = trained;
-      note.reason = fmt::format("{} {}", flag, pattern);
+      note.reason = fmt::format("{} {}", setting, pattern);
     }
     if (!matched) {
       throw InputError("{}: {} '{}' matches no tensor's whole name; `partita inspect` lists them",
-                       model.path, flag, pattern);
+                       model.path, setting, pattern);
     }
   }
 }

@@ -61,7 +61,7 @@ void RequireTiesHold(const Model& model, const StoredArrays& arrays, const Store
   }
   for (const auto& [name, copy] : model.copies) {
     if (differs(copy.original, name, copy.transposed))
-      refuse(copy.original, name, "pass --as-exported to keep them apart");
+      refuse(copy.original, name, "pass `as-exported` to keep them apart");
   }
 }
 

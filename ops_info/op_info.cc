@@ -24,7 +24,7 @@ double OperandBytes(const OpTypes& types) {
 }
 
 std::vector<Value> OpInfo::Gradient(const Backward& backward) const {
-  throw InputError("it has no gradient; freeze the parameters before it with --freeze");
+  throw InputError("it has no gradient; freeze the parameters before it with `freeze`");
 }
 
 Work OpInfo::WorkOf(const OpTypes& types) const {

@@ -150,7 +150,7 @@ Plan MigratePlan(const Plan& plan, const StepGraph& from, const StepGraph& to) {
 Plan AdaptPlan(const Plan& plan, const StepGraph& from, const StepGraph& to) {
   std::optional<Plan> adapted = TryToAdaptPlan(plan, from, to);
   if (adapted) return *std::move(adapted);
-  throw InputError("one of the plan's chunks only serves training: leave out --plan to evaluate");
+  throw InputError("one of the plan's chunks only serves training: leave out `plan` to evaluate");
 }
 
 }  // namespace partita

@@ -13,11 +13,11 @@ namespace {
 void CheckOptions(const PlanRequest& request) {
   const SearchOptions& options = request.options;
   if (options.stages > request.cluster.devices) {
-    throw InputError("--stages {} needs as many ranks, but there are {}", *options.stages,
+    throw InputError("`stages={}` needs as many ranks, but there are {}", *options.stages,
                      request.cluster.devices);
   }
   if (options.microbatches > request.batch) {
-    throw InputError("--microbatches {} is more than the batch's {} rows", *options.microbatches,
+    throw InputError("`microbatches={}` is more than the batch's {} rows", *options.microbatches,
                      request.batch);
   }
   const bool is_auto = options.strategy.kind == StrategyName::Kind::kAuto;
@@ -25,14 +25,14 @@ void CheckOptions(const PlanRequest& request) {
       options.strategy.kind == StrategyName::Kind::kGrid ? options.strategy.grid.pp : 1;
   if (options.interleave > 1 &&
       options.stages.value_or(is_auto ? request.cluster.devices : named_stages) == 1) {
-    throw InputError("--interleave {} needs more than one stage", *options.interleave);
+    throw InputError("`interleave={}` needs more than one stage", *options.interleave);
   }
   if ((request.pins.places() || !request.pins.cuts.empty()) && !is_auto) {
-    throw InputError("--pins goes with --strategy auto, not {}", ToString(options.strategy));
+    throw InputError("`pins` goes with `strategy=auto`, not {}", ToString(options.strategy));
   }
   if (request.pins.places() && (options.stages || options.interleave)) {
     throw InputError(
-        "pins that place operators decide the stages: leave out --stages and --interleave");
+        "pins that place operators decide the stages: leave out `stages` and `interleave`");
   }
 }
 

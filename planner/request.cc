@@ -27,14 +27,13 @@ Grid ParseGrid(std::string_view text) {
         absl::StrSplit(setting, absl::MaxSplits('=', 1));
     const auto key = keys.extract(absl::StripAsciiWhitespace(parts.first));
     if (key.empty()) {
-      throw InputError(
-          "--strategy: '{}' is unknown or given twice; a grid takes dp, tp, pp, cp, zero and sp",
-          setting);
+      throw InputError("'{}' is unknown or given twice; a grid takes dp, tp, pp, cp, zero and sp",
+                       setting);
     }
     const auto [value, lowest, highest] = key.mapped();
     if (!absl::SimpleAtoi(parts.second, value) || *value < lowest || *value > highest) {
-      throw InputError("--strategy: in '{}', {} must be a whole number from {} to {}", setting,
-                       key.key(), lowest, highest);
+      throw InputError("in '{}', {} must be a whole number from {} to {}", setting, key.key(),
+                       lowest, highest);
     }
   }
   grid.sp = sp == 1;
@@ -52,8 +51,7 @@ StrategyName ParseStrategy(const std::string& text) {
   if (absl::ConsumePrefix(&rest, "grid:")) return {StrategyName::Kind::kGrid, ParseGrid(rest)};
   StrategyName random{StrategyName::Kind::kRandom};
   if (absl::ConsumePrefix(&rest, "random:") && absl::SimpleAtoi(rest, &random.seed)) return random;
-  throw InputError(
-      "--strategy: '{}' is none of auto, data, fsdp, grid:dp=4,tp=2,... and random:SEED", text);
+  throw InputError("'{}' is none of auto, data, fsdp, grid:dp=4,tp=2,... and random:SEED", text);
 }
 
 std::string ToString(const StrategyName& name) {

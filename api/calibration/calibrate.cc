@@ -226,7 +226,7 @@ std::string CalibrationAdvice(double seconds, double predicted_seconds) {
   if (longer < kFarApart * shorter || longer - shorter < kLeastDifference) return "";
   return fmt::format(
       "A step took {:.2f} times as long as predicted, so another plan may be faster. Run `partita "
-      "calibrate -o cluster.textproto` on these ranks, and pass `--cluster cluster.textproto`.",
+      "calibrate` on these ranks, and pass the file that it writes as `cluster`.",
       seconds / predicted_seconds);
 }
 

@@ -10,6 +10,7 @@
 #include "api/check/check_branches.h"
 #include "api/check/check_comparison.h"
 #include "api/data.h"
+#include "api/session/agreement.h"
 #include "api/session/run_files.h"
 #include "frontend/weights.h"
 #include "runtime/comm/local_world.h"
@@ -57,7 +58,7 @@ Dataset InputsOf(const Session& session, const DataFiles& files, uint64_t seed) 
   if (files.paths.empty()) return Dataset::Synthetic(DataFieldsOf(job), job.batch, seed);
   Dataset data = OpenData(files, session);
   if (data.rows() < job.batch) {
-    throw SharedError(2, fmt::format("--data has {} rows, too few for a batch of {}: lower --batch",
+    throw SharedError(2, fmt::format("`data` has {} rows, too few for a batch of {}: lower `batch`",
                                      data.rows(), job.batch));
   }
   return data;
@@ -90,7 +91,7 @@ Truth FindTruth(RunOptions run, const DataFiles& files, int batches) {
   if (!std::isfinite(truth.recording.loss + truth.recording.gradient_norm)) {
     throw InputError(
         "{}: even in float64, the loss or its gradient is not finite, so there is no truth to "
-        "compare with; give inputs and weights that suit the model, with --data and --weights",
+        "compare with; give inputs and weights that suit the model, with `data` and `weights`",
         job.model.path);
   }
   return truth;
@@ -136,13 +137,13 @@ std::vector<Configuration> DefaultConfigurations(const RunOptions& run) {
 }
 
 CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& options) {
+  RequireAgreement(ranks, AgreedSettings(Command::kCheck, {.run = run, .check = options}));
   const std::vector<std::string>& files = options.data.paths;
   if (!files.empty()) run = WithShapesOf(options.data, ranks, run);
   CheckReport report{.weights = ChooseWeights(ranks, run),
                      .inputs = files.empty()
                                    ? fmt::format("random, from seed {}", run.seed)
                                    : fmt::format("the first batch of {}", fmt::join(files, ", "))};
-  const std::string dump_folder = std::exchange(run.dump_folder, "");
   const Ranks quiet(ranks.world());
   // Micro-batches change the result where rows are coupled, so each count has its own truth.
   std::map<int, Truth> truths;
@@ -156,21 +157,18 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
     run.device = configuration.device;
     std::optional<Session> session;
     try {
-      session.emplace(is_first ? ranks : quiet, run, kStoreEverything);
+      session.emplace(is_first ? ranks : quiet, WithoutDump(run), kStoreEverything);
     } catch (const SharedError& error) {
       if (!configuration.optional || error.status() == 1) throw;
       verdict.skipped = error.what();
       continue;
     }
-    std::optional<PendingDump> dump;
-    ranks.Together([&] {
-      if (!is_first || !ranks.is_first()) return;
-      dump.emplace(dump_folder, *session);
-      RunFiles all(session->job().model, run);
-      all.ReadsData("--data", files);
-      all.WritesDump(dump_folder, ranks.world().size());
-      all.RequireApart();
-    });
+    std::optional<RunFiles> all;
+    if (is_first) {
+      all.emplace(*session, run);
+      all->ReadsData("`data`", files);
+      all->RequireApart();
+    }
     const Ranks::Activity activity = ranks.Doing("Comparing with float64");
     const Job& job = session->job();
     const int batches = job.batch / job.step.batch;
@@ -179,9 +177,10 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
     session.reset();
     ranks.Together([&] {
       if (!ranks.is_first()) return;
-      if (!truths.contains(batches)) truths[batches] = FindTruth(run, options.data, batches);
+      if (!truths.contains(batches))
+        truths[batches] = FindTruth(WithoutDump(run), options.data, batches);
       Judge(truths[batches], tried, options.tolerances, verdict);
-      if (dump) dump->Write();
+      if (all) all->WriteDump();
     });
     report.passed &= ranks.Largest(verdict.first_mismatch.has_value()) == 0;
   }

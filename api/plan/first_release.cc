@@ -38,7 +38,7 @@ struct FirstImport {
     }
     for (const std::string& name : SingleConstants(model, options)) options.freeze.push_back(name);
     if (options.freeze != given.freeze || options.unfreeze != given.unfreeze) model = load(options);
-    // --unfreeze outranks --freeze, but class weights needed none to be parameters.
+    // `unfreeze` outranks `freeze`, but class weights needed none to be parameters.
     for (StoredTensorNote& note : model.stored) {
       if (!note.trained || !MatchesAnyGlob(given.freeze, note.name) ||
           MatchesAnyGlob(given.unfreeze, note.name) ||
@@ -53,7 +53,7 @@ struct FirstImport {
     return model;
   }
 
-  // The parameters of one element that were constants: --freeze makes just those so again.
+  // The parameters of one element that were constants: `freeze` makes just those so again.
   Names SingleConstants(const Model& model, ModelOptions options) const {
     const Names parameters = ParametersOf(model);
     Names singles;
@@ -94,7 +94,7 @@ std::vector<std::string> Differences(const Model& first, const JobOptions& optio
                           ? fmt::format("hold '{}' constant", name)
                           : fmt::format("tie '{}' to '{}'", name, copy->second.original));
   }
-  if (!fresh.folds.empty() && !options.model.as_exported) phrases.push_back("need --as-exported");
+  if (!fresh.folds.empty() && !options.model.as_exported) phrases.push_back("need `as-exported`");
   if (phrases.empty() && fresh.fingerprint != first.fingerprint)
     phrases.push_back("tie copies of a tensor");
   return phrases;

@@ -11,10 +11,7 @@
 
 namespace partita {
 
-// The setting by which checkpoints say that their run keeps the first release's parameters.
-inline constexpr const char* kFirstReleaseSetting = "first-release";
-
-// Its default learning rate, for fine-tuning too.
+// That release's default learning rate, for fine-tuning too.
 inline constexpr double kFirstReleaseRate = 1e-3;
 
 // The job as that release built it.

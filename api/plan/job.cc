@@ -19,7 +19,7 @@ namespace {
 LoweringOptions LoweringFor(const JobOptions& options, const StepGraph& step) {
   const bool is_sgd = options.optimizer == JobOptions::Optimizer::kSgd;
   if (!is_sgd && options.momentum != 0)
-    throw InputError("--momentum is for --optimizer sgd; AdamW takes --betas");
+    throw InputError("`momentum` is for `optimizer=sgd`; AdamW takes `betas`");
   LoweringOptions lowering{!is_sgd                 ? OptimizerKind::kAdamW
                            : options.momentum != 0 ? OptimizerKind::kSgdWithMomentum
                                                    : OptimizerKind::kSgd};
@@ -34,7 +34,7 @@ LoweringOptions LoweringFor(const JobOptions& options, const StepGraph& step) {
       matched = true;
     }
     if (!matched)
-      throw InputError("--no-decay '{}' matches no parameter; `partita inspect` lists them",
+      throw InputError("`no-decay` '{}' matches no parameter; `partita inspect` lists them",
                        pattern);
   }
   return lowering;
@@ -134,10 +134,10 @@ std::function<Model(const ModelOptions&)> ModelBuiltBy(std::string name,
 
 Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int> microbatches) {
   if (options.loss.label_smoothing != 0 && options.loss.kind != LossKind::kCrossEntropy) {
-    throw InputError("--label-smoothing is for --loss cross_entropy");
+    throw InputError("`label-smoothing` is for `loss=cross_entropy`");
   }
   if (options.class_axis && options.loss.kind != LossKind::kCrossEntropy)
-    throw InputError("--class-axis is for --loss cross_entropy");
+    throw InputError("`class-axis` is for `loss=cross_entropy`");
   if (!options.load) throw InputError("the job has no model: set JobOptions::load");
   RequirePositive("batch", options.model.batch);
   RequirePositive("sequence", options.model.sequence);
@@ -157,7 +157,7 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int
 
 void RequireUnfolded(const Job& job) {
   if (job.model.folds.empty() || job.options.model.as_exported) return;
-  throw InputError("{}: {}. To train the file's tensors as they are, pass --as-exported",
+  throw InputError("{}: {}. To train the file's tensors as they are, pass `as-exported`",
                    job.model.path, fmt::join(job.model.folds, "; also "));
 }
 

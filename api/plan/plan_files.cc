@@ -1,6 +1,5 @@
 #include "api/plan_files.h"
 
-#include "api/plan/stored_choices.h"
 #include "api/report/report.h"
 #include "api/session/run_files.h"
 #include "api/session/trace.h"
@@ -10,30 +9,18 @@
 namespace partita {
 namespace {
 
-ExplainedPlan PlanAlone(const Ranks& ranks, const JobOptions& options,
-                        const PlanningOptions& planning, const PlanOutputs& outputs) {
+ExplainedPlan PlanAlone(const Ranks& ranks, const Job& job, const PlanningOptions& planning,
+                        const Cluster& cluster, const PlanOutputs& outputs) {
   const auto& [plan_file, report_file, trace_file, dump_folder, explain] = outputs;
-  for (const std::string& path : {plan_file, report_file, trace_file}) {
-    if (!path.empty()) RequireWritable(path);
-  }
-  const Ranks::Activity activity = ranks.Doing("Planning");
-  const Cluster cluster = ChooseCluster(planning);
-  const Job job = LoadJob(options, {}, FixedMicrobatches(planning));
-  RunFiles files(job.model, planning);
-  files.Writes("-o", plan_file);
-  files.Writes("--report", report_file);
-  files.Writes("--trace", trace_file);
-  files.WritesDump(dump_folder, cluster.devices);
-  files.RequireApart();
   for (const std::string& warning : job.warnings) ranks.Warn(warning);
-  const PlanResult result = PlanJob(job, planning, cluster);
-  for (const std::string& notice : CarryOverNotices(job, planning, cluster.devices))
-    ranks.Warn(notice);
-  const PlanRequest request = MakeRequest(job, planning, cluster);
+  const PlanningTask task(job, planning, cluster);
+  for (const std::string& notice : task.notices) ranks.Warn(notice);
+  const PlanRequest& request = task.request;
+  const PlanResult result = task.Solve();
   // All that may still refuse the command comes before the first file.
   ExplainedPlan explained{result, Summarize(request, result),
                           explain.empty() ? "" : Explain(request, result.plan, explain)};
-  PendingDump(dump_folder, job, result.plan, cluster).Write();
+  if (!dump_folder.empty()) Dump(job, result.plan, cluster, dump_folder);
   if (!trace_file.empty()) WriteSimulatedTrace(job, result.plan, cluster, trace_file);
   if (!report_file.empty()) WriteFileAtomically(report_file, ReportPage(job, request, result));
   if (!plan_file.empty()) WriteFileAtomically(plan_file, PlanText(job, result.plan));
@@ -42,11 +29,28 @@ ExplainedPlan PlanAlone(const Ranks& ranks, const JobOptions& options,
 
 }  // namespace
 
-ExplainedPlan PlanToFiles(const Ranks& ranks, const JobOptions& job,
+ExplainedPlan PlanToFiles(const Ranks& ranks, const JobOptions& options,
                           const PlanningOptions& planning, const PlanOutputs& outputs) {
+  const Ranks::Activity activity = ranks.Doing("Planning");
+  Cluster cluster;
+  Job job;
+  ranks.Together([&] {
+    if (!ranks.is_first()) return;
+    for (const std::string& path : {outputs.plan_file, outputs.report_file, outputs.trace_file}) {
+      if (!path.empty()) RequireWritable(path);
+    }
+    cluster = ChooseCluster(planning);
+    job = LoadJob(options, {}, FixedMicrobatches(planning));
+  });
+  RunFiles files(ranks, job, {.planning = planning, .dump_folder = outputs.dump_folder},
+                 cluster.devices);
+  files.Writes("`output`", outputs.plan_file);
+  files.Writes("`report`", outputs.report_file);
+  files.Writes("`trace`", outputs.trace_file);
+  files.RequireApart();
   ExplainedPlan plan;
   ranks.Together([&] {
-    if (ranks.is_first()) plan = PlanAlone(ranks, job, planning, outputs);
+    if (ranks.is_first()) plan = PlanAlone(ranks, job, planning, cluster, outputs);
   });
   return plan;
 }

@@ -26,7 +26,7 @@ Cluster NamedCluster(const std::string& name, std::optional<int> devices) {
   }
   std::error_code ignored;
   if (!std::filesystem::exists(name, ignored)) {
-    throw InputError("--cluster: '{}' is neither a file nor one of the presets {}{}", name,
+    throw InputError("`cluster`: '{}' is neither a file nor one of the presets {}{}", name,
                      fmt::join(PresetNames(), ", "), Suggestion(name, PresetNames()));
   }
   Cluster cluster = ParseCluster(ReadTextFile(name, kMostSettingsBytes), name);
@@ -64,7 +64,7 @@ Cluster ChooseCluster(const PlanningOptions& options, const std::optional<Cluste
   if (options.devices > kMaxDevices)
     throw InputError("devices is {}, but the limit is {}", *options.devices, kMaxDevices);
   if (running && options.devices && *options.devices != running->devices) {
-    throw InputError("--devices is {}, but {} ranks are running: start it with mpirun -np {}",
+    throw InputError("`devices` is {}, but {} ranks are running: start it with mpirun -np {}",
                      *options.devices, running->devices, *options.devices);
   }
   Cluster cluster = running && options.cluster.empty()
@@ -86,19 +86,27 @@ std::optional<int> FixedMicrobatches(const PlanningOptions& options) {
   return StoredMicrobatches(ReadTextFile(options.plan_file, kMostPlanBytes), options.plan_file);
 }
 
-PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cluster& cluster) {
+PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cluster& cluster,
+                        std::vector<std::string>* notices) {
   RequirePositive("stages", options.search.stages);
   RequirePositive("microbatches", options.search.microbatches);
   RequirePositive("interleave", options.search.interleave);
   return {job.step,     cluster,        job.batch,
-          job.lowering, options.search, PinsOf(job, options, cluster.devices)};
+          job.lowering, options.search, PinsOf(job, options, cluster.devices, notices)};
+}
+
+PlanningTask::PlanningTask(const Job& job, const PlanningOptions& options, const Cluster& cluster)
+    : request(MakeRequest(job, options, cluster, &notices)) {
+  if (!options.plan_file.empty())
+    stored = StoredPlan(job, options.plan_file, cluster.devices, &notices);
+}
+
+PlanResult PlanningTask::Solve() const {
+  return stored ? PredictPlan(request, *stored) : FindPlan(request);
 }
 
 PlanResult PlanJob(const Job& job, const PlanningOptions& options, const Cluster& cluster) {
-  const PlanRequest request = MakeRequest(job, options, cluster);
-  return options.plan_file.empty()
-             ? FindPlan(request)
-             : PredictPlan(request, StoredPlan(job, options.plan_file, cluster.devices));
+  return PlanningTask(job, options, cluster).Solve();
 }
 
 std::string SummaryOf(const Job& job, const PlanningOptions& options, const Cluster& cluster,
@@ -139,7 +147,7 @@ std::vector<Program> ProvenPrograms(const Job& job, const Plan& plan, const Clus
 void Dump(const Job& job, const Plan& plan, const Cluster& cluster, const std::string& folder) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
-  if (error) throw InputError("--dump: cannot make the folder {}: {}", folder, error.message());
+  if (error) throw InputError("`dump`: cannot make the folder {}: {}", folder, error.message());
   WriteFileAtomically(folder + "/model.txt", ToString(job.model.graph));
   WriteFileAtomically(folder + "/graph.txt", ToString(job.step));
   WriteFileAtomically(folder + "/plan.textproto", PlanText(job, plan));

@@ -16,7 +16,7 @@ namespace {
 // Gives `read(job)`, or else `carry(read(first), first)` for the first release's job.
 template <typename Read, typename Carry>
 auto ReadOrCarry(const Job& job, const std::string& path, std::optional<int> microbatches,
-                 std::string* notice, const Read& read, const Carry& carry) {
+                 std::vector<std::string>* notices, const Read& read, const Carry& carry) {
   std::string refusal;
   try {
     return read(job);
@@ -31,11 +31,11 @@ auto ReadOrCarry(const Job& job, const std::string& path, std::optional<int> mic
   }
   try {
     auto carried = carry(read(first), first);
-    if (notice != nullptr) {
-      *notice = fmt::format(
+    if (notices != nullptr) {
+      notices->push_back(fmt::format(
           "{}: is for the graph that the first release made of this model, so it is carried over "
           "by name to the graph as it is now",
-          path);
+          path));
     }
     return carried;
   } catch (const InputError& error) {
@@ -70,15 +70,16 @@ Pins CarryPins(const Pins& pins, const StepGraph& from, const StepGraph& to) {
 
 }  // namespace
 
-Plan StoredPlan(const Job& job, const std::string& path, int ranks, std::string* notice) {
+Plan StoredPlan(const Job& job, const std::string& path, int ranks,
+                std::vector<std::string>* notices) {
   const std::string text = ReadTextFile(path, kMostPlanBytes);
   const int microbatches = StoredMicrobatches(text, path);
   if (!job.step.training) {
     const Job training = LoadJob(job.options, {}, microbatches);
-    return AdaptPlan(StoredPlan(training, path, ranks, notice), training.step, job.step);
+    return AdaptPlan(StoredPlan(training, path, ranks, notices), training.step, job.step);
   }
   return ReadOrCarry(
-      job, path, microbatches, notice,
+      job, path, microbatches, notices,
       [&](const Job& subject) { return ReadPlanText(subject, text, path, ranks); },
       [&](const Plan& plan, const Job& first) {
         Plan carried = MigratePlan(plan, first.step, job.step);
@@ -87,23 +88,15 @@ Plan StoredPlan(const Job& job, const std::string& path, int ranks, std::string*
       });
 }
 
-Pins PinsOf(const Job& job, const PlanningOptions& options, int ranks, std::string* notice) {
+Pins PinsOf(const Job& job, const PlanningOptions& options, int ranks,
+            std::vector<std::string>* notices) {
   const std::string& path = options.pins_file;
   if (path.empty()) return ResolvePins(options.pins, job.step, ranks);
   const PinRules rules = ParsePins(ReadTextFile(path, kMostSettingsBytes), path);
   return ReadOrCarry(
-      job, path, options.search.microbatches, notice,
+      job, path, options.search.microbatches, notices,
       [&](const Job& subject) { return ResolvePins(rules, subject.step, ranks); },
       [&](const Pins& pins, const Job& first) { return CarryPins(pins, first.step, job.step); });
-}
-
-std::vector<std::string> CarryOverNotices(const Job& job, const PlanningOptions& options,
-                                          int ranks) {
-  std::vector<std::string> notices(2);
-  if (!options.pins_file.empty()) PinsOf(job, options, ranks, &notices[0]);
-  if (!options.plan_file.empty()) StoredPlan(job, options.plan_file, ranks, &notices[1]);
-  std::erase(notices, "");
-  return notices;
 }
 
 }  // namespace partita

@@ -14,13 +14,11 @@ namespace partita {
 inline constexpr int64_t kMostSettingsBytes = 16 << 20;
 inline constexpr int64_t kMostPlanBytes = 256 << 20;
 
-// These throw InputError, and set `notice` if they carry a file over.
-Plan StoredPlan(const Job& job, const std::string& path, int ranks, std::string* notice = nullptr);
+// These throw InputError. If they carry a file over, they add a notice to `notices`, unless that is
+// null.
+Plan StoredPlan(const Job& job, const std::string& path, int ranks,
+                std::vector<std::string>* notices);
 Pins PinsOf(const Job& job, const PlanningOptions& options, int ranks,
-            std::string* notice = nullptr);
-
-// Those notices, for the files that the options name.
-std::vector<std::string> CarryOverNotices(const Job& job, const PlanningOptions& options,
-                                          int ranks);
+            std::vector<std::string>* notices);
 
 }  // namespace partita

@@ -4,12 +4,19 @@
 
 #include <functional>
 
-#include "api/session/settings.h"
-
 namespace partita {
 
+Facts AgreedSettings(Command command, CommandOptions options) {
+  Facts facts;
+  for (const Setting& setting : SettingsOf(command, options)) {
+    if (setting.is_agreed)
+      facts.emplace_back(fmt::format("`{}`", setting.name), ShowWords(setting.print()));
+  }
+  return facts;
+}
+
 Facts FactsOf(const Job& job, const RunOptions& run) {
-  Facts facts = AgreedSettings(run, {});
+  Facts facts = AgreedSettings(Command::kTrain, {.run = run});
   facts.insert(facts.end(), {{"the model's fingerprint", job.model.fingerprint},
                              {"whether the model has weights",
                               fmt::to_string(!run.weights.empty() || job.model.weights)},

@@ -69,8 +69,8 @@ RunningDevice OpenDevice(const Ranks& ranks, const DeviceOptions& options, DType
   const CudaProbe probe = wanted ? ProbeCuda() : CudaProbe();
   ranks.Together([&] {
     if (required && precision == DType::kFloat64)
-      throw InputError("--precision fp64 runs on the CPU only: leave out --device cuda");
-    if (required && probe.gpus.empty()) throw InputError("--device cuda: {}", probe.why_none);
+      throw InputError("`precision=fp64` runs on the CPU only: leave out `device=cuda`");
+    if (required && probe.gpus.empty()) throw InputError("`device=cuda`: {}", probe.why_none);
   });
   if (ranks.Least(probe.gpus.size()) > 0) return OpenCuda(ranks, probe);
   if (ranks.Largest(probe.gpus.size()) > 0)

@@ -46,7 +46,7 @@ Cluster ClusterOfGpus(const Ranks& ranks, const GpuFacts& gpu, const GpuPlace& p
   if (ranks.Least(IsPreset(gpu, device)) == 0) {
     ranks.Say(fmt::format(
         "{} has no preset of its own, so it is priced as {} with {} multiprocessors. For true "
-        "predictions, run `partita calibrate` and pass its file as --cluster",
+        "predictions, run `partita calibrate` and pass its file as `cluster`",
         fmt::join(names, " with "), preset, multiprocessors));
     for (const auto rate : {&Device::matrix_flops_16, &Device::matrix_flops_32,
                             &Device::matrix_flops_64, &Device::vector_flops}) {

@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <map>
-#include <utility>
 
 #include "io/file.h"
 #include "io/file_identity.h"
@@ -12,52 +11,66 @@ namespace partita {
 
 namespace fs = std::filesystem;
 
-RunFiles::RunFiles(const Model& model, const PlanningOptions& planning) {
-  for (const auto& [path, part] : FilesOfModel(model)) Reads("the model's", path, part);
-  Reads("--plan", planning.plan_file);
-  Reads("--pins", planning.pins_file);
-  if (!FindPreset(planning.cluster)) Reads("--cluster", planning.cluster);
+RunFiles::RunFiles(const Ranks& ranks, const Job& job, const RunOptions& run, int devices)
+    : ranks_(ranks) {
+  ranks.Together([&] {
+    if (!ranks.is_first()) return;
+    ListInputs(job, run);
+    if (!run.dump_folder.empty()) PrepareDump(run.dump_folder, devices);
+  });
 }
 
-RunFiles::RunFiles(const Model& model, const RunOptions& run) : RunFiles(model, run.planning) {
+RunFiles::RunFiles(const Session& session, const RunOptions& run)
+    : RunFiles(session.ranks(), session.job(), run, session.cluster().devices) {
+  if (dump_folder_) dump_ = {session.job(), session.plan(), session.cluster(), run.dump_folder};
+}
+
+void RunFiles::ListInputs(const Job& job, const RunOptions& run) {
+  for (const auto& [path, part] : FilesOfModel(job.model)) Reads("the model's", path, part);
+  Reads("`config`", job.options.run_file);
+  Reads("`plan`", run.planning.plan_file);
+  Reads("`pins`", run.planning.pins_file);
+  if (!FindPreset(run.planning.cluster)) Reads("`cluster`", run.planning.cluster);
   if (run.weights.empty() || run.weights == "random") return;
-  for (const auto& [path, part] : FilesOfWeights(run.weights)) Reads("--weights", path, part);
+  for (const auto& [path, part] : FilesOfWeights(run.weights)) Reads("`weights`", path, part);
 }
 
-void RunFiles::Reads(const std::string& flag, const std::string& path, ModelPart part) {
-  if (!path.empty()) inputs_.push_back({flag, path, part});
+void RunFiles::Reads(const std::string& role, const std::string& path, ModelPart part) {
+  if (!path.empty()) inputs_.push_back({role, path, part});
 }
 
-void RunFiles::ReadsData(const std::string& flag, const std::vector<std::string>& paths) {
+void RunFiles::ReadsData(const std::string& role, const std::vector<std::string>& paths) {
   for (const std::string& path : paths) {
-    Reads(flag, path);
+    Reads(role, path);
     if (HasExtension(path, ".bin"))
-      Reads("the index of " + flag + ",", fs::path(path).replace_extension(".idx"));
+      Reads("the index of " + role + ",", fs::path(path).replace_extension(".idx"));
   }
 }
 
-void RunFiles::Writes(const std::string& flag, const std::string& path, ModelPart part) {
-  if (!path.empty()) outputs_.push_back({flag, path, part});
+void RunFiles::Writes(const std::string& role, const std::string& path, ModelPart part) {
+  if (!path.empty()) outputs_.push_back({role, path, part});
 }
 
-void RunFiles::WritesDump(const std::string& folder, int ranks) {
-  if (folder.empty()) return;
+void RunFiles::PrepareDump(const std::string& folder, int devices) {
+  dump_folder_.emplace(folder);
+  RequireWritable(folder + "/model.txt");
   for (const char* name : {"model.txt", "graph.txt", "plan.textproto"})
-    Writes("--dump", fs::path(folder) / name);
-  for (int rank = 0; rank < ranks; ++rank)
-    Writes("--dump", fs::path(folder) / fmt::format("program_{}.txt", rank));
+    Writes("`dump`", fs::path(folder) / name);
+  for (int rank = 0; rank < devices; ++rank)
+    Writes("`dump`", fs::path(folder) / fmt::format("program_{}.txt", rank));
 }
 
-void RunFiles::KeepsCheckpointsIn(const std::string& folder) {
-  if (folder.empty()) return;
-  checkpoint_folder_ = folder;
-  // A link may lead to these from anywhere.
+// A link may lead to these from anywhere.
+std::vector<RunFiles::File> RunFiles::CheckpointFiles() const {
+  std::vector<File> files;
+  if (checkpoint_folder_.empty()) return files;
   std::error_code ignored;
-  for (const fs::path& entry : fs::directory_iterator(folder, ignored)) {
+  for (const fs::path& entry : fs::directory_iterator(checkpoint_folder_, ignored)) {
     if (!IsCheckpointName(entry.filename())) continue;
     for (const fs::path& file : fs::directory_iterator(entry, ignored))
-      checkpoint_files_.push_back({"a checkpoint's", file});
+      files.push_back({"a checkpoint's", file});
   }
+  return files;
 }
 
 void RunFiles::RequireOutsideCheckpoints(const File& file) const {
@@ -66,18 +79,19 @@ void RunFiles::RequireOutsideCheckpoints(const File& file) const {
       fs::path(ResolvedPath(file.path)).lexically_relative(ResolvedPath(checkpoint_folder_));
   if (inside.empty() || !IsCheckpointName(*inside.begin())) return;
   throw InputError(
-      "{} {}: --checkpoint {} replaces and removes what has such a name; keep the "
+      "{} {}: `checkpoint` {} replaces and removes what has such a name; keep the "
       "file elsewhere",
-      file.flag, file.path, checkpoint_folder_);
+      file.role, file.path, checkpoint_folder_);
 }
 
-void RunFiles::RequireApart() const {
+void RunFiles::CompareAll() const {
   std::multimap<std::string, const File*> read;
   for (const File& input : inputs_) {
     RequireOutsideCheckpoints(input);
     read.emplace(FileIdentity(input.path), &input);
   }
-  for (const File& file : checkpoint_files_) read.emplace(FileIdentity(file.path), &file);
+  const std::vector<File> checkpoint_files = CheckpointFiles();
+  for (const File& file : checkpoint_files) read.emplace(FileIdentity(file.path), &file);
   std::map<std::string, const File*> written;
   for (const File& output : outputs_) {
     RequireOutsideCheckpoints(output);
@@ -86,29 +100,31 @@ void RunFiles::RequireApart() const {
     for (auto [same, end] = read.equal_range(identity); same != end; ++same) {
       const File& input = *same->second;
       if (output.part != ModelPart::kNone && output.part == input.part) continue;
-      throw InputError("{} {}: would replace an input, {} {}; give {} another path", output.flag,
-                       output.path, input.flag, input.path, output.flag);
+      throw InputError("{} {}: would replace an input, {} {}; give {} another path", output.role,
+                       output.path, input.role, input.path, output.role);
     }
     // In transformers' cache, two files of one folder may be links to the same bytes.
     const File& first = *written.emplace(identity, &output).first->second;
-    if (first.flag != output.flag) {
-      throw InputError("{} {} and {} {} are one file; give each its own", first.flag, first.path,
-                       output.flag, output.path);
+    if (first.role != output.role) {
+      throw InputError("{} {} and {} {} are one file; give each its own", first.role, first.path,
+                       output.role, output.path);
     }
   }
 }
 
-PendingDump::PendingDump(std::string folder, const Job& job, const Plan& plan,
-                         const Cluster& cluster)
-    : path_(std::move(folder)) {
-  if (path_.empty()) return;
-  folder_.emplace(path_);
-  RequireWritable(path_ + "/model.txt");
-  subject_ = {job, plan, cluster};
+void RunFiles::RequireApart() const {
+  ranks_.Together([&] {
+    if (ranks_.is_first()) CompareAll();
+  });
 }
 
-void PendingDump::Write() const {
-  if (subject_) Dump(subject_->job, subject_->plan, subject_->cluster, path_);
+void RunFiles::WriteDump() const {
+  if (dump_) Dump(dump_->job, dump_->plan, dump_->cluster, dump_->folder);
+}
+
+RunOptions WithoutDump(RunOptions run) {
+  run.dump_folder.clear();
+  return run;
 }
 
 }  // namespace partita

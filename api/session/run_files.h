@@ -1,7 +1,5 @@
 #pragma once
 
-// The files that a command reads and writes. Only the rank that writes needs these.
-
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,61 +10,61 @@
 
 namespace partita {
 
-// Collects a command's files, to refuse an output that would destroy an input or another output.
-// An empty path stands for none. `flag` names the file in messages.
+// The files that a command reads and writes, collected to refuse an output that would destroy an
+// input or another output. An empty path stands for none, and `role` names a file in messages.
+//
+// All ranks make one and call RequireApart, and errors come as SharedError. Only the first rank
+// writes, so only its list counts.
 class RunFiles {
  public:
-  // These two begin with all that the options read.
-  RunFiles(const Model& model, const PlanningOptions& planning);
-  RunFiles(const Model& model, const RunOptions& run);
+  // Begins with all that the options read, and with their dump for so many devices. It makes the
+  // dump's folder, as other outputs may lie in it.
+  RunFiles(const Ranks& ranks, const Job& job, const RunOptions& run, int devices);
+  // The same, and it holds the session's dump back for WriteDump.
+  RunFiles(const Session& session, const RunOptions& run);
 
-  void ReadsData(const std::string& flag, const std::vector<std::string>& paths);
+  void ReadsData(const std::string& role, const std::vector<std::string>& paths);
   // The output may replace an input that is the same part of a model.
-  void Writes(const std::string& flag, const std::string& path, ModelPart part = ModelPart::kNone);
-  void WritesDump(const std::string& folder, int ranks);
+  void Writes(const std::string& role, const std::string& path, ModelPart part = ModelPart::kNone);
   // Other files may lie in that folder, but not in a checkpoint.
-  void KeepsCheckpointsIn(const std::string& folder);
+  void KeepsCheckpointsIn(const std::string& folder) { checkpoint_folder_ = folder; }
 
-  // Throws InputError, naming both files.
+  // The error names both files.
   void RequireApart() const;
+
+  // For when the command can no longer be refused. It involves no other rank.
+  void WriteDump() const;
 
  private:
   struct File {
-    std::string flag;
+    std::string role;
     std::string path;
     ModelPart part = ModelPart::kNone;
   };
 
-  void Reads(const std::string& flag, const std::string& path, ModelPart part = ModelPart::kNone);
-  void RequireOutsideCheckpoints(const File& file) const;
-
-  std::vector<File> inputs_;
-  std::vector<File> outputs_;
-  std::string checkpoint_folder_;
-  std::vector<File> checkpoint_files_;
-};
-
-// What --dump writes, held back until the command can no longer be refused. With an empty `folder`
-// it does nothing.
-class PendingDump {
- public:
-  // Throws InputError if the folder cannot be written.
-  PendingDump(std::string folder, const Job& job, const Plan& plan, const Cluster& cluster);
-  PendingDump(std::string folder, const Session& session)
-      : PendingDump(std::move(folder), session.job(), session.plan(), session.cluster()) {}
-
-  void Write() const;
-
- private:
-  struct Subject {
+  struct HeldDump {
     Job job;
     Plan plan;
     Cluster cluster;
+    std::string folder;
   };
 
-  std::string path_;
-  std::optional<OutputFolder> folder_;
-  std::optional<Subject> subject_;
+  void Reads(const std::string& role, const std::string& path, ModelPart part = ModelPart::kNone);
+  void ListInputs(const Job& job, const RunOptions& run);
+  void PrepareDump(const std::string& folder, int devices);
+  std::vector<File> CheckpointFiles() const;
+  void RequireOutsideCheckpoints(const File& file) const;
+  void CompareAll() const;
+
+  const Ranks& ranks_;
+  std::vector<File> inputs_;
+  std::vector<File> outputs_;
+  std::string checkpoint_folder_;
+  std::optional<OutputFolder> dump_folder_;
+  std::optional<HeldDump> dump_;
 };
+
+// For the session of a command whose RunFiles writes the dump.
+RunOptions WithoutDump(RunOptions run);
 
 }  // namespace partita

@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "api/data.h"
-#include "api/plan/stored_choices.h"
 #include "api/session/agreement.h"
 #include "api/session/validation_memory.h"
 #include "io/byte_size.h"
 #include "ops_info/step/own_loss.h"
 #include "planner/adapt_plan.h"
+#include "planner/explain/summary.h"
 #include "program/group_uses.h"
 #include "program/lower/lowering.h"
 
@@ -106,8 +106,10 @@ Executor::Loan Session::LoanFor(const StepGraph& step, const Program& program) c
 // What validation adds depends on the plan, so a plan that leaves too little is searched again.
 void Session::Search(const RunOptions& options) {
   constexpr int kMostSearches = 3;
-  planned_ = PlanJob(job_, options.planning, cluster_);
-  Cluster cluster = cluster_;
+  PlanningTask task(job_, options.planning, cluster_);
+  for (const std::string& notice : task.notices) ranks_.Warn(notice);
+  planned_ = task.Solve();
+  Cluster& cluster = task.request.cluster;
   int64_t reserved = 0;
   for (int search = 1; options.validates && cluster.device.IsGpu(); ++search) {
     const int64_t more = ValidationBytes(job_, planned_.plan, cluster) - reserved;
@@ -115,13 +117,13 @@ void Session::Search(const RunOptions& options) {
     reserved += more;
     cluster.device.reserved_bytes += more;
     for (Cluster::OtherDevices& other : cluster.other_devices) other.device.reserved_bytes += more;
-    PlanResult same = PredictPlan(MakeRequest(job_, options.planning, cluster), planned_.plan);
+    PlanResult same = PredictPlan(task.request, planned_.plan);
     planned_.prediction = std::move(same.prediction);
     planned_.fits = same.fits;
     if (same.fits || search == kMostSearches) break;
-    planned_ = PlanJob(job_, options.planning, cluster);
+    planned_ = task.Solve();
   }
-  summary_ = SummaryOf(job_, options.planning, cluster, planned_);
+  summary_ = Summarize(task.request, planned_);
 }
 
 // One rank searches, since where a time limit stops a search differs from rank to rank.
@@ -130,8 +132,6 @@ void Session::MakePlan(const RunOptions& options) {
   const std::string text = ranks_.OnFirst([&] {
     const Ranks::Activity activity = ranks_.Doing("Planning");
     Search(options);
-    for (const std::string& notice : CarryOverNotices(job_, options.planning, cluster_.devices))
-      ranks_.Warn(notice);
     if (options.dump_folder.empty()) {
       ProvenPrograms(job_, planned_.plan, cluster_);
     } else {

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "api/data.h"
 #include "api/plan/option_checks.h"
+#include "api/session/agreement.h"
 #include "api/session/run_files.h"
 #include "api/session/trace.h"
 #include "cost_model/fit/median.h"
@@ -19,18 +19,15 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
   const double start = SteadySeconds();
   run.weights = "random";
   const bool traces = !options.trace_file.empty();
-  const std::string dump_folder = std::exchange(run.dump_folder, "");
   ranks.Together([&] { RequirePositive("steps", options.steps); });
-  Session session(ranks, run, {});
+  RequireAgreement(ranks, AgreedSettings(Command::kBench, {.run = run, .bench = options}));
+  Session session(ranks, WithoutDump(run), {});
+  RunFiles files(session, run);
+  files.Writes("`trace`", options.trace_file);
+  files.RequireApart();
   ranks.Together([&] {
-    if (!ranks.is_first()) return;
-    const PendingDump dump(dump_folder, session);
-    RunFiles files(session.job().model, run);
-    files.Writes("--trace", options.trace_file);
-    files.WritesDump(dump_folder, ranks.world().size());
-    files.RequireApart();
-    if (traces) RequireWritable(options.trace_file);
-    dump.Write();
+    if (traces && ranks.is_first()) RequireWritable(options.trace_file);
+    files.WriteDump();
   });
   ranks.Say(session.summary());
   ranks.Say(session.executor().recording_notice());

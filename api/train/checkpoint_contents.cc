@@ -114,7 +114,7 @@ Manifest::File WriteOwnShards(const Session& session, const OwnShards& own,
       session.ReadState(t, slot, shard, [&](const Array& values) {
         if (Trains(job, t) && !IsFinite(values))
           throw std::runtime_error(
-              fmt::format("'{}' is not finite. Try a lower --lr", stored_name));
+              fmt::format("'{}' is not finite. Try a lower `lr`", stored_name));
         writer.Append(stored_name, values);
       });
     }
@@ -125,7 +125,7 @@ Manifest::File WriteOwnShards(const Session& session, const OwnShards& own,
 
 void RequireSameJob(const Job& job, const Manifest& manifest, const std::string& folder) {
   const auto refuse = [&](const std::string& difference) {
-    throw InputError("{}: is {}. Give the job that wrote it, or name another --checkpoint", folder,
+    throw InputError("{}: is {}. Give the job that wrote it, or name another `checkpoint`", folder,
                      difference);
   };
   const std::string another = fmt::format("of another model, {}", manifest.model());

@@ -26,45 +26,42 @@ std::optional<Manifest> NewestManifest(const std::string& folder) {
   return std::nullopt;
 }
 
-Manifest WithSettings(Manifest manifest, const SettingValues& settings) {
-  for (const auto& [name, values] : settings) {
-    Manifest::Setting& setting = *manifest.add_settings();
-    setting.set_name(name);
-    setting.mutable_values()->Assign(values.begin(), values.end());
-  }
-  return manifest;
+bool IsHead(const Manifest::Parameter& parameter) { return parameter.name() == kHeadWeight; }
+
+// The part of the newest manifest that all ranks need before they have a job. Empty if there is
+// none.
+Manifest OutlineOfNewest(const Ranks& ranks, const std::string& folder) {
+  const std::optional<Manifest> newest = NewestManifest(folder);
+  Manifest outline;
+  if (!newest) return outline;
+  outline.set_version(newest->version());
+  outline.set_first_release(newest->first_release());
+  *outline.mutable_settings() = newest->settings();
+  if (std::ranges::any_of(newest->parameters(), IsHead))
+    outline.add_parameters()->set_name(kHeadWeight);
+  if (newest->version() > 1) return outline;
+  ranks.Warn(
+      "a checkpoint of version 1 keeps neither the rate nor the optimizer's other numbers, so "
+      "they are those that are given now, or else the first release's defaults");
+  // It was told to keep at least as many as it has kept.
+  const int64_t keep = std::max<int64_t>(CheckpointSteps(folder).size(), CheckpointOptions().keep);
+  AddSetting("checkpoint-keep", {fmt::to_string(keep)}, outline);
+  return outline;
 }
 
 }  // namespace
 
-SettingValues SettingsToResume(const Ranks& ranks, const CheckpointOptions& options) {
-  Manifest shared;
-  PARTITA_CHECK(shared.ParseFromString(ranks.OnFirst([&] {
-    const std::optional<Manifest> newest =
-        options.resume ? NewestManifest(options.folder) : std::nullopt;
-    Manifest settings_alone;
-    if (!newest) return settings_alone.SerializeAsString();
-    *settings_alone.mutable_settings() = newest->settings();
-    if (newest->version() > 1) {
-      const bool has_head =
-          std::ranges::count(newest->parameters(), kHeadWeight, &Manifest::Parameter::name) > 0;
-      return WithSettings(settings_alone, {{kOwnHeadSetting, {fmt::to_string(has_head)}}})
-          .SerializeAsString();
-    }
-    ranks.Warn(
-        "a checkpoint of version 1 keeps neither the rate nor the optimizer's other numbers, so "
-        "they come from the flags, or else the first release's defaults");
-    // It was told to keep at least as many as it has kept.
-    const int64_t keep =
-        std::max<int64_t>(CheckpointSteps(options.folder).size(), CheckpointOptions().keep);
-    return WithSettings(settings_alone, {{"checkpoint-keep", {fmt::to_string(keep)}},
-                                         {kFirstReleaseSetting, {"true"}}})
-        .SerializeAsString();
+ResumedSettings SettingsToResume(const Ranks& ranks, const CheckpointOptions& options) {
+  Manifest outline;
+  PARTITA_CHECK(outline.ParseFromString(ranks.OnFirst([&] {
+    return options.resume ? OutlineOfNewest(ranks, options.folder).SerializeAsString() : "";
   })));
-  SettingValues settings;
-  for (const Manifest::Setting& setting : shared.settings())
-    settings[setting.name()] = {setting.values().begin(), setting.values().end()};
-  return settings;
+  ResumedSettings resumed{.is_of_first_release = outline.first_release()};
+  for (const Manifest::Setting& setting : outline.settings())
+    resumed.values[setting.name()] = {setting.values().begin(), setting.values().end()};
+  if (outline.version() > 1)
+    resumed.has_own_head = std::ranges::any_of(outline.parameters(), IsHead);
+  return resumed;
 }
 
 class Checkpoints::Impl {
@@ -75,14 +72,16 @@ class Checkpoints::Impl {
         options_(std::move(options)),
         order_(order),
         own_(FindOwnShards(session)),
-        of_job_(WithSettings(DescribeJob(session, own_), settings)) {
+        of_job_(DescribeJob(session, own_)) {
+    of_job_.set_first_release(HasFirstParameters(session.job().options));
+    for (const auto& [name, values] : settings) AddSetting(name, values, of_job_);
     const std::string trial = ranks_.OnFirst([&] {
       RequirePositive("keep", options_.keep);
       RequirePositive("every", options_.every);
       folder_.emplace(options_.folder);
       found_ = folder_->Steps();
       if (!found_.empty() && !options_.resume) {
-        throw InputError("{}: holds a checkpoint of step {}; add --resume, or name another folder",
+        throw InputError("{}: holds a checkpoint of step {}; add `resume`, or name another folder",
                          options_.folder, found_[0]);
       }
       return folder_->NewDraft();
@@ -241,7 +240,7 @@ class Checkpoints::Impl {
   const DataOrder order_;
   const OwnShards own_;
   // These three serve only the first rank.
-  const Manifest of_job_;
+  Manifest of_job_;
   std::optional<CheckpointFolder> folder_;
   std::vector<int64_t> found_;
   // Where a resumed session reads the weights that stay off the device. It moves on to each new

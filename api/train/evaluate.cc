@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "api/session/agreement.h"
 #include "api/session/run_files.h"
 #include "io/safetensors.h"
 
@@ -17,7 +18,7 @@ class OutputsFile {
     const Job& job = session.job();
     session.ranks().Together([&] {
       if (job.batch == job.step.batch) return;
-      throw InputError("--outputs needs one micro-batch, since '{}' ties rows together",
+      throw InputError("`outputs` needs one micro-batch, since '{}' ties rows together",
                        job.step.row_coupling);
     });
     std::vector<SafetensorsWriter::Entry> entries;
@@ -27,7 +28,7 @@ class OutputsFile {
       if (output.shape.empty() || output.shape[0] != job.batch ||
           job.step.uses[job.step.root[job.step.graph.outputs[i]]].producer.op == kNone) {
         session.ranks().Warn(
-            fmt::format("--outputs leaves out '{}', which is not computed for each row", name));
+            fmt::format("`outputs` leaves out '{}', which is not computed for each row", name));
         continue;
       }
       outputs_.emplace_back(i, name);
@@ -36,8 +37,7 @@ class OutputsFile {
     }
     session.ranks().Together([&] {
       if (entries.empty())
-        throw InputError(
-            "--outputs: the model computes no output for each row; leave the flag out");
+        throw InputError("`outputs`: the model computes no output for each row; leave it out");
       if (session.ranks().is_first()) writer_.emplace(path, entries);
     });
   }
@@ -99,21 +99,16 @@ Evaluation Evaluate(const Ranks& ranks, const RunOptions& run, const DataFiles& 
                     const std::string& outputs_file,
                     const std::function<void(int64_t, int64_t)>& on_rows) {
   const Purpose purpose{.training = false, .store_outputs = !outputs_file.empty()};
-  RunOptions options = WithShapesOf(files, ranks, run);
-  options.dump_folder.clear();
+  RequireAgreement(ranks,
+                   AgreedSettings(Command::kEval, {.run = run, .eval = {files, outputs_file}}));
+  RunOptions options = WithoutDump(WithShapesOf(files, ranks, run));
   auto session = std::make_unique<Session>(ranks, options, purpose);
   const Dataset data = OpenData(files, *session);
   const int64_t batch = session->job().batch;
-  std::optional<PendingDump> dump;
-  ranks.Together([&] {
-    if (!ranks.is_first()) return;
-    dump.emplace(run.dump_folder, *session);
-    RunFiles all(session->job().model, run);
-    all.ReadsData("--data", files.paths);
-    all.Writes("--outputs", outputs_file);
-    all.WritesDump(run.dump_folder, ranks.world().size());
-    all.RequireApart();
-  });
+  RunFiles all(*session, run);
+  all.ReadsData("`data`", files.paths);
+  all.Writes("`outputs`", outputs_file);
+  all.RequireApart();
   std::optional<OutputsFile> outputs;
   if (purpose.store_outputs) outputs.emplace(*session, outputs_file, data.rows());
 
@@ -135,7 +130,7 @@ Evaluation Evaluate(const Ranks& ranks, const RunOptions& run, const DataFiles& 
   const Evaluation evaluation = tally.Result(files.paths[0]);
   ranks.Together([&] {
     if (outputs) outputs->Commit();
-    if (dump) dump->Write();
+    all.WriteDump();
   });
   return evaluation;
 }

@@ -41,12 +41,12 @@ void MetricsFile::RequireWritable(const std::string& path) {
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(path, ignored)) return partita::RequireWritable(path);
   if (access(path.c_str(), W_OK) != 0)
-    throw InputError("--metrics: cannot write {}: {}", path, std::strerror(errno));
+    throw InputError("`metrics`: cannot write {}: {}", path, std::strerror(errno));
 }
 
 MetricsFile::MetricsFile(std::string path, int64_t steps_done)
     : path_(std::move(path)), file_(path_, std::ios::app) {
-  if (!file_) throw InputError("--metrics: cannot write {}: {}", path_, std::strerror(errno));
+  if (!file_) throw InputError("`metrics`: cannot write {}: {}", path_, std::strerror(errno));
   if (std::filesystem::is_regular_file(path_))
     std::filesystem::resize_file(path_, BytesUpTo(steps_done, path_));
 }

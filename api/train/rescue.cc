@@ -33,7 +33,7 @@ std::string WriteCheckpoint(const RescuedRun& run) {
     if (folder.empty()) return "";
     Checkpoints(run.session, {.folder = folder}, run.order, run.settings).Add(run.state);
   }
-  return fmt::format("Step {} is saved: go on from it with --checkpoint {} --resume",
+  return fmt::format("Step {} is saved: go on from it with `checkpoint` {} `resume`",
                      run.state.steps, folder);
 }
 

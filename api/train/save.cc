@@ -94,10 +94,10 @@ class Saver::Target {
     if (!IsOnnx(path_)) return;
     if (config || !fs::is_regular_file(job.model.path)) {
       throw InputError(
-          "--save {}: only an ONNX model can be saved as one; end the name in .safetensors", path_);
+          "`save` {}: only an ONNX model can be saved as one; end the name in .safetensors", path_);
     }
     if (dtype != DType::kFloat32) {
-      throw InputError("--save {}: an ONNX model keeps its own types; leave out --save-dtype",
+      throw InputError("`save` {}: an ONNX model keeps its own types; leave out `save-dtype`",
                        path_);
     }
     constants_ = RequireSameModel(job);
@@ -105,9 +105,9 @@ class Saver::Target {
 
   void ListIn(RunFiles& files) const {
     if (IsOnnx(path_)) return ListOnnxIn(files);
-    if (!contents_) return files.Writes("--save", path_, ModelPart::kWeights);
+    if (!contents_) return files.Writes("`save`", path_, ModelPart::kWeights);
     const auto list = [&](const std::vector<std::string>& names, ModelPart part) {
-      for (const std::string& name : names) files.Writes("--save", fs::path(path_) / name, part);
+      for (const std::string& name : names) files.Writes("`save`", fs::path(path_) / name, part);
     };
     const FolderContents::Changes changes = contents_->ChangesTo(path_);
     list({"model.safetensors"}, ModelPart::kWeights);
@@ -123,8 +123,8 @@ class Saver::Target {
       if (!trained.contains(name) || IsFinite(values.CastTo(dtype_))) return values;
       throw std::runtime_error(fmt::format(
           "{} was not written, as '{}' {}", path_, name,
-          IsFinite(values) ? fmt::format("overflows {}. Try a wider --save-dtype", NameOf(dtype_))
-                           : "is not finite. Try a lower --lr"));
+          IsFinite(values) ? fmt::format("overflows {}. Try a wider `save-dtype`", NameOf(dtype_))
+                           : "is not finite. Try a lower `lr`"));
     };
     const auto write_tensors = [&](const std::string& file) {
       WriteTensors(job_.model, file, dtype_, weights);
@@ -138,14 +138,14 @@ class Saver::Target {
  private:
   // Only a large model gets a file of data, and it may replace only that of the model that it does.
   void ListOnnxIn(RunFiles& files) const {
-    files.Writes("--save", path_, ModelPart::kOnnx);
+    files.Writes("`save`", path_, ModelPart::kOnnx);
     int64_t bytes = 0;
     for (const StoredTensorNote& tensor : job_.model.stored)
       bytes += NumElements(tensor.shape) * sizeof(double);
     if (bytes < kMaxOnnxFileBytes / 2) return;
     const bool is_in_place = FileIdentity(path_) == FileIdentity(job_.model.path);
     for (const char* ending : {".data", ".data2"})
-      files.Writes("--save", path_ + ending, is_in_place ? ModelPart::kOnnxData : ModelPart::kNone);
+      files.Writes("`save`", path_ + ending, is_in_place ? ModelPart::kOnnxData : ModelPart::kNone);
   }
 
   const Job& job_;
@@ -159,18 +159,25 @@ class Saver::Target {
 
 Saver::Saver(Session& session, std::string path, DType dtype)
     : session_(session), path_(std::move(path)) {
-  session.ranks().Together([&] {
-    if (!session.ranks().is_first()) return;
-    target_ = std::make_unique<Target>(session.job(), path_, dtype);
-    RunFiles files(session.job().model, RunOptions{.weights = session.weights_option()});
-    ListIn(files);
-    files.RequireApart();
-  });
+  RunFiles files(session, {.weights = session.weights_option()});
+  Prepare(dtype, files);
+  files.RequireApart();
+}
+
+Saver::Saver(Session& session, std::string path, DType dtype, RunFiles& files)
+    : session_(session), path_(std::move(path)) {
+  Prepare(dtype, files);
 }
 
 Saver::~Saver() = default;
 
-void Saver::ListIn(RunFiles& files) const { target_->ListIn(files); }
+void Saver::Prepare(DType dtype, RunFiles& files) {
+  session_.ranks().Together([&] {
+    if (!session_.ranks().is_first()) return;
+    target_ = std::make_unique<Target>(session_.job(), path_, dtype);
+    target_->ListIn(files);
+  });
+}
 
 void Saver::Save() const {
   const Ranks& ranks = session_.ranks();

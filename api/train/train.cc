@@ -10,8 +10,8 @@
 #include "api/save.h"
 #include "api/session/agreement.h"
 #include "api/session/run_files.h"
-#include "api/session/settings.h"
 #include "api/session/trace.h"
+#include "api/settings/kept.h"
 #include "api/train/metrics_file.h"
 #include "api/train/rescue.h"
 #include "io/file.h"
@@ -21,7 +21,7 @@ namespace {
 
 using OnStep = std::function<void(const TrainProgress&)>;
 
-int64_t TotalSteps(const TrainOptions& options, const RowOrder& order) {
+int64_t TotalSteps(const TrainOptions& options, const BatchOrder& order) {
   if (options.steps && !options.epochs) return *options.steps;
   const int64_t by_epochs = order.StepsFor(options.epochs.value_or(1));
   return std::min(options.steps.value_or(by_epochs), by_epochs);
@@ -35,11 +35,11 @@ class Validation {
   Validation(Session& session, const TrainOptions& options)
       : evaluator_(session),
         data_(evaluator_.Open(DataFiles{options.eval_paths, options.data.options})) {
-    RequireAgreement(session.ranks(), {{"the rows of --eval-data", fmt::to_string(data_.rows())}});
+    RequireAgreement(session.ranks(), {{"the rows of `eval-data`", fmt::to_string(data_.rows())}});
     const int64_t left_out = data_.rows() - evaluator_.RowsCounted(data_.rows());
     if (left_out == data_.rows()) {
       throw SharedError(2, fmt::format("{}: its {} rows do not fill a batch, and the model ties a "
-                                       "batch's rows together; add rows, or lower --batch",
+                                       "batch's rows together; add rows, or lower `batch`",
                                        options.eval_paths[0], left_out));
     }
     if (left_out > 0) {
@@ -59,8 +59,7 @@ class Validation {
 RunOptions ForSession(RunOptions run, const TrainOptions& options) {
   run.defer_weights = options.checkpoints.resume;
   run.validates = !options.eval_paths.empty();
-  run.dump_folder.clear();
-  return run;
+  return WithoutDump(std::move(run));
 }
 
 // One call of Train. Making it finds all that would refuse the run, and changes no file.
@@ -79,7 +78,6 @@ class TrainingRun {
     TrainOptions settled = options;
     settled.hyperparameters = numbers;
     settings_ = KeptSettings(run, settled);
-    if (HasFirstParameters(run.job)) settings_[kFirstReleaseSetting] = {"true"};
     PrepareOutputs(run);
 
     const std::optional<Trainer::State> restored =
@@ -92,7 +90,7 @@ class TrainingRun {
       trainer_.emplace(session_, numbers, total_);
       if (restored) trainer_->set_state(*restored);
       if (traces() && total_ <= steps())
-        throw InputError("--trace shows the last step, so take at least one");
+        throw InputError("`trace` shows the last step, so take at least one");
     });
     if (!options.eval_paths.empty()) validation_.emplace(session_, options);
     Announce();
@@ -118,7 +116,7 @@ class TrainingRun {
     }
     result_.steps = steps();
     if (traces() && result_.stopped)
-      ranks_.Warn("--trace shows the last step, which was not reached");
+      ranks_.Warn("`trace` shows the last step, which was not reached");
     if (traces() && !result_.stopped) WriteMeasuredTrace(session_, options_.trace_file);
     return result_;
   }
@@ -132,22 +130,17 @@ class TrainingRun {
   void PrepareOutputs(const RunOptions& run) {
     if (!options_.checkpoints.folder.empty())
       checkpoints_.emplace(session_, options_.checkpoints, data_order(), settings_);
-    ranks_.Together([&] {
-      if (ranks_.is_first()) dump_.emplace(run.dump_folder, session_);
-    });
+    RunFiles& files = files_.emplace(session_, run);
+    files.ReadsData("`data`", options_.data.paths);
+    files.ReadsData("`eval-data`", options_.eval_paths);
+    files.KeepsCheckpointsIn(options_.checkpoints.folder);
     if (!options_.save_file.empty())
-      saver_.emplace(session_, options_.save_file, options_.save_dtype);
+      saver_.emplace(session_, options_.save_file, options_.save_dtype, files);
+    files.Writes("`metrics`", options_.metrics_file);
+    files.Writes("`trace`", options_.trace_file);
+    files.RequireApart();
     ranks_.Together([&] {
       if (!ranks_.is_first()) return;
-      RunFiles files(session_.job().model, run);
-      files.ReadsData("--data", options_.data.paths);
-      files.ReadsData("--eval-data", options_.eval_paths);
-      files.KeepsCheckpointsIn(options_.checkpoints.folder);
-      if (saver_) saver_->ListIn(files);
-      files.Writes("--metrics", options_.metrics_file);
-      files.Writes("--trace", options_.trace_file);
-      files.WritesDump(run.dump_folder, ranks_.world().size());
-      files.RequireApart();
       if (traces()) RequireWritable(options_.trace_file);
       if (!options_.metrics_file.empty()) MetricsFile::RequireWritable(options_.metrics_file);
     });
@@ -156,7 +149,7 @@ class TrainingRun {
   // Not before the first step is whole, as a bad row in it refuses the run too.
   void BeginOutputs(int64_t steps_done) {
     if (!ranks_.is_first()) return;
-    dump_->Write();
+    files_->WriteDump();
     if (!options_.metrics_file.empty()) metrics_.emplace(options_.metrics_file, steps_done);
   }
 
@@ -166,8 +159,8 @@ class TrainingRun {
                            session_.backend().Description()));
     ranks_.Say(session_.executor().recording_notice());
     const char* origin = options_.hyperparameters.learning_rate.peak ? ""
-                         : IsFineTuning(session_) ? " (the default for fine-tuning; see --lr)"
-                                                  : " (the default; see --lr)";
+                         : IsFineTuning(session_) ? " (the default for fine-tuning; see `lr`)"
+                                                  : " (the default; see `lr`)";
     ranks_.Say(fmt::format("Learning rate: {}{}",
                            trainer_->hyperparameters().learning_rate.Description(total_), origin));
     if (const int64_t rows = order_->leftover_rows(); rows > 0) {
@@ -229,8 +222,8 @@ class TrainingRun {
   void Accept(const Evaluation& evaluation) {
     if (std::isfinite(result_.evaluation->loss) && !std::isfinite(evaluation.loss)) {
       throw NotFiniteError(fmt::format(
-          "step {}: the validation loss is no longer finite. Try a lower --lr, --clip or a wider "
-          "--precision",
+          "step {}: the validation loss is no longer finite. Try a lower `lr`, `clip` or a wider "
+          "`precision`",
           steps()));
     }
     result_.evaluation = evaluation;
@@ -274,10 +267,10 @@ class TrainingRun {
   const Dataset data_;
   SettingValues settings_;
   std::optional<Checkpoints> checkpoints_;
-  std::optional<PendingDump> dump_;  // On the first rank, as the metrics are.
+  std::optional<RunFiles> files_;
   std::optional<Saver> saver_;
-  std::optional<MetricsFile> metrics_;
-  std::optional<RowOrder> order_;
+  std::optional<MetricsFile> metrics_;  // On the first rank.
+  std::optional<BatchOrder> order_;
   int64_t total_ = 0;
   std::optional<Trainer> trainer_;
   std::optional<Validation> validation_;
@@ -290,17 +283,15 @@ TrainResult Train(const Ranks& ranks, const RunOptions& given_run, const TrainOp
                   const OnStep& on_step) {
   RunOptions run = given_run;
   TrainOptions options = given;
-  SettingValues kept = SettingsToResume(ranks, options.checkpoints);
-  const bool is_of_first_release = kept.erase(kFirstReleaseSetting) > 0;
-  if (const auto head = kept.extract(kOwnHeadSetting))
-    run.job.model.has_own_head = head.mapped().at(0) == "true";
+  const ResumedSettings resumed = SettingsToResume(ranks, options.checkpoints);
+  if (resumed.has_own_head) run.job.model.has_own_head = resumed.has_own_head;
   ranks.Together([&] {
     RequirePositive("eval_every", options.eval_every);
-    AdoptSettings(kept, ranks, run, options);
+    for (const std::string& notice : AdoptSettings(resumed.values, run, options)) ranks.Say(notice);
   });
-  RequireAgreement(ranks, AgreedSettings(run, options));
+  RequireAgreement(ranks, AgreedSettings(Command::kTrain, {.run = run, .train = options}));
   run = WithShapesOf(options.data, ranks, run);
-  if (is_of_first_release) {
+  if (resumed.is_of_first_release) {
     std::optional<double>& rate = options.hyperparameters.learning_rate.peak;
     rate = rate.value_or(kFirstReleaseRate);
     ranks.Together([&] {

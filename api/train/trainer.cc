@@ -62,7 +62,7 @@ Hyperparameters WithDefaultRate(Hyperparameters hyperparameters, const Session& 
   if (rate.peak) return hyperparameters;
   rate.peak = IsFineTuning(session) ? kFineTuningRate : kUsualRate;
   if (rate.decay != LearningRate::Decay::kConstant && rate.least > *rate.peak) {
-    throw SharedError(2, fmt::format("--min-lr {} is above the default rate of {}; give --lr",
+    throw SharedError(2, fmt::format("`min-lr={}` is above the default rate of {}; give `lr`",
                                      rate.least, *rate.peak));
   }
   return hyperparameters;
@@ -73,7 +73,7 @@ std::string NotFiniteMessage(const Ranks& ranks, int64_t step, const char* what,
   const std::string bad_row = ranks.OnFirst([&] { return RowThatIsNotFinite(data, rows); });
   return fmt::format("step {}: the {} is not finite. {}", step, what,
                      bad_row.empty()
-                         ? "Try a lower --lr, --clip or a wider --precision, and check the data"
+                         ? "Try a lower `lr`, `clip` or a wider `precision`, and check the data"
                          : bad_row);
 }
 

@@ -45,7 +45,7 @@ DecoderBuilder::DecoderBuilder(const Config& config, const ModelOptions& options
                                std::string_view prefix)
     : config_(config), options_(options), prefix_(prefix) {
   if (options.dropout && !(*options.dropout >= 0 && *options.dropout < 1)) {
-    throw InputError("--dropout is {}; it must be at least 0 and below 1", *options.dropout);
+    throw InputError("`dropout` is {}; it must be at least 0 and below 1", *options.dropout);
   }
 }
 
@@ -54,12 +54,12 @@ Value DecoderBuilder::InputIds(int64_t positions) {
   if (options.assume_open_dims && !options.sequence && !options.dims.contains("sequence") &&
       !options.data_shapes.contains(kInput)) {
     options.sequence = std::min(positions, kMaxAssumedSequence);
-    Warn(fmt::format("the sequence length is taken as {}; --seq N sets it", *options.sequence));
+    Warn(fmt::format("the sequence length is taken as {}; `seq=N` sets it", *options.sequence));
   }
   const DeclaredInput input{kInput, {{.symbol = "batch"}, {.symbol = "sequence"}}};
   const Shape shape = ResolveInputShapes(config_.path(), {input}, options, model_.warnings)[0];
   if (NumElements(shape) > kMaxTokens) {
-    throw InputError("{}: a batch of {} is over the limit of {} tokens; lower --batch or --seq",
+    throw InputError("{}: a batch of {} is over the limit of {} tokens; lower `batch` or `seq`",
                      config_.path(), ToString(shape), kMaxTokens);
   }
   return graph_.Input(kInput, DType::kInt64, shape);
@@ -81,7 +81,7 @@ Value DecoderBuilder::CausalAttention(Value query, Value key, Value value, doubl
                                       double dropout) {
   const Shape shape = query.shape();
   if (static_cast<double>(shape[0] * shape[1]) * shape[1] * shape[2] > kMaxScores) {
-    throw InputError("{}: attention over {} is past the limit of 2^56 scores; lower --seq",
+    throw InputError("{}: attention over {} is past the limit of 2^56 scores; lower `seq`",
                      config_.path(), ToString(shape));
   }
   const AttentionOptions attention{.scale = scale,

@@ -22,7 +22,7 @@ class Gpt2 {
   void Build() {
     const Value ids = builder_.InputIds(positions_);
     if (ids.dim(1) > positions_) {
-      throw InputError("{}: the model has {} positions (\"{}\"), too few for {}; lower --seq",
+      throw InputError("{}: the model has {} positions (\"{}\"), too few for {}; lower `seq`",
                        config_.path(), positions_, positions_key_, ids.dim(1));
     }
     Value table;

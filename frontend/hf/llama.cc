@@ -56,7 +56,7 @@ class Llama {
 
   void CheckSequence(int64_t sequence) {
     if (sequence * head_width_ > kMaxRotaryElements) {
-      throw InputError("{}: rotary tables of {} x {} are over the limit of {} values; lower --seq",
+      throw InputError("{}: rotary tables of {} x {} are over the limit of {} values; lower `seq`",
                        config_.path(), sequence, head_width_, kMaxRotaryElements);
     }
     if (config_.Count("sliding_window", sequence, kMaxPositions) < sequence) {

@@ -98,7 +98,7 @@ void RefuseOtherWeights(const std::string& config_path, Model& model) {
       if (is_model_folder ? LooksLikeWeights(path) : HasTransformersName(path)) {
         suspects.push_back(path);
       } else if (!is_model_folder && HoldsWeightsOf(model, path)) {
-        model.warnings.push_back(fmt::format("{}: is used only with --weights", path.string()));
+        model.warnings.push_back(fmt::format("{}: is used only with `weights`", path.string()));
       }
     }
     if (!is_model_folder) break;
@@ -110,11 +110,11 @@ void RefuseOtherWeights(const std::string& config_path, Model& model) {
   });
   throw InputError(
       "{}: looks like weights, but the folder has no model.safetensors or "
-      "model.safetensors.index.json; {}. To start without weights, pass --weights random",
+      "model.safetensors.index.json; {}. To start without weights, pass `weights=random`",
       path,
       HoldsWeightsOf(model, path)
-          ? "rename it, or name it with --weights"
-          : "save the model again with transformers' save_pretrained, or pass --weights with a "
+          ? "rename it, or name it with `weights`"
+          : "save the model again with transformers' save_pretrained, or pass `weights` with a "
             "safetensors file");
 }
 

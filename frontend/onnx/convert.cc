@@ -78,10 +78,9 @@ class Converter {
     }
     if (options_.training && options_.dropout > 0 && state.dropout_nodes == 0) {
       throw InputError(
-          "--dropout has nothing to set, as the model has no Dropout node; exporters drop them "
-          "from a "
-          "model in eval mode or with a rate of 0, so write it with partita.export, or leave the "
-          "flag out");
+          "`dropout` has nothing to set, as the model has no Dropout node; exporters drop them "
+          "from a model in eval mode or with a rate of 0, so write it with partita.export, or "
+          "leave `dropout` out");
     }
     Graph graph = rewriter.Finish();
     // A statistic may reach its BatchNorm by way of nodes that vanish, such as a Cast.
@@ -205,7 +204,7 @@ class Converter {
     renamed.freeze = WithRenamedMatches(options_.freeze, verdicts_);
     renamed.unfreeze = WithRenamedMatches(options_.unfreeze, verdicts_);
     ApplyFreezing(renamed, model_);
-    // Whatever --unfreeze can make train was a parameter from the start.
+    // Whatever `unfreeze` can make train was a parameter from the start.
     for (size_t i = 0; i < before.size(); ++i) {
       if (before[i].trained || !model_.stored[i].trained) continue;
       model_.stored[i] = before[i];

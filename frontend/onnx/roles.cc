@@ -103,10 +103,10 @@ Verdicts JudgeInitializers(const OnnxModel& model, const ModelOptions& options) 
       verdict.MakeStatistic();
     } else if (frozen.contains(stored.name)) {
       verdict = MatchesAnyGlob(unfreeze, stored.name)
-                    ? Verdict{Role::kParameter, "--unfreeze"}
+                    ? Verdict{Role::kParameter, "`unfreeze`"}
                     : Verdict{Role::kFrozen, "it was exported without requires_grad"};
     } else if (verdict.role == Role::kConstant && IsUnfrozen(stored, unfreeze)) {
-      verdict = {Role::kParameter, "--unfreeze"};
+      verdict = {Role::kParameter, "`unfreeze`"};
     }
     verdicts[stored.name] = std::move(verdict);
   }

@@ -166,7 +166,7 @@ int ChooseClassAxis(const Graph& model, const ClassHints& hints, bool has_probab
   if (hints.axis) {
     const int axis = *hints.axis < 0 ? *hints.axis + last + 1 : *hints.axis;
     if (axis >= 1 && axis <= last) return axis;
-    throw InputError("--class-axis is {}, but the first output is {}; name an axis from 1 to {}",
+    throw InputError("`class-axis` is {}, but the first output is {}; name an axis from 1 to {}",
                      *hints.axis, ToString(shape), last);
   }
   if (last == 1) return last;
@@ -191,7 +191,7 @@ int ChooseClassAxis(const Graph& model, const ClassHints& hints, bool has_probab
                 [&](int axis) { return RowWithout(shape, axis) != RowWithout(shape, chosen); });
   if (axes.size() == 1 || shape[chosen] == 1) return chosen;
   throw InputError(
-      "the classes of the first output, {}, may lie along axis {}; say which, with --class-axis",
+      "the classes of the first output, {}, may lie along axis {}; say which, with `class-axis`",
       ToString(shape), fmt::join(axes, " or "));
 }
 

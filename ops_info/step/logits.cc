@@ -107,8 +107,8 @@ std::optional<Graph> WithLogitsFirst(const Graph& model, const ClassHints& hints
     throw InputError(
         "the first output, {}, ends in Sigmoid, so it holds a probability for each label, and "
         "cross-entropy would put a Softmax on top. For one class among several, take the Sigmoid "
-        "off; for several labels, compute the loss in the model and pass --loss model, or pass "
-        "--loss mse",
+        "off; for several labels, compute the loss in the model and pass `loss=model`, or pass "
+        "`loss=mse`",
         ToString(shape));
   }
   if (axis == rank - 1 && !has_probabilities && !is_binary) return std::nullopt;

@@ -29,7 +29,7 @@ Value AddLabels(GraphBuilder& builder, DType dtype, const Shape& shape) {
     if (builder.graph().tensors[t].name == kLabelsName) {
       throw InputError(
           "the model has an input named '{}', so it computes its own loss: "
-          "pass --loss model",
+          "pass `loss=model`",
           kLabelsName);
     }
   }
@@ -47,7 +47,7 @@ Totals CrossEntropyTotals(Value logits, double smoothing, bool training) {
   if (logits.rank() < 2) {
     throw InputError(
         "cross-entropy needs a first output of [rows, ..., classes], but it is {}: "
-        "pass --loss mse or --loss model",
+        "pass `loss=mse` or `loss=model`",
         ToString(logits.shape()));
   }
   Shape shape = logits.shape();
@@ -78,7 +78,7 @@ Totals MseTotals(Value output, bool training) {
 
 Totals ModelTotals(Value output, bool training) {
   if (NumElements(output.shape()) != 1) {
-    throw InputError("--loss model needs a first output of one element, but it is {}",
+    throw InputError("`loss=model` needs a first output of one element, but it is {}",
                      ToString(output.shape()));
   }
   const DType wide = AccumulatorOf(output.dtype());
@@ -102,7 +102,7 @@ Totals AddTotals(Value output, const LossOptions& options, bool training) {
   if (output.rank() == 0 || output.dim(0) != rows[0]) {
     throw InputError(
         "the first output, {}, does not have the batch's {} rows first: if it is "
-        "the loss, pass --loss model",
+        "the loss, pass `loss=model`",
         ToString(output.shape()), rows[0]);
   }
   return options.kind == LossKind::kMse

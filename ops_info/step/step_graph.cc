@@ -124,7 +124,7 @@ StepGraph MakeStepGraph(const Graph& model, const StepOptions& options) {
   if (step.training && !step.uses[step.loss_sum].has_gradient) {
     throw InputError(
         "no trained parameter affects the loss; `partita inspect` says why each "
-        "is fixed, and --unfreeze overrules it");
+        "is fixed, and `unfreeze` overrules it");
   }
   AssignBlocks(step);
   return step;

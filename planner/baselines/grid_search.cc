@@ -54,13 +54,13 @@ Grid GridOf(const PlanRequest& request, const StrategyName& name) {
   const Grid& grid = name.grid;
   const double product = 1.0 * grid.dp * grid.tp * grid.pp * grid.cp;
   if (product != ranks) {
-    throw InputError("--strategy {} needs dp x tp x pp x cp = {} ranks, but there are {}",
+    throw InputError("`strategy={}` needs dp x tp x pp x cp = {} ranks, but there are {}",
                      ToString(name), product, ranks);
   }
   if (stages && *stages != grid.pp)
-    throw InputError("--stages {} contradicts the grid's pp={}", *stages, grid.pp);
+    throw InputError("`stages={}` contradicts the grid's pp={}", *stages, grid.pp);
   if (grid.cp > 1 && !HasRole(request.step, Role::kSequence)) {
-    throw InputError("--strategy {}: the model's inputs have no sequence for cp to split",
+    throw InputError("`strategy={}`: the model's inputs have no sequence for cp to split",
                      ToString(name));
   }
   return grid;
@@ -93,7 +93,7 @@ GridResult PlanGrid(SearchSpace& space, const Grid& grid) {
       SolveOutline(space, std::move(outline), kInfeasible, PipelineSolver::Otherwise::kFastest);
   if (!fastest)
     throw InputError(
-        "the pinned strategies cannot be had on this strategy's mesh: use --strategy auto");
+        "the pinned strategies cannot be had on this strategy's mesh: use `strategy=auto`");
   return {Assess(space.request(), std::move(fastest->solved.plan)), table_seconds};
 }
 

@@ -46,7 +46,7 @@ std::vector<OperatorId> AnyBounds(const SearchSpace& space, int chunks, Dice& di
   std::erase_if(bounds, [&](OperatorId place) { return !space.CanCutAt(place); });
   if (std::ssize(bounds) + 1 < chunks) {
     throw InputError(
-        "the model can be cut into at most {} chunks, not {}: lower --stages or --interleave",
+        "the model can be cut into at most {} chunks, not {}: lower `stages` or `interleave`",
         bounds.size() + 1, chunks);
   }
   dice.Shuffle(bounds);

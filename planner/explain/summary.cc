@@ -115,7 +115,7 @@ std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
                       FormatByteSize(result.prediction.PeakBytes()),
                       result.fits ? "" : ", which DOES NOT FIT");
   if (request.LimitExceedsDevices()) {
-    text += fmt::format("          --memory-limit is more than the {} that a device has\n",
+    text += fmt::format("          `memory-limit` is more than the {} that a device has\n",
                         FormatByteSize(request.cluster.device.memory_bytes));
   }
   if (facts.idle_devices > 0)

@@ -39,7 +39,7 @@ class Resolver {
 
   void Add(const PinRule& rule, size_t number) {
     if (rule.patterns.empty() || (rule.ranks.empty() && rule.strategy.empty())) {
-      throw InputError("a pin needs `match`, and `ranks` or `strategy`, but pin {} lacks one",
+      throw InputError("a pin needs 'match', and 'ranks' or 'strategy', but pin {} lacks one",
                        number);
     }
     const std::vector<int> ranks = Group(rule.ranks, fmt::format("'{}'", rule.patterns[0]));
@@ -105,7 +105,8 @@ std::vector<OperatorId> OperatorsMatching(const std::string& pattern, const Step
   }
   if (matched.empty()) {
     throw InputError(
-        "'{}' matches no operator or parameter; `partita inspect --operators` lists their names",
+        "'{}' matches no operator or parameter; `partita inspect` with `operators` lists their "
+        "names",
         pattern);
   }
   return matched;

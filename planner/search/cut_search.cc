@@ -174,7 +174,7 @@ std::vector<OperatorId> BalancedCuts(SearchSpace& space, const Outline& outline)
   const std::vector<OperatorId> points = space.CutPoints(chunks);
   if (std::ssize(points) <= chunks) {
     throw InputError(
-        "the model can be cut into at most {} chunks, not {}: lower --stages or --interleave",
+        "the model can be cut into at most {} chunks, not {}: lower `stages` or `interleave`",
         points.size() - 1, chunks);
   }
   const PipelineSolver solver(space, outline);

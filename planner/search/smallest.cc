@@ -27,7 +27,7 @@ Assessment SmallestThatFits(SearchSpace& space) {
   if (tried.empty()) {
     throw InputError(
         "{}: no stage's ranks can be arranged so as to split operators as these pins say. Pin "
-        "fewer pieces, or ask for fewer --stages",
+        "fewer pieces, or ask for fewer `stages`",
         request.pins.source);
   }
   const auto peak = [](const Assessment& assessment) { return assessment.prediction.PeakBytes(); };

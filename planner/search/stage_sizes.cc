@@ -86,7 +86,7 @@ std::set<std::vector<int>> StageSizes(const SearchSpace& space) {
            (rounds > 1 && stages == 1);
   });
   if (all.empty()) {
-    throw InputError("the model can be cut into at most {} chunks: lower --stages or --interleave",
+    throw InputError("the model can be cut into at most {} chunks: lower `stages` or `interleave`",
                      most);
   }
   return all;

@@ -219,7 +219,7 @@ Plan ParsePlan(const std::string& text, const std::string& source, const StepGra
     try {
       return PlanReader(stored, step).Read();
     } catch (const InputError& error) {
-      throw InputError("{}. Correct it, or plan again with this job's flags", error.what());
+      throw InputError("{}. Correct it, or plan again with this job's settings", error.what());
     }
   });
 }

@@ -65,14 +65,11 @@ bool EndsInItsChecksum(std::string_view text) {
 // Version 1 has no settings but three that its other fields give, and its place in the data follows
 // from its step.
 void CompleteVersion1(Manifest& manifest) {
-  const auto add = [&](const char* name, const std::string& value) {
-    Manifest::Setting& setting = *manifest.add_settings();
-    setting.set_name(name);
-    setting.add_values(value);
-  };
-  add("optimizer", manifest.optimizer().substr(0, manifest.optimizer().find(' ')));
-  add("batch", fmt::to_string(manifest.batch()));
-  add("shuffle", fmt::to_string(manifest.shuffle()));
+  manifest.set_first_release(true);
+  AddSetting("optimizer", {manifest.optimizer().substr(0, manifest.optimizer().find(' '))},
+             manifest);
+  AddSetting("batch", {fmt::to_string(manifest.batch())}, manifest);
+  AddSetting("shuffle", {fmt::to_string(manifest.shuffle())}, manifest);
   if (manifest.batch() < 1 || manifest.rows() < manifest.batch()) return;
   const int64_t steps_per_epoch = manifest.rows() / manifest.batch();
   manifest.set_epoch(manifest.step() / steps_per_epoch);
@@ -93,6 +90,13 @@ Manifest::File DescribeFile(const std::string& folder, const std::string& name) 
   for (int64_t block = 0; block < CountChecksumBlocks(file.size()); ++block)
     record.add_checksums(ChecksumOfBlock(file, block));
   return record;
+}
+
+void AddSetting(const std::string& name, const std::vector<std::string>& values,
+                Manifest& manifest) {
+  Manifest::Setting& setting = *manifest.add_settings();
+  setting.set_name(name);
+  setting.mutable_values()->Assign(values.begin(), values.end());
 }
 
 void WriteManifest(const std::string& folder, Manifest manifest) {

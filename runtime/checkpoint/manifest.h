@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 #include "proto/checkpoint.pb.h"
 
@@ -20,6 +21,9 @@ std::string StoredName(const std::string& parameter, int slot);
 
 // The record of a file that has been written to `folder`.
 Manifest::File DescribeFile(const std::string& folder, const std::string& name);
+
+void AddSetting(const std::string& name, const std::vector<std::string>& values,
+                Manifest& manifest);
 
 void WriteManifest(const std::string& folder, Manifest manifest);
 

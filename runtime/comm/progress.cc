@@ -138,7 +138,7 @@ void Progress::Wait(const Running& running) {
     if (waited > timeout_ + deference) {
       throw std::runtime_error(fmt::format(
           "rank {} waited {:g} seconds for {}: look for a rank that has stopped or a broken link, "
-          "or raise --timeout",
+          "or raise `timeout`",
           transport_->place().rank, timeout_.count(), running.operation.describe()));
     }
     if (!transport_->Idle(waited)) {

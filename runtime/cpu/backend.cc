@@ -124,7 +124,7 @@ class CpuBackend final : public HostBackend {
 }  // namespace
 
 void RefuseTypes(const Call& call) {
-  throw InputError("the CPU has no fast kernel for {} on {}; --precision fp64 runs it slowly",
+  throw InputError("the CPU has no fast kernel for {} on {}; `precision=fp64` runs it slowly",
                    call.op, ToString(call.inputs[0]));
 }
 
@@ -132,7 +132,7 @@ void RefuseTypes(const Call& call) {
 
 std::unique_ptr<Backend> MakeCpuBackend(int threads) {
   if (threads < 1 || threads > cpu::kMaxThreads) {
-    throw InputError("cannot run on {} threads; give --threads a count from 1 to {}", threads,
+    throw InputError("cannot run on {} threads; give `threads` a count from 1 to {}", threads,
                      cpu::kMaxThreads);
   }
   return std::make_unique<cpu::CpuBackend>(threads);

@@ -167,7 +167,7 @@ std::unique_ptr<Kernel> PrepareScalarOp(ScalarOp op, const Call& call, int threa
 std::unique_ptr<Kernel> PrepareElementwise(const Call& call, const Context& context) {
   const std::optional<ScalarOp> op = ScalarOpNamed(call.op);
   if (!op) {
-    throw InputError("the CPU has no kernel for {}; --precision fp64 runs its reference", call.op);
+    throw InputError("the CPU has no kernel for {}; `precision=fp64` runs its reference", call.op);
   }
   return PrepareScalarOp(*op, call, context.threads);
 }

@@ -194,7 +194,7 @@ void CheckDriver() {
   if (version == 0 || version / 1000 >= CUDART_VERSION / 1000) return;
   throw InputError(
       "the NVIDIA driver supports CUDA {}.{}, but this build needs {}; install a newer driver, put "
-      "NVIDIA's cuda-compat libraries on LD_LIBRARY_PATH, or pass --device cpu",
+      "NVIDIA's cuda-compat libraries on LD_LIBRARY_PATH, or pass `device=cpu`",
       version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
 }
 

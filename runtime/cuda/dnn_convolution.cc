@@ -179,7 +179,7 @@ std::vector<DnnConvolution> DnnConvolution::Candidates(const DnnTarget& target,
   if (smallest) return {*smallest};
   throw InputError(
       "cuDNN has no suitable engine for a {} convolution of {} with {}; use more "
-      "--microbatches or another --precision",
+      "`microbatches` or another `precision`",
       NameOf(shape.dtype), partita::ToString(shape.x), partita::ToString(shape.w));
 }
 

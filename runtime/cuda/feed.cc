@@ -30,7 +30,7 @@ class PinnedFeed final : public Feed {
     const cudaError_t status = cudaMallocHost(&pinned, bytes_);
     if (status == cudaErrorMemoryAllocation) {
       throw std::runtime_error(fmt::format(
-          "cannot pin {} bytes of host memory for a batch; lower --batch, or free some", bytes_));
+          "cannot pin {} bytes of host memory for a batch; lower `batch`, or free some", bytes_));
     }
     Check(status, kDoing);
     pinned_.reset(pinned);

@@ -173,8 +173,8 @@ Gemm::Algorithm Gemm::Choose(Device& device, const Part& part) const {
   if (algorithms.size() == activating) AddSuggestions(part, kNoEpilogue, algorithms);
   if (algorithms.empty()) {
     throw InputError(
-        "cuBLASLt has no algorithm for the {} product [{},{}] x [{},{}]; use more --microbatches "
-        "or another --precision",
+        "cuBLASLt has no algorithm for the {} product [{},{}] x [{},{}]; use more `microbatches` "
+        "or another `precision`",
         NameOf(problem_.factors), shape.m, shape.k, shape.k, shape.n);
   }
   const auto like_result = [&](bool present) {

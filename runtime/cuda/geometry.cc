@@ -58,7 +58,7 @@ Indexer MakeIndexer(const Shape& extents, const Shape& strides, int64_t offset) 
   const StridedCopy merged =
       Simplify({.extents = extents, .source_strides = strides, .target_strides = strides});
   if (merged.extents.size() > Indexer::kMostDims) {
-    throw InputError("CUDA kernels index at most {} dimensions, and {} has more; pass --device cpu",
+    throw InputError("CUDA kernels index at most {} dimensions, and {} has more; pass `device=cpu`",
                      Indexer::kMostDims, ToString(extents));
   }
   Indexer indexer = {.rank = static_cast<int>(merged.extents.size()), .offset = offset};

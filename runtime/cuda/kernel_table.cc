@@ -253,9 +253,9 @@ bool HasKernel(std::string_view op) { return Find(op) != nullptr; }
 
 Prepared PrepareCall(Device& device, const Call& call) {
   const Entry* entry = Find(call.op);
-  if (entry == nullptr) throw InputError("CUDA has no kernel for {}; pass --device cpu", call.op);
+  if (entry == nullptr) throw InputError("CUDA has no kernel for {}; pass `device=cpu`", call.op);
   if (call.inputs[0].dtype == DType::kFloat64 && !entry->serves_float64) {
-    throw InputError("CUDA has no float64 kernel for {}; pass --device cpu", call.op);
+    throw InputError("CUDA has no float64 kernel for {}; pass `device=cpu`", call.op);
   }
   return entry->prepare(device, call);
 }

@@ -154,7 +154,7 @@ CudaProbe ProbeCuda() {
 
 std::unique_ptr<Backend> MakeCudaBackend(const GpuPlace& place) {
   if (const CudaProbe probe = ProbeCuda(); probe.gpus.empty()) {
-    throw InputError("cannot use CUDA: {}. Or pass --device cpu", probe.why_none);
+    throw InputError("cannot use CUDA: {}. Or pass `device=cpu`", probe.why_none);
   }
   // Otherwise a GPU, and above all a graph, may begin launches of different communicators in any
   // order, and NCCL links a group's members, and takes memory for that, in the middle of a step.
@@ -166,7 +166,7 @@ std::unique_ptr<Backend> MakeCudaBackend(const GpuPlace& place) {
     const std::string why = dlerror();
     throw InputError(
         "cannot load the CUDA back end: {}. Install {} and put its libraries on LD_LIBRARY_PATH, "
-        "or pass --device cpu",
+        "or pass `device=cpu`",
         why, PackageFor(why));
   }
   auto* make = Symbol<decltype(PartitaMakeCudaBackend)>(library, "PartitaMakeCudaBackend");

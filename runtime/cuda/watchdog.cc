@@ -114,7 +114,7 @@ void Watchdog::Watch(const std::stop_token& stop) {
     if (waited < timeout_) continue;
     failure_ = fmt::format(
         "rank {} waited {:g} seconds {}: look for a rank that has stopped or a broken link, or "
-        "raise --timeout",
+        "raise `timeout`",
         rank_, timeout_.count(), obstacle);
   }
 }

@@ -17,23 +17,45 @@ constexpr int kMinHalfBits = 3;
 // Far from the streams of dropout, which count up from 0 under the same seed.
 constexpr uint64_t kFirstStream = 0xFFFF'FF00;
 
+int64_t StepsLeftInEpoch(const DataPlace& place, int64_t rows, int64_t batch) {
+  return std::max<int64_t>(rows - place.rows, 0) / batch;
+}
+
 }  // namespace
 
-BatchOrder::BatchOrder(int64_t rows, int64_t batch, uint64_t seed, bool shuffle)
-    : rows_(rows), batch_(batch), seed_(seed), shuffle_(shuffle) {
+DataPlace PlaceAtStep(int64_t step, const DataPlace& from, int64_t rows, int64_t batch) {
+  if (rows < batch) return {step};  // A caller that brings its own batches.
+  const int64_t steps = step - from.step;
+  const int64_t left = StepsLeftInEpoch(from, rows, batch);
+  if (steps < left) return {step, from.epoch, from.rows + steps * batch};
+  const int64_t steps_per_epoch = rows / batch;
+  return {step, from.epoch + 1 + (steps - left) / steps_per_epoch,
+          (steps - left) % steps_per_epoch * batch};
+}
+
+BatchOrder::BatchOrder(int64_t rows, int64_t batch, uint64_t seed, bool shuffle,
+                       const DataPlace& from)
+    : rows_(rows), batch_(batch), seed_(seed), shuffle_(shuffle), from_(from) {
   PARTITA_CHECK(batch > 0);
   if (rows < batch) {
-    throw InputError("the data has {} rows, too few for a batch of {}; lower --batch or add data",
+    throw InputError("the data has {} rows, too few for a batch of {}; lower `batch` or add data",
                      rows, batch);
   }
 }
 
+int64_t BatchOrder::StepsFor(int64_t epochs) const {
+  if (epochs <= from_.epoch) return from_.step;
+  return from_.step + StepsLeftInEpoch(from_, rows_, batch_) +
+         (epochs - from_.epoch - 1) * (rows_ / batch_);
+}
+
 std::vector<int64_t> BatchOrder::RowsOfStep(int64_t step) const {
-  PARTITA_CHECK(step >= 0);
+  PARTITA_CHECK(step >= from_.step);
+  const DataPlace place = PlaceAtStep(step, from_, rows_, batch_);
   std::vector<int64_t> rows(batch_);
-  std::iota(rows.begin(), rows.end(), step % steps_per_epoch() * batch_);
+  std::iota(rows.begin(), rows.end(), place.rows);
   if (shuffle_) {
-    for (int64_t& row : rows) row = Shuffled(row, step / steps_per_epoch());
+    for (int64_t& row : rows) row = Shuffled(row, place.epoch);
   }
   return rows;
 }

@@ -122,7 +122,7 @@ Dataset::Dataset(const std::vector<std::string>& files, std::vector<DataField> f
                  const DataOptions& options, const ModelTraits& model)
     : fields_(std::move(fields)) {
   PARTITA_CHECK(!fields_.empty());
-  if (files.empty()) throw InputError("there is no data; name its files with --data");
+  if (files.empty()) throw InputError("there is no data; name its files with `data`");
   const auto all = std::make_shared<Concatenation>();
   const int64_t sample = CeilDiv(kSampledTokens, int64_t{std::ssize(files)});
   for (const std::string& path : files) {

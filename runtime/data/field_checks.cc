@@ -27,14 +27,14 @@ void RequireFit(const std::string& source, const TensorType& array, const DataFi
   if (!Serves(array.dtype, field.dtype)) {
     throw InputError("{}, but {} are needed; save it as {}{}", place,
                      IsFloat(field.dtype) ? "floats" : "integers", NameOf(field.dtype),
-                     field.is_labels ? ", or choose another --loss" : "");
+                     field.is_labels ? ", or choose another `loss`" : "");
   }
   if (array.shape.empty() ||
       WithoutOnes({array.shape.begin() + 1, array.shape.end()}) != WithoutOnes(field.row_shape)) {
     throw InputError("{}, but each row must be {}; save it so, with the rows first{}", place,
                      ToString(field.row_shape),
                      field.is_labels && !IsFloat(field.dtype) && !field.row_shape.empty()
-                         ? ", or name the output's axis of classes with --class-axis"
+                         ? ", or name the output's axis of classes with `class-axis`"
                          : "");
   }
 }

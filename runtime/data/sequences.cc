@@ -79,7 +79,7 @@ std::optional<Sequences> Sequences::Of(const std::string& source, const Columns&
   });
   const bool must_shift = options.labels == DataOptions::Labels::kShift;
   if (must_shift && (labels == fields.end() || model.shifts_labels)) {
-    throw InputError("{}: --labels shift is for a model that {}; leave it out", source,
+    throw InputError("{}: `labels=shift` is for a model that {}; leave it out", source,
                      model.shifts_labels ? "does not shift them itself"
                                          : "takes one row of ids, and a label for each");
   }
@@ -183,14 +183,14 @@ void Sequences::ChooseShift(ColumnReader& reader, const ModelTraits& model, int6
     if (follows < counted || repeats == counted || ids_.RowSize() == 1) return;
     throw InputError(
         "{}: the labels are the next tokens already, and the model's own loss would shift them "
-        "again; store each at its token's position, or pass --labels keep",
+        "again; store each at its token's position, or pass `labels=keep`",
         reader.source());
   }
   if (repeats < counted) {
     if (repeats > 0.9 * counted && follows < counted) {
       notice_ = fmt::format(
           "nearly all labels repeat '{}', but not all, so each is the target at its own position; "
-          "if they are stored as transformers has them, pass --labels shift",
+          "if they are stored as transformers has them, pass `labels=shift`",
           ids_name_);
     }
     return;
@@ -198,8 +198,8 @@ void Sequences::ChooseShift(ColumnReader& reader, const ModelTraits& model, int6
   if (model.repeated_labels == kRefuse) {
     throw InputError(
         "{}: the labels repeat '{}', and the graph does not show whether the model is a causal "
-        "language model. Pass --labels shift to learn each next token, as transformers does, or "
-        "--labels keep to learn to copy the input",
+        "language model. Pass `labels=shift` to learn each next token, as transformers does, or "
+        "`labels=keep` to learn to copy the input",
         reader.source(), ids_name_);
   }
   shifts_ = must_repeat_ = true;
@@ -217,7 +217,7 @@ void Sequences::RequireRepeats(ColumnReader& reader, int64_t first, const Array&
     if (stored[i] == expected[i] || !Counts(stored[i])) continue;
     throw InputError(
         "{}: row {} has the label {} at the token {}, but the labels of other rows repeat '{}' and "
-        "were shifted; store all rows alike, or pass --labels shift or --labels keep",
+        "were shifted; store all rows alike, or pass `labels=shift` or `labels=keep`",
         reader.source(), first + i / length(), stored[i], expected[i], ids_name_);
   }
 }

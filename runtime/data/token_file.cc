@@ -62,20 +62,20 @@ DType PlainType(const InputFile& file, const DataField& tokens, const DataOption
     RefuseContainers(file);
     if (HasExtension(file.path(), ".npy")) {
       throw InputError(
-          "{}: has no NumPy header; if it holds only tokens, say of which type, with --token-type",
+          "{}: has no NumPy header; if it holds only tokens, say of which type, with `token-type`",
           file.path());
     }
     if (vocabulary > kUInt16Values) {
       throw InputError(
           "{}: a vocabulary of {} does not fit in uint16; say what the file holds, with "
-          "--token-type uint32 or uint16",
+          "`token-type=uint32` or uint16",
           file.path(), vocabulary);
     }
   }
   const DType type = options.token_type.value_or(DType::kUInt16);
   if (file.size() % SizeOf(type) != 0) {
     throw InputError(
-        "{}: its {} bytes are no whole number of {} tokens; check --token-type, or "
+        "{}: its {} bytes are no whole number of {} tokens; check `token-type`, or "
         "copy it again",
         file.path(), file.size(), NameOf(type));
   }
@@ -87,7 +87,7 @@ DType PlainType(const InputFile& file, const DataField& tokens, const DataOption
   }
   if (likely != type) {
     throw InputError(
-        "{}: every second {} is 0 or nearly, so its tokens have {} bits; pass --token-type {}",
+        "{}: every second {} is 0 or nearly, so its tokens have {} bits; pass `token-type={}`",
         file.path(), NameOf(type), 8 * SizeOf(likely), NameOf(likely));
   }
   return type;
@@ -99,7 +99,7 @@ TokenLayout BinaryLayout(const InputFile& file, const DataField& tokens,
   if (!stated) return {PlainType(file, tokens, options)};
   // No id is negative, so the sign makes no difference.
   if (options.token_type && SizeOf(*options.token_type) != SizeOf(stated->dtype)) {
-    throw InputError("{}: {} says that its tokens are {}, not {}; leave out --token-type",
+    throw InputError("{}: {} says that its tokens are {}, not {}; leave out `token-type`",
                      file.path(), stated->stated_by, NameOf(stated->dtype),
                      NameOf(*options.token_type));
   }
@@ -111,7 +111,7 @@ TokenLayout TextLayout(const InputFile& file, const DataOptions& options,
   if (!model.tokenizer.empty() && options.token_type != DType::kUInt8) {
     throw InputError(
         "{}: text is read as bytes, but the model has a tokenizer, {}; {}. If the model does take "
-        "bytes, pass --token-type uint8",
+        "bytes, pass `token-type=uint8`",
         file.path(), model.tokenizer, kHowToTokenize);
   }
   std::string start(std::min<int64_t>(file.size(), kByteOrderMark.size()), '\0');
@@ -137,14 +137,14 @@ DataFile OpenTokenFile(const std::string& path, const std::vector<DataField>& fi
   const int64_t window = tokens.row_shape[0];
   if (count <= window) {
     throw InputError(
-        "{}: has {} tokens, and one row with its labels takes {}; lower --seq, or "
+        "{}: has {} tokens, and one row with its labels takes {}; lower `seq`, or "
         "join short files",
         path, count, window + 1);
   }
   if (model.moves_labels && !options.labels) {
     throw InputError(
-        "{}: the model's own loss moves its labels, and may or may not shift them. Pass --labels "
-        "keep if it does, or --labels shift to give it each next token",
+        "{}: the model's own loss moves its labels, and may or may not shift them. Pass "
+        "`labels=keep` if it does, or `labels=shift` to give it each next token",
         path);
   }
   const bool needs_next_tokens =

@@ -154,7 +154,7 @@ void RefuseContainers(const InputFile& file) {
         {"version https://git-lfs"sv, "a Git LFS pointer"}}) {
     if (!StartsWith(file, magic)) continue;
     throw InputError(
-        "{}: starts like {}; write the tokens alone, as NumPy's tofile does, or pass --token-type "
+        "{}: starts like {}; write the tokens alone, as NumPy's tofile does, or pass `token-type` "
         "if it does hold only tokens",
         file.path(), kind);
   }

@@ -121,7 +121,7 @@ run 0 1 "${train[@]}" --steps 2 --lr 0.5 --clip 1 --no-shuffle --checkpoint kept
 run 0 1 train model.onnxtxt "${data[@]}" --steps 3 --clip 0 --shuffle --checkpoint kept --resume
 lines 1 "^--clip is now 0, in place of the checkpoint's 1" err
 lines 1 "^--shuffle is now true" err
-lines 1 '^The run keeps its settings: --batch=4 --lr=0.5$' err
+lines 1 '^The run keeps its settings: --batch 4 --lr 0.5$' err
 
 # A bad row leaves a checkpoint beside the save, from which the mended data goes on.
 rows=(train model.onnxtxt --batch 1 --device cpu --no-shuffle --lr 0.1)

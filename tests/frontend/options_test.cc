@@ -30,17 +30,17 @@ TEST(InputShapes, AFixedBatchServesEveryInput) {
   const std::vector<DeclaredInput> inputs = {{"a", {{.symbol = "n"}}}, {"b", {{8}, {3}}}};
   EXPECT_THAT(Resolve(inputs, {}), ElementsAre(Shape{8}, Shape{8, 3}));
   EXPECT_THAT([&] { Resolve(inputs, {.batch = 4}); }, IsRefusedWith("m.onnx", "'b'", "fixed at 8"));
-  EXPECT_THAT([&] { Resolve(inputs, {.sequence = 4}); }, IsRefusedWith("--seq 4"));
+  EXPECT_THAT([&] { Resolve(inputs, {.sequence = 4}); }, IsRefusedWith("`seq=4`"));
 }
 
 TEST(InputShapes, RefusalsNameTheFlag) {
   const auto resolve = [](const ModelOptions& options) {
     return [=] { Resolve(kTranslator, options); };
   };
-  EXPECT_THAT(resolve({.data_shapes = {{"source", {100, 9}}}}), IsRefusedWith("--batch N"));
-  EXPECT_THAT(resolve({.batch = 2}), IsRefusedWith("'s' of input 'source'", "--seq N"));
-  EXPECT_THAT(resolve({.batch = 2, .sequence = 2}), IsRefusedWith("--dim w=N"));
-  EXPECT_THAT(resolve({.dims = {{"q", 1}}}), IsRefusedWith("--dim q", "n, s, t, target:0, w"));
+  EXPECT_THAT(resolve({.data_shapes = {{"source", {100, 9}}}}), IsRefusedWith("`batch=N`"));
+  EXPECT_THAT(resolve({.batch = 2}), IsRefusedWith("'s' of input 'source'", "`seq=N`"));
+  EXPECT_THAT(resolve({.batch = 2, .sequence = 2}), IsRefusedWith("`dim=w=N`"));
+  EXPECT_THAT(resolve({.dims = {{"q", 1}}}), IsRefusedWith("`dim` q", "n, s, t, target:0, w"));
   EXPECT_THAT(resolve({.batch = 0}), IsRefusedWith("is 0", "from 1"));
   EXPECT_THAT(resolve({.batch = 1 << 30, .sequence = 1 << 30}), IsRefusedWith("2^40"));
 }
@@ -50,7 +50,7 @@ TEST(InputShapes, ReportsAssumeWhatIsOpenAndSaySo) {
   EXPECT_THAT(
       ResolveInputShapes("m", kTranslator, {.sequence = 3, .assume_open_dims = true}, warnings),
       ElementsAre(Shape{2, 3}, Shape{2, 3, 32}, Shape{2, 1, 3}));
-  EXPECT_THAT(warnings, ElementsAre(HasSubstr("--batch N"), HasSubstr("--dim w=N")));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("`batch=N`"), HasSubstr("`dim=w=N`")));
 }
 
 Model ModelWithStatistics() {
@@ -72,14 +72,14 @@ TEST(Freezing, UnfreezeWinsButNeverTrainsStatistics) {
     EXPECT_EQ(model.graph.tensors[i].trainable, i == 1);
     EXPECT_EQ(model.stored[i].trained, i == 1);
   }
-  EXPECT_EQ(model.stored[0].reason, "--freeze *");
+  EXPECT_EQ(model.stored[0].reason, "`freeze` *");
   EXPECT_EQ(model.stored[2].reason, "as exported");
 }
 
 TEST(Freezing, RefusesAPatternThatMatchesNothing) {
   Model model = ModelWithStatistics();
   EXPECT_THAT([&] { ApplyFreezing({.freeze = {"fc"}}, model); },
-              IsRefusedWith("m.onnx", "--freeze 'fc' matches no"));
+              IsRefusedWith("m.onnx", "`freeze` 'fc' matches no"));
 }
 
 }  // namespace

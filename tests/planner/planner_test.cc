@@ -247,7 +247,7 @@ TEST(Options, AMemoryLimitNeverMakesOneDeviceLargerInSilence) {
   EXPECT_EQ(request.MemoryLimit(request.cluster.device), 40e9);
   EXPECT_EQ(request.MemoryLimit(small), 20e9);
   request.options.memory_limit = 400e9;
-  EXPECT_THAT(Summarize(request, PlanWith(request, "data")), HasSubstr("--memory-limit is more"));
+  EXPECT_THAT(Summarize(request, PlanWith(request, "data")), HasSubstr("`memory-limit` is more"));
 }
 
 TEST(Auto, OutOfTimeStillGivesAPlanAndATrueGap) {

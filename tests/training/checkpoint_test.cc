@@ -163,7 +163,7 @@ TEST_F(Checkpointing, AnotherJobIsRefusedWithTheDifference) {
   EXPECT_THAT([&] { TrainTo(2, 2); }, Fails("whose 'a.weight' is [8,6], not [8,7]"));
   run_ = same;
   options_.checkpoints.resume = false;
-  EXPECT_THAT([&] { TrainTo(2, 2); }, Fails("holds a checkpoint of step 1; add --resume"));
+  EXPECT_THAT([&] { TrainTo(2, 2); }, Fails("holds a checkpoint of step 1; add `resume`"));
   EXPECT_THAT(Entries(), UnorderedElementsAre("lock", "step-00000001"));
 }
 
@@ -194,23 +194,8 @@ TEST_F(Checkpointing, GoesOnWithItsSettings) {
   options_.hyperparameters.learning_rate.peak = 0.25;
   options_.given = {"min-lr"};
   TrainTo(7, 2);
-  EXPECT_THAT(log_, HasSubstr("--min-lr is now 0, in place of the checkpoint's 0.01"));
+  EXPECT_THAT(log_, HasSubstr("`min-lr` is now 0, in place of the checkpoint's 0.01"));
   EXPECT_THAT(log_, HasSubstr("rate: 0.25, reached at step 2, then falling along a cosine to 0 "));
-}
-
-TEST(RowOrder, AnotherBatchSizeNeitherRepeatsNorMissesRows) {
-  const RowOrder before(24, 3, 1, true, {});
-  for (int step = 0; step < 20; ++step)
-    EXPECT_EQ(before.RowsOfStep(step), BatchOrder(24, 3, 1, true).RowsOfStep(step));
-  // Half of the second epoch goes in four batches, and the rest in two.
-  const RowOrder after(24, 6, 1, true, PlaceAtStep(12, {}, 24, 3));
-  ASSERT_EQ(after.StepsFor(2), 14);
-  EXPECT_EQ(after.StepsFor(3), 18);
-  std::set<int64_t> seen;
-  for (int step = 8; step < 14; ++step) {
-    for (const int64_t row : (step < 12 ? before : after).RowsOfStep(step)) seen.insert(row);
-  }
-  EXPECT_EQ(seen.size(), 24);
 }
 
 TEST_F(Checkpointing, ABadRowLeavesTheLastWholeStep) {

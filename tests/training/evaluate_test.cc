@@ -92,7 +92,7 @@ TEST_F(CoupledRows, MicrobatchesWeighAlikeButGiveNoOutputs) {
   run_.planning.search.microbatches = 2;
   EXPECT_NEAR(EvaluateOn(2, "").loss, 114, 1e-5);
   EXPECT_THAT([&] { EvaluateOn(2, outputs_); },
-              testing::ThrowsMessage<SharedError>(HasSubstr("--outputs needs one micro-batch")));
+              testing::ThrowsMessage<SharedError>(HasSubstr("`outputs` needs one micro-batch")));
 }
 
 TEST_F(CoupledRows, MicrobatchesOfAMeanTrainAsOneBatch) {

@@ -73,7 +73,7 @@ TEST(CrossEntropy, OfOneScoreIsBinary) {
   }
   EXPECT_TRUE(Agree(TrainAlone(Segmenting(Sigmoid, 1)), TrainAlone(Segmenting(ChannelsToEnd, 1))));
   EXPECT_THAT([] { LoadJob(Segmenting(Sigmoid).run.job); },
-              IsRefusedWith("ends in Sigmoid", "--loss model"));
+              IsRefusedWith("ends in Sigmoid", "`loss=model`"));
 }
 
 TEST(CrossEntropy, AsksForTheAxisWhereNeitherGraphNorLabelsTell) {
@@ -88,7 +88,7 @@ TEST(CrossEntropy, AsksForTheAxisWhereNeitherGraphNorLabelsTell) {
   job.model.data_shapes["labels"] = {99, 5};
   EXPECT_EQ(LoadJob(job).classes, 3);
   job = job_of({2, 4, 4});
-  EXPECT_THAT([&] { LoadJob(job); }, IsRefusedWith("axis 1 or 2", "--class-axis"));
+  EXPECT_THAT([&] { LoadJob(job); }, IsRefusedWith("axis 1 or 2", "`class-axis`"));
   job.class_axis = -2;
   EXPECT_EQ(LoadJob(job).classes, 4);
   job.class_axis = 3;

@@ -15,7 +15,7 @@ function drawNotices(summary, stages) {
       notice("bad", `This plan does not fit: stage ${stages.indexOf(worst)} needs ` +
         `${bytes(worst.peakBytes)} on a device, and the limit is ${bytes(worst.limitBytes)}.`),
     summary.limitExceedsDevices &&
-      notice("", `--memory-limit is more than the ${bytes(summary.deviceBytes)} that a device has.`),
+      notice("", `The memory limit is more than the ${bytes(summary.deviceBytes)} that a device has.`),
     summary.idleDevices > 0 &&
       notice("", `The plan leaves ${plural(summary.idleDevices, "device")} idle.`),
     summary.ranOutOfTime && notice("", "The time limit stopped the search."),

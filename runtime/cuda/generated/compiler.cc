@@ -54,7 +54,7 @@ std::vector<Header> AllHeaders() {
 void Check(nvrtcResult status, const char* doing, const std::string& details = "") {
   if (status == NVRTC_SUCCESS) return;
   throw std::runtime_error(
-      fmt::format("NVRTC failed while {}: {}; --without fusion does without it{}{}", doing,
+      fmt::format("NVRTC failed while {}: {}; `without=fusion` does without it{}{}", doing,
                   nvrtcGetErrorString(status), details.empty() ? "" : "\n", details));
 }
 

@@ -14,10 +14,10 @@ std::string RemedyFor(cudaError_t status) {
     case cudaErrorCallRequiresNewerDriver:
     case cudaErrorUnsupportedPtxVersion:
       return fmt::format(
-          "; install an NVIDIA driver that supports CUDA {}.{}, or pass --device cpu",
+          "; install an NVIDIA driver that supports CUDA {}.{}, or pass `device=cpu`",
           CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
     case cudaErrorMemoryAllocation:
-      return "; lower --batch or --memory-limit, use more GPUs, or end the GPU's other processes";
+      return "; lower `batch` or `memory-limit`, use more GPUs, or end the GPU's other processes";
     case cudaErrorNoKernelImageForDevice: return "; use a GPU of compute capability 8.0 or later";
     case cudaErrorDevicesUnavailable:
       return "; the GPU serves one process at a time, so start at most one rank for each GPU";

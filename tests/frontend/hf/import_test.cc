@@ -186,8 +186,8 @@ TEST_F(HuggingFaceTest, TakesTheSequenceFromTheFlagTheDataOrTheModel) {
   };
   EXPECT_THAT(shape({.batch = 3, .data_shapes = {{"input_ids", {99, 6}}}}), ElementsAre(3, 6, 11));
   EXPECT_THAT(shape({.assume_open_dims = true}), ElementsAre(2, 8, 11));
-  EXPECT_THAT([&] { shape({.batch = 3}); }, IsRefusedWith("--seq N"));
-  EXPECT_THAT([&] { shape({.batch = 3, .sequence = 9}); }, IsRefusedWith("n_positions", "--seq"));
+  EXPECT_THAT([&] { shape({.batch = 3}); }, IsRefusedWith("`seq=N`"));
+  EXPECT_THAT([&] { shape({.batch = 3, .sequence = 9}); }, IsRefusedWith("n_positions", "`seq`"));
 }
 
 TEST_F(HuggingFaceTest, RefusesSettingsByName) {
@@ -302,7 +302,7 @@ TEST_F(HuggingFaceTest, WeightsInAnotherFormDoNotPassForNone) {
         "model.safetensors.part", "pytorch_model.bin.index.json", "original/x.pth",
         "checkpoint-500/model.safetensors"}) {
     const std::string path = scratch_.Write(name, "PK\x03\x04");
-    EXPECT_THAT(read, IsRefusedWith(name, "save_pretrained", "--weights random"));
+    EXPECT_THAT(read, IsRefusedWith(name, "save_pretrained", "`weights=random`"));
     std::filesystem::remove(path);
   }
   WriteSafetensors(scratch_.Path("model.fp16.safetensors"), PatternedWeights(Load(Gpt2())));

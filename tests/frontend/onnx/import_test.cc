@@ -28,7 +28,7 @@ TEST_F(ImportTest, OptionsSettleOpenDimensions) {
   const Tensor& output = model.graph.tensors[model.graph.outputs[0]];
   EXPECT_EQ(output.name, "y");
   EXPECT_EQ(output.shape, (Shape{5, 7, 3}));
-  EXPECT_THAT([&] { Load(kLinear, {.batch = 5}); }, IsRefusedWith("model.onnx", "'seq'", "--seq"));
+  EXPECT_THAT([&] { Load(kLinear, {.batch = 5}); }, IsRefusedWith("model.onnx", "'seq'", "`seq`"));
   EXPECT_THAT([&] { Load("g (float[8, 2] x) => (float[] y) { y = Relu(x) }", {.batch = 4}); },
               IsRefusedWith("fixed at 8", "not 4"));
 }
@@ -196,7 +196,7 @@ TEST_F(ImportTest, EachDropoutHasItsOwnStreamAndTheOptionSetsItsRate) {
   }
   EXPECT_EQ(found, (decltype(found){{0, 0.25}, {1, 0.25}, {0, 0.5}, {1, 0.5}}));
   const ModelOptions with_dropout{.batch = 1, .sequence = 1, .dropout = 0.1};
-  EXPECT_THAT([&] { Load(kLinear, with_dropout); }, IsRefusedWith("--dropout has nothing to set"));
+  EXPECT_THAT([&] { Load(kLinear, with_dropout); }, IsRefusedWith("`dropout` has nothing to set"));
 }
 
 TEST_F(ImportTest, FunctionsThatWouldCopyTooMuchAreRefused) {

@@ -364,7 +364,7 @@ TEST_F(WeightsTest, WeightsWhoseCopiesDifferAreRefused) {
   WriteSafetensors(path, {{"table", Floats({3, 2}, {1, 2, 3, 4, 5, 6})},
                           {"onnx::MatMul_7", Floats({2, 3}, {1, 2, 3, 4, 5, 6})}});
   EXPECT_THAT([&] { SafetensorsWeights(path, model); },
-              IsRefusedWith("differs from 'table'", "--as-exported"));
+              IsRefusedWith("differs from 'table'", "`as-exported`"));
 }
 
 TEST_F(WeightsTest, SavingOverTheSourceGivesTheModelWithNewWeights) {

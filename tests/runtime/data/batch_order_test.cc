@@ -12,8 +12,8 @@ using testing::ElementsAre;
 
 std::vector<int64_t> RowsOfEpoch(const BatchOrder& order, int64_t epoch) {
   std::vector<int64_t> rows;
-  for (int64_t step = 0; step < order.steps_per_epoch(); ++step) {
-    for (const int64_t row : order.RowsOfStep(epoch * order.steps_per_epoch() + step)) {
+  for (int64_t step = order.StepsFor(epoch); step < order.StepsFor(epoch + 1); ++step) {
+    for (const int64_t row : order.RowsOfStep(step)) {
       rows.push_back(row);
     }
   }
@@ -62,6 +62,19 @@ TEST(BatchOrder, ShufflesMoreRowsThanMemoryHolds) {
   double mean = 0;
   for (const int64_t row : BatchOrder(kRows, 1000, 0, true).RowsOfStep(7)) mean += row / 1000.0;
   EXPECT_NEAR(mean / kRows, 0.5, 0.04);
+}
+
+TEST(BatchOrder, AnotherBatchSizeNeitherRepeatsNorMissesRows) {
+  const BatchOrder before(24, 3, 1, true);
+  // Half of the second epoch goes in four batches, and the rest in two.
+  const BatchOrder after(24, 6, 1, true, PlaceAtStep(12, {}, 24, 3));
+  ASSERT_EQ(after.StepsFor(2), 14);
+  EXPECT_EQ(after.StepsFor(3), 18);
+  std::set<int64_t> seen;
+  for (int step = 8; step < 14; ++step) {
+    for (const int64_t row : (step < 12 ? before : after).RowsOfStep(step)) seen.insert(row);
+  }
+  EXPECT_EQ(seen.size(), 24);
 }
 
 TEST(BatchOrder, RefusesTooFewRows) {

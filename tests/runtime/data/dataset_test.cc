@@ -126,7 +126,7 @@ TEST_F(DatasetTest, ReadsTokensOfBothWidths) {
   const Dataset data({wide}, LanguageModel(128256), {.token_type = DType::kUInt32});
   EXPECT_THAT(data.Read("labels", Rows{0}).ToInts(), ElementsAre(2, 3, 128000));
   EXPECT_THAT([&] { Dataset({wide}, LanguageModel(65537)); },
-              IsRefusedWith("65537", "--token-type"));
+              IsRefusedWith("65537", "`token-type`"));
 }
 
 TEST_F(DatasetTest, RefusesTokenFilesThatDoNotFit) {
@@ -137,7 +137,7 @@ TEST_F(DatasetTest, RefusesTokenFilesThatDoNotFit) {
   EXPECT_THAT(open(scratch_.Write("short.txt", "abc")), IsRefusedWith("3 tokens", "takes 4"));
   EXPECT_THAT(open(scratch_.Write("empty.txt", "")), IsRefusedWith("0 tokens"));
   EXPECT_THAT(open(SaveTokens("wide.bin", Rows(300, 7), DType::kUInt32)),
-              IsRefusedWith("every second uint16", "--token-type"));
+              IsRefusedWith("every second uint16", "`token-type`"));
   EXPECT_THAT([&] { Dataset({scratch_.Write("a.txt", "abcdefg")}, Classifier()); },
               IsRefusedWith("a.txt", "'x' with rows of float32[2]"));
 }
@@ -185,7 +185,7 @@ TEST_F(DatasetTest, AFilesOwnStatementOfItsTypeWins) {
       EXPECT_THAT(data.Read("labels", Rows{1}).ToInts(), ElementsAre(5, 6, 7)) << name;
     }
     EXPECT_THAT([&] { Dataset({path}, LanguageModel(256), {DType::kUInt8}); },
-                IsRefusedWith(name, "leave out --token-type"));
+                IsRefusedWith(name, "leave out `token-type`"));
     std::filesystem::resize_file(path, std::filesystem::file_size(path) - SizeOf(dtype));
     EXPECT_THAT([&] { Dataset({path}, LanguageModel(256)); },
                 IsRefusedWith(name, "counts 7 tokens"));
@@ -199,7 +199,7 @@ TEST_F(DatasetTest, TokensAreNotReadAsHalvesOfWiderOnes) {
     };
   };
   EXPECT_THAT(open(kSeven, DType::kInt64, DType::kUInt32),
-              IsRefusedWith("64 bits", "--token-type int64"));
+              IsRefusedWith("64 bits", "`token-type=int64`"));
   EXPECT_THAT(open(kSeven, DType::kInt64, DType::kUInt16), IsRefusedWith("64 bits"));
   EXPECT_THAT(open({128000, 5, 70000, 9, 8, 7}, DType::kUInt32, DType::kUInt16),
               IsRefusedWith("32 bits"));
@@ -247,7 +247,7 @@ TEST_F(DatasetTest, TokensNeedAChoiceForALossThatMovesItsLabels) {
     const Dataset data({path}, LanguageModel(9), {.labels = choice}, {.moves_labels = true});
     return data.Read("labels", Rows{1}).ToInts();
   };
-  EXPECT_THAT([&] { labels(std::nullopt); }, IsRefusedWith("a.bin", "--labels keep"));
+  EXPECT_THAT([&] { labels(std::nullopt); }, IsRefusedWith("a.bin", "`labels=keep`"));
   EXPECT_THAT(labels(DataOptions::Labels::kKeep), ElementsAre(4, 5, 6));
   EXPECT_THAT(labels(DataOptions::Labels::kShift), ElementsAre(5, 6, 7));
 }

@@ -69,7 +69,7 @@ TEST_F(SequencesTest, OtherLabelsStayWhereTheyAre) {
 TEST_F(SequencesTest, TheUserDecidesWhereTheModelIsInDoubt) {
   const Tensors repeated = {{"labels", {1, 2, 3, 4}}};
   model_ = {Repeated::kRefuse};
-  EXPECT_THAT(Opening(repeated), IsRefusedWith("--labels shift", "--labels keep"));
+  EXPECT_THAT(Opening(repeated), IsRefusedWith("`labels=shift`", "`labels=keep`"));
   options_.labels = DataOptions::Labels::kKeep;
   EXPECT_THAT(Labels(repeated), ElementsAre(1, 2, 3, 4));
   options_.labels = DataOptions::Labels::kShift;

@@ -163,7 +163,7 @@ TEST(Nvrtc, KeepsWhatItCompiledAndReplacesWhatIsDamaged) {
 TEST(Nvrtc, ShowsItsLogAndTheWayAround) {
   EXPECT_THAT([] { CompileKernels("no code", 90); },
               testing::ThrowsMessage<std::runtime_error>(
-                  testing::AllOf(HasSubstr("fused.cu(1)"), HasSubstr("--without fusion"))));
+                  testing::AllOf(HasSubstr("fused.cu(1)"), HasSubstr("`without=fusion`"))));
 }
 
 }  // namespace

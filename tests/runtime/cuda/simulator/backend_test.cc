@@ -99,7 +99,7 @@ TEST(SimulatedKernels, Float64IsRefusedWhereItWouldBeRounded) {
 TEST(SimulatedMemory, RunningOutNamesTheRemedy) {
   EXPECT_THAT([] { MakeBackend()->Allocate(2 * simulator::kGpuBytes); },
               ThrowsMessage<std::runtime_error>(
-                  AllOf(HasSubstr("allocating 2.15 GB on GPU 0"), HasSubstr("lower --batch"))));
+                  AllOf(HasSubstr("allocating 2.15 GB on GPU 0"), HasSubstr("lower `batch`"))));
 }
 
 }  // namespace

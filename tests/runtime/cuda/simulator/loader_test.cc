@@ -67,7 +67,7 @@ TEST(Loader, SaysWhyThereIsNoGpu) {
   InstallDriver("");
   EXPECT_TRUE(ProbeCuda().gpus.empty());
   EXPECT_THAT([] { MakeCudaBackend(); }, ThrowsMessage<InputError>(AllOf(
-                                             HasSubstr("sees no GPU"), HasSubstr("--device cpu"))));
+                                             HasSubstr("sees no GPU"), HasSubstr("`device=cpu`"))));
 }
 
 TEST(Loader, RefusesAGpuThatIsTooOld) {
