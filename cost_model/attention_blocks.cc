@@ -28,9 +28,9 @@ constexpr int64_t kKeysPerCausalQuery = 8;
 // Each length of a range of keys has products of its own to choose algorithms for.
 constexpr int64_t kMostKeyLengths = 32;
 
-int64_t BlockQueries(const AttentionSizes& sizes, int64_t rows_that_fit) {
+int64_t BlockQueries(const AttentionDescription& sizes, int64_t rows_that_fit) {
   int64_t queries = std::max(rows_that_fit, kFewestRows) / sizes.group;
-  if (sizes.causal) {
+  if (sizes.mask.HidesKeys()) {
     queries = std::min(queries,
                        std::max(kFewestCausalRows / sizes.group, sizes.keys / kKeysPerCausalQuery));
   }
@@ -43,34 +43,15 @@ int64_t BlockQueries(const AttentionSizes& sizes, int64_t rows_that_fit) {
 
 }  // namespace
 
-AttentionSizes::AttentionSizes(std::string_view op, const OpTypes& types)
-    : dtype(types.inputs[0].dtype),
-      backward(op.ends_with("Grad")),
-      causal(types.attributes.Flag("causal")),
-      drops(types.attributes.Float("dropout") > 0),
-      trains_bias(backward && types.attributes.Flag("bias_gradient")) {
-  const bool packed = op.starts_with("AttentionPacked");
-  const Shape& q = types.inputs[0].shape;
-  const Shape& v = types.inputs[packed ? 0 : 2].shape;
-  const int64_t query_heads = packed ? types.attributes.Int("query_heads") : q[2];
-  batch = q[0];
-  queries = q[1];
-  keys = v[1];
-  key_heads = packed ? (q[2] - query_heads) / 2 : v[2];
-  group = query_heads / std::max<int64_t>(key_heads, 1);
-  width = q[3];
-  value_width = v[3];
-  if (types.attributes.Flag("has_bias")) bias = types.inputs.rbegin()[drops ? 1 : 0].shape;
-}
-
 // cuDNN's dropout has a mask that depends on the plan, and some of its kernels drop only at
 // multiples of 1/16 (PyTorch's pull request 174245).
-bool AttentionSizes::NeedsBlocks() const {
+bool NeedsBlocks(const AttentionDescription& attention) {
   const auto suits = [](int64_t side) { return side % kWidthStep == 0 && side <= kWidestDnnHead; };
-  return !IsHalf(dtype) || drops || !suits(width) || !suits(value_width);
+  return !IsHalf(attention.dtype) || attention.drops() || !suits(attention.width) ||
+         !suits(attention.value_width);
 }
 
-AttentionBlocks::AttentionBlocks(const AttentionSizes& sizes)
+AttentionBlocks::AttentionBlocks(const AttentionDescription& sizes)
     : sizes(sizes),
       rows(RoundUp(sizes.queries * sizes.group, kRowStep)),
       keys(RoundUp(sizes.keys, kRowStep)),
@@ -120,9 +101,10 @@ AttentionBlocks::Range AttentionBlocks::QueriesOf(int64_t block) const {
 }
 
 AttentionBlocks::Range AttentionBlocks::KeysOf(Range queries, int64_t first_query) const {
-  if (!sizes.causal) return {0, keys};
+  const KeyRange seen = sizes.mask.KeysOfRun(first_query + queries.begin, queries.size, keys);
   const int64_t step = std::bit_ceil<uint64_t>(std::max(keys / kMostKeyLengths, kRowStep));
-  return {0, std::min(keys, RoundUp(first_query + queries.begin + queries.size, step))};
+  const int64_t begin = seen.begin / step * step;
+  return {begin, std::min(keys, RoundUp(seen.end, step)) - begin};
 }
 
 }  // namespace partita

@@ -5,33 +5,13 @@
 
 #include <array>
 #include <cstdint>
-#include <string_view>
 
-#include "ops_info/call.h"
+#include "ops_info/attention_description.h"
 
 namespace partita {
 
-// One rank's part of Attention, AttentionGrad or a packed form of them.
-struct AttentionSizes {
-  AttentionSizes(std::string_view op, const OpTypes& types);
-
-  // Whether cuDNN's fused kernels lack this form on every GPU. No split changes the answer.
-  bool NeedsBlocks() const;
-
-  DType dtype = DType::kFloat32;
-  bool backward = false;
-  bool causal = false;
-  bool drops = false;
-  bool trains_bias = false;
-  int64_t batch = 0;
-  int64_t queries = 0;
-  int64_t keys = 0;
-  int64_t key_heads = 0;
-  int64_t group = 1;  // The query heads of each key head.
-  int64_t width = 0;
-  int64_t value_width = 0;
-  Shape bias;  // Empty if there is none.
-};
+// Whether cuDNN's fused kernels lack this form on every GPU. No split changes the answer.
+bool NeedsBlocks(const AttentionDescription& attention);
 
 // A *head* here is one key head of one item of the batch. Its *rows* are its queries, each followed
 // by the others of its group, so that one product serves the whole group.
@@ -62,7 +42,7 @@ struct AttentionBlocks {
     int64_t size = 0;
   };
 
-  explicit AttentionBlocks(const AttentionSizes& sizes);
+  explicit AttentionBlocks(const AttentionDescription& sizes);
 
   int64_t Blocks() const;
   int64_t Rounds() const;
@@ -71,7 +51,7 @@ struct AttentionBlocks {
   // the global position of the rank's first query.
   Range KeysOf(Range queries, int64_t first_query) const;
 
-  AttentionSizes sizes;
+  AttentionDescription sizes;
   // Padded, so that every matrix starts on a boundary of 256 bytes and suits the tensor cores.
   int64_t rows, keys, width, value_width;
   int64_t budget;  // For all parts. Only a single head that needs more exceeds it.

@@ -9,17 +9,21 @@
 namespace partita {
 namespace {
 
+using Style = Work::Products::Style;
+
 double MatrixRate(const Device& device, DType dtype) {
   if (IsHalf(dtype)) return device.matrix_flops_16;
   return dtype == DType::kFloat64 ? device.matrix_flops_64 : device.matrix_flops_32;
 }
 
-// Its products take turns with a softmax inside one kernel, which has a tiling of its own.
-bool IsFusedAttention(std::string_view op) { return op.starts_with("Attention"); }
+bool HasProducts(const Work& work, Style style) {
+  return work.products && work.products->style == style;
+}
 
-double BestRate(const Device& device, std::string_view op, DType dtype, const Work& work) {
+double BestRate(const Device& device, DType dtype, const Work& work) {
   if (!work.products) return device.vector_flops;
-  return MatrixRate(device, dtype) * (IsFusedAttention(op) ? device.attention_efficiency : 1);
+  const bool is_fused = HasProducts(work, Style::kFusedAttention);
+  return MatrixRate(device, dtype) * (is_fused ? device.attention_efficiency : 1);
 }
 
 double BestBandwidth(const Device& device) {
@@ -55,15 +59,15 @@ double KernelSeconds(const Device& device, std::string_view op, const OpTypes& t
 
 double WorkSeconds(const Device& device, std::string_view op, DType dtype, const Work& work) {
   const OperatorSpeed speed = device.SpeedOf(op);
-  double arithmetic = work.flops / BestRate(device, op, dtype, work);
-  if (work.products && !IsFusedAttention(op) && !IsBlockedAttention(op)) {
+  double arithmetic = work.flops / BestRate(device, dtype, work);
+  if (HasProducts(work, Style::kAlone)) {
     const double tiled = OccupiedFlops(device, *work.products) / MatrixRate(device, dtype);
     // Products that would leave their tiles nearly empty run on the vector units.
     arithmetic = std::max(arithmetic, std::min(tiled, work.flops / device.vector_flops));
   }
   arithmetic /= speed.arithmetic;
   const double memory = StreamSeconds(device, speed, work.bytes);
-  const double stall_share = IsBlockedAttention(op) ? 1 : device.stall_share;
+  const double stall_share = HasProducts(work, Style::kBlockedAttention) ? 1 : device.stall_share;
   return device.kernel_seconds + std::max(arithmetic, memory) +
          stall_share * std::min(arithmetic, memory);
 }
@@ -73,10 +77,11 @@ double LeastWorkSeconds(const Device& device, std::string_view op, const OpTypes
   // A convolution's parts may have too few channels to go by its own name.
   const OperatorSpeed own = device.SpeedOf(name);
   const OperatorSpeed plain = device.SpeedOf(op);
-  const double arithmetic = work.flops / BestRate(device, name, types.inputs[0].dtype, work) /
+  const double arithmetic = work.flops / BestRate(device, types.inputs[0].dtype, work) /
                             std::max(own.arithmetic, plain.arithmetic);
   const double memory = work.bytes / BestBandwidth(device) / std::max(own.memory, plain.memory);
-  return IsBlockedAttention(name) ? arithmetic + memory : std::max(arithmetic, memory);
+  return HasProducts(work, Style::kBlockedAttention) ? arithmetic + memory
+                                                     : std::max(arithmetic, memory);
 }
 
 double MemorySeconds(const Device& device, double bytes, std::string_view op) {

@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "cost_model/attention_blocks.h"
-#include "cost_model/speed_name.h"
 #include "graph/arithmetic.h"
 
 namespace partita {
@@ -15,23 +14,22 @@ constexpr std::string_view kBlocked = "BlockedAttention";
 constexpr std::string_view kBlockedGrad = "BlockedAttentionGrad";
 
 // The sizes of a call that runs in blocks.
-std::optional<AttentionSizes> InBlocks(const Device& device, std::string_view op,
-                                       const OpTypes& types) {
-  if (!device.IsGpu() || !op.starts_with("Attention")) return std::nullopt;
-  AttentionSizes sizes(op, types);
+std::optional<AttentionDescription> InBlocks(const Device& device, std::string_view op,
+                                             const OpInfo& info, const OpTypes& types) {
+  if (!device.IsGpu() || info.Family() != KernelFamily::kAttention) return std::nullopt;
+  AttentionDescription sizes(AttentionPassOf(op), types);
   const bool is_empty = NumElements(types.inputs[0].shape) == 0 || sizes.keys == 0;
-  if (is_empty || !sizes.NeedsBlocks()) return std::nullopt;
+  if (is_empty || !NeedsBlocks(sizes)) return std::nullopt;
   return sizes;
 }
 
-// Forward: the scores and out. Backward: the scores, dq and dk; the weights' gradient and dv.
-double FlopsPerScore(bool backward, int64_t width, int64_t value_width) {
-  return 2.0 * (backward ? 3 * width + 2 * value_width : width + value_width);
+double FlopsPerScore(const AttentionDescription& sizes, int64_t width, int64_t value_width) {
+  return 2.0 * (sizes.key_products() * width + sizes.value_products() * value_width);
 }
 
 // Products write one array in float32, or two for the gradient. The rows' kernel reads those and
 // writes as many in the operands' type, which one product reads, or three.
-double BytesPerScore(const AttentionSizes& sizes) {
+double BytesPerScore(const AttentionDescription& sizes) {
   const double size = SizeOf(sizes.dtype);
   return sizes.backward ? 4 * sizeof(float) + 5 * size : 2 * sizeof(float) + 2 * size;
 }
@@ -39,7 +37,7 @@ double BytesPerScore(const AttentionSizes& sizes) {
 // The keys of the average block. Where queries are split, these are the last rank's.
 double MeanKeys(const AttentionBlocks& blocks) {
   constexpr int64_t kMostSamples = 64;
-  const AttentionSizes& sizes = blocks.sizes;
+  const AttentionDescription& sizes = blocks.sizes;
   const int64_t first_query = std::max<int64_t>(sizes.keys - sizes.queries, 0);
   const int64_t run = CeilDiv(blocks.Blocks(), kMostSamples);
   double pairs = 0;
@@ -55,7 +53,7 @@ double MeanKeys(const AttentionBlocks& blocks) {
 
 Work WorkInBlocks(const Device& device, const AttentionBlocks& blocks, double operand_bytes) {
   using enum AttentionBlocks::Part;
-  const AttentionSizes& sizes = blocks.sizes;
+  const AttentionDescription& sizes = blocks.sizes;
   const auto& bytes = blocks.head_bytes;
   const double heads = 1.0 * sizes.batch * sizes.key_heads;
   const double keys = MeanKeys(blocks);
@@ -70,33 +68,33 @@ Work WorkInBlocks(const Device& device, const AttentionBlocks& blocks, double op
   // Work counts as one launch. The others count as the bytes that could have moved meanwhile.
   const double launches =
       blocks.Rounds() * (sizes.backward ? 9 + 6 * blocks.Blocks() : 4 + 3 * blocks.Blocks());
-  const double flops = scores * FlopsPerScore(sizes.backward, blocks.width, blocks.value_width);
+  const double flops = scores * FlopsPerScore(sizes, blocks.width, blocks.value_width);
   const int64_t rows = blocks.block_queries * sizes.group;
   return {flops, moved + (launches - 1) * device.kernel_seconds * device.memory_bandwidth,
           Work::Products{flops / 2 / rows / blocks.keys / blocks.width, rows, blocks.keys,
-                         blocks.width}};
+                         blocks.width, Work::Products::Style::kBlockedAttention}};
 }
 
 }  // namespace
 
 KernelWork KernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
-  const Work own = InfoOf(op).WorkOf(types);
-  const std::optional<AttentionSizes> sizes = InBlocks(device, op, types);
-  if (!sizes) return {SpeedName(op, types), own};
+  const OpInfo& info = InfoOf(op);
+  const Work own = info.WorkOf(types);
+  const std::optional<AttentionDescription> sizes = InBlocks(device, op, info, types);
+  if (!sizes) return {info.SpeedClass(types).value_or(op), own};
   return {sizes->backward ? kBlockedGrad : kBlocked,
           WorkInBlocks(device, AttentionBlocks(*sizes), own.bytes)};
 }
 
 KernelWork LeastKernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
-  Work work = InfoOf(op).WorkOf(types);
-  const std::optional<AttentionSizes> sizes = InBlocks(device, op, types);
-  if (!sizes) return {SpeedName(op, types), work};
-  const double scores =
-      work.flops / FlopsPerScore(sizes->backward, sizes->width, sizes->value_width);
+  const OpInfo& info = InfoOf(op);
+  Work work = info.WorkOf(types);
+  const std::optional<AttentionDescription> sizes = InBlocks(device, op, info, types);
+  if (!sizes) return {info.SpeedClass(types).value_or(op), work};
+  const double scores = work.flops / FlopsPerScore(*sizes, sizes->width, sizes->value_width);
   work.bytes += scores * BytesPerScore(*sizes);
+  work.products->style = Work::Products::Style::kBlockedAttention;
   return {sizes->backward ? kBlockedGrad : kBlocked, work};
 }
-
-bool IsBlockedAttention(std::string_view name) { return name.starts_with(kBlocked); }
 
 }  // namespace partita

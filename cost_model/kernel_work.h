@@ -18,7 +18,4 @@ KernelWork KernelWorkOf(const Device& device, std::string_view op, const OpTypes
 // The same without what a split may save, such as padding and launches.
 KernelWork LeastKernelWorkOf(const Device& device, std::string_view op, const OpTypes& types);
 
-// Whether a name is that of attention in blocks, whose products and passes over memory take turns.
-bool IsBlockedAttention(std::string_view name);
-
 }  // namespace partita

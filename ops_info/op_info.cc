@@ -4,6 +4,8 @@
 #include <functional>
 #include <map>
 
+#include "ops_info/fused/formula.h"
+
 namespace partita {
 namespace {
 
@@ -46,6 +48,8 @@ void OpInfo::Evaluate(const Call& call, const std::vector<Array>& inputs,
     CopyOnHost(part.copy, SizeOf(source.dtype()), source.data(), outputs[part.output].data());
   }
 }
+
+std::optional<Formula> OpInfo::AsFormula(const Call& call) const { return std::nullopt; }
 
 bool RegisterOp(std::string name, std::unique_ptr<const OpInfo> info) {
   const bool is_new = Registry().emplace(std::move(name), std::move(info)).second;

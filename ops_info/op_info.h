@@ -15,14 +15,23 @@
 
 namespace partita {
 
+struct Formula;
+
 // What a kernel has to do, for given local shapes.
 struct Work {
   // The matrix products that it amounts to: `count` of [m,k] x [k,n].
   struct Products {
+    enum class Style : uint8_t {
+      kAlone,             // As a library of matrix products runs them.
+      kFusedAttention,    // In turns with a softmax inside one kernel, which has its own tiling.
+      kBlockedAttention,  // In turns with other kernels, which pass over their results.
+    };
+
     double count = 0;
     int64_t m = 0;
     int64_t n = 0;
     int64_t k = 0;
+    Style style = Style::kAlone;
   };
 
   double flops = 0;
@@ -59,6 +68,16 @@ enum class Autocast : uint8_t {
   kLow,     // 16 bits.
   kFollow,  // The widest type among the operator's computed inputs that also follow.
   kHigh,    // float32.
+};
+
+// The operators of one family have the same operands, and run through the same libraries.
+enum class KernelFamily : uint8_t { kOther, kProduct, kConvolution, kAttention };
+
+// What the least change of a float input can do.
+enum class Smoothness : uint8_t {
+  kSmooth,
+  kKinked,   // The gradient may jump, as at a ReLU.
+  kStepped,  // The value may jump, as in rounding.
 };
 
 // A small case for the tests that walk the registry.
@@ -122,6 +141,31 @@ class OpInfo {
   virtual std::optional<int64_t> IndexLimit(const OpTypes& types, int input) const {
     return std::nullopt;
   }
+  virtual Smoothness SmoothnessOf() const { return Smoothness::kSmooth; }
+  // Its result says how its inputs are ordered, so it must see them rounded as they are stored.
+  virtual bool IsComparison() const { return false; }
+
+  // For the cost model and the prediction of memory.
+
+  // A family's layouts decide its workspace, and only a family may use TF32.
+  virtual KernelFamily Family() const { return KernelFamily::kOther; }
+  // The workspace that it needs on a GPU, if it is of no family.
+  virtual int64_t GpuScratchBytes(const OpTypes& types) const { return 0; }
+  // The name under which a device lists this call's speed, if that is not the operator's own.
+  virtual std::optional<std::string_view> SpeedClass(const OpTypes& types) const {
+    return std::nullopt;
+  }
+
+  // For fusion.
+
+  // The call as a formula (fused/formula.h), if it does the same at each position of a shape and
+  // at most sums the results. By default nothing.
+  virtual std::optional<Formula> AsFormula(const Call& call) const;
+  // Its formula beats its own kernel even with no neighbour to fuse with.
+  virtual bool IsFasterAsFormula() const { return false; }
+
+  // What a program's text shows of the attributes, where the operator's name says too little.
+  virtual std::string Detail(const Attributes& attributes) const { return ""; }
 };
 
 // Adds an operator to the registry. Call it only from a namespace-scope initialiser:

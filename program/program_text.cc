@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include "ops_info/op_info.h"
+
 namespace partita {
 namespace {
 
@@ -12,9 +14,8 @@ struct Describe {
   std::string operator()(const KernelStep& step) const {
     const Call& call = *step.call;
     const std::string text = fmt::format("{} {}", call.op, ToString(call.outputs[0]));
-    if (call.op == "Fused") return fmt::format("{} {{{}}}", text, call.attributes.String("code"));
-    return call.op == "FusedMatMul" ? fmt::format("{} {{{}}}", text, call.attributes.ToString())
-                                    : text;
+    const std::string detail = InfoOf(call.op).Detail(call.attributes);
+    return detail.empty() ? text : fmt::format("{} {{{}}}", text, detail);
   }
   std::string operator()(const CopyStep& step) const {
     return "copy " + ToString(TensorType{step.dtype, step.copy.extents});

@@ -8,6 +8,7 @@
 #include "cost_model/device_manager.h"
 #include "cost_model/fit/median.h"
 #include "cost_model/kernel_cost.h"
+#include "ops_info/op_names.h"
 
 namespace partita {
 namespace {
@@ -38,7 +39,7 @@ class Product {
         64 * std::ceil(std::cbrt(kWantedSeconds * device.matrix_flops_32 / 2) / 64);
     const TensorType square{kType, {side, side}};
     const Call call =
-        WholeCall("MatMul", {{{"equation", "mk,kn->mn"}}, {square, square}, {square}});
+        WholeCall(ops::kMatMul, {{{"equation", "mk,kn->mn"}}, {square, square}, {square}});
     seconds_ = KernelSeconds(device, call.op, call);
     kernel_ = backend.Prepare(call);
     factor_ = Filled(backend, side * side);

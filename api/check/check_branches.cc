@@ -1,10 +1,8 @@
 #include "api/check/check_branches.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <ranges>
-#include <string_view>
 #include <utility>
 
 #include "ops_info/op_info.h"
@@ -15,15 +13,14 @@ namespace {
 using Operands = std::vector<Array>;
 
 bool ValueJumps(const OperatorKind& kind) {
-  constexpr std::array<std::string_view, 4> kSteps = {"Ceil", "Floor", "Round", "Sign"};
   return IsFloat(kind.InputType(0).dtype) &&
-         (!IsFloat(kind.OutputType(0).dtype) || std::ranges::count(kSteps, kind.node().op) > 0);
+         (!IsFloat(kind.OutputType(0).dtype) ||
+          InfoOf(kind.node().op).SmoothnessOf() == Smoothness::kStepped);
 }
 
 bool GradientJumps(const OperatorKind& kind) {
-  constexpr std::array<std::string_view, 7> kKinks = {"Abs",       "Max",       "MaxPool", "Min",
-                                                      "ReduceMax", "ReduceMin", "Relu"};
-  return std::ranges::count(kKinks, kind.node().op) > 0 && kind.output_gradients[0] != kNone;
+  return InfoOf(kind.node().op).SmoothnessOf() == Smoothness::kKinked &&
+         kind.output_gradients[0] != kNone;
 }
 
 // a + factor * b, in a's shape.

@@ -8,6 +8,8 @@
 #include <ranges>
 #include <utility>
 
+#include "ops_info/op_names.h"
+
 namespace partita {
 namespace {
 
@@ -32,7 +34,7 @@ std::vector<bool> FindBeforeBatchNorm(const StepGraph& step) {
   std::vector<bool> before(step.types.size());
   for (const Operator& op : step.operators | std::views::reverse) {
     const Node& node = step.kinds[op.kind]->node();
-    const bool passes = (node.op == "BatchNorm" && node.attributes.Flag("from_batch")) ||
+    const bool passes = (node.op == ops::kBatchNorm && node.attributes.Flag("from_batch")) ||
                         std::ranges::any_of(op.outputs, [&](TensorId t) { return before[t]; });
     for (const TensorId t : op.inputs) before[t] = before[t] || passes;
   }
@@ -119,7 +121,7 @@ class Comparison {
     const double terms = IsSum(id) ? SizeOf(op.inputs[0]) / SizeOf(op.outputs[0]) : 1;
     return floor_ * norm * std::sqrt(terms);
   }
-  bool IsSum(OperatorId id) const { return step_.KindOf(id).node().op == "ReduceSum"; }
+  bool IsSum(OperatorId id) const { return step_.KindOf(id).node().op == ops::kReduceSum; }
   double SizeOf(TensorId t) const { return NumElements(step_.tensor(t).shape); }
 
   // As a mean does its sum. The sum has been judged, against a scale that this operator lacks.

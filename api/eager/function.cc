@@ -4,6 +4,7 @@
 
 #include "api/eager/operators.h"
 #include "api/eager/trace.h"
+#include "ops_info/op_names.h"
 
 namespace partita::eager {
 
@@ -32,7 +33,7 @@ std::vector<Tensor> Run(const Function& function, const std::vector<Tensor>& inp
 
   // An update must not reach a result that is only a view of its input.
   const auto result = [&](TensorId t) {
-    const Tensor value = Apply("Identity", {values[t]}, {}, place);
+    const Tensor value = Apply(ops::kIdentity, {values[t]}, {}, place);
     const auto is_viewed = [&](const StateUpdate& update) {
       return value.SharesStorageWith(inputs[update.parameter]);
     };

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
+#include "ops_info/ops/scalar_functions.h"
 
 namespace partita {
 namespace {
@@ -35,7 +37,7 @@ class UseFinder {
         later.ignored.insert(later.ignored.begin(), *replaced);
         later.is_looked_up = false;
         if (later.limit) Add(later, use);
-      } else if (node.op == "Concat" || (info.SelectsFromFirstInput() && input == 0)) {
+      } else if (node.op == ops::kConcat || (info.SelectsFromFirstInput() && input == 0)) {
         for (const TensorId output : node.outputs) {
           IndexUse later = Of(output, depth - 1);
           of_parts = std::max(of_parts, std::exchange(later.limit, std::nullopt));
@@ -62,13 +64,13 @@ class UseFinder {
   }
 
   static bool DropsFirstPosition(const Node& node) {
-    return node.op == "Slice" && node.attributes.Int("axis") == 1 &&
+    return node.op == ops::kSlice && node.attributes.Int("axis") == 1 &&
            node.attributes.Int("start") == 1 && node.attributes.Int("step") == 1;
   }
 
   IndexUse DirectUse(const Node& node, TensorId t, int64_t limit) const {
-    const bool is_cross_entropy = node.op == "CrossEntropySums";
-    const bool is_target = is_cross_entropy || node.op == "GatherElements";
+    const bool is_cross_entropy = node.op == ops::kCrossEntropySums;
+    const bool is_target = is_cross_entropy || node.op == ops::kGatherElements;
     IndexUse use{.limit = limit,
                  .is_looked_up = !is_cross_entropy,
                  .is_target = is_target,
@@ -85,7 +87,8 @@ class UseFinder {
   bool MasksLoss(const Node& comparison) const {
     return std::ranges::any_of(readers_[comparison.outputs[0]], [&](NodeId n) {
       const Node& node = graph_.nodes[n];
-      return node.op == "Where" && graph_.tensors[node.inputs[1]].kind == TensorKind::kConstant &&
+      return node.op == ops::kWhere &&
+             graph_.tensors[node.inputs[1]].kind == TensorKind::kConstant &&
              IsFloat(graph_.tensors[node.outputs[0]].dtype) &&
              graph_.tensors[node.inputs[2]].kind == TensorKind::kComputed;
     });
@@ -93,14 +96,15 @@ class UseFinder {
 
   // c, if the node is t == c.
   std::optional<int64_t> ComparedValue(const Node& node, TensorId t) const {
-    if (node.op != "Equal" || std::ranges::count(node.inputs, t) != 1) return std::nullopt;
+    if (node.op != NameOf(ScalarOp::kEqual) || std::ranges::count(node.inputs, t) != 1)
+      return std::nullopt;
     const Array& other = graph_.tensors[node.inputs[node.inputs[0] == t ? 1 : 0]].value;
     return other.size() == 1 ? std::optional(other.ToInts()[0]) : std::nullopt;
   }
 
   // c, if the node gives t with something else wherever it is c.
   std::optional<int64_t> ReplacedValue(const Node& node, TensorId t) const {
-    if (node.op != "Where" || node.inputs[2] != t) return std::nullopt;
+    if (node.op != ops::kWhere || node.inputs[2] != t) return std::nullopt;
     const NodeId condition = graph_.tensors[node.inputs[0]].producer;
     return condition == kNone ? std::nullopt : ComparedValue(graph_.nodes[condition], t);
   }

@@ -15,6 +15,7 @@
 #include "frontend/passes/parameter_roles.h"
 #include "frontend/trainable.h"
 #include "io/array_reader.h"
+#include "ops_info/attention_description.h"
 
 namespace partita::frontend {
 namespace {
@@ -44,13 +45,15 @@ AttentionReach ReachOf(Graph graph) {
   std::set<TensorId> biases;
   for (const Node& node : builder.graph().nodes) {
     if (node.op != "Attention") continue;
-    if (node.attributes.Flag("causal")) {
+    const AttentionForm form = AttentionFormOf(node.attributes);
+    const std::optional<int> bias = form.InputsOf({}).bias;
+    if (form.mask.causal) {
       reaches.insert(AttentionReach::kCausal);
-    } else if (!node.attributes.Flag("has_bias")) {
+    } else if (!bias) {
       reaches.insert(AttentionReach::kBidirectional);
     } else if (!reaches.contains(AttentionReach::kUnknown) &&
-               biases.insert(node.inputs[3]).second) {
-      reaches.insert(ReachOfBias(builder.ValueOf(node.inputs[3])));
+               biases.insert(node.inputs[*bias]).second) {
+      reaches.insert(ReachOfBias(builder.ValueOf(node.inputs[*bias])));
     }
   }
   return reaches.size() == 1 ? *reaches.begin() : AttentionReach::kUnknown;

@@ -9,16 +9,6 @@ namespace {
 
 constexpr int kMaxDepth = 8;
 
-AttentionOptions OptionsOf(const Site& site) {
-  const Attributes& attributes = site.attributes;
-  const double dropout = attributes.Float("dropout");
-  return {.scale = attributes.Float("scale"),
-          .causal = attributes.Flag("causal"),
-          .bias = attributes.Flag("has_bias") ? site.inputs[3] : Value(),
-          .dropout = dropout,
-          .dropout_stream = dropout > 0 ? attributes.Int("stream") : 0};
-}
-
 bool Rearranges(const Site& site) { return site.op == "Reshape" || site.op == "Transpose"; }
 
 // Takes off positive scalar factors, also from behind operators that only move elements.
@@ -59,7 +49,7 @@ Value OneHeadPerGroup(Rewriter& rewriter, Value x, int64_t group) {
 
 Replacement SimplifyAttention(Rewriter& rewriter, const Site& site) {
   if (site.op != "Attention") return {};
-  AttentionOptions options = OptionsOf(site);
+  AttentionOptions options = AttentionOptionsOf(site.attributes, site.inputs);
   const Scaled query = WithoutScale(rewriter, site.inputs[0], kMaxDepth);
   const Scaled key = WithoutScale(rewriter, site.inputs[1], kMaxDepth);
   const Value value = site.inputs[2];
@@ -87,7 +77,8 @@ Replacement SimplifyAttention(Rewriter& rewriter, const Site& site) {
 
 Replacement UnfuseAttention(Rewriter& rewriter, const Site& site) {
   if (site.op != "Attention") return {};
-  return {UnfusedAttention(site.inputs[0], site.inputs[1], site.inputs[2], OptionsOf(site))};
+  return {UnfusedAttention(site.inputs[0], site.inputs[1], site.inputs[2],
+                           AttentionOptionsOf(site.attributes, site.inputs))};
 }
 
 }  // namespace partita::frontend

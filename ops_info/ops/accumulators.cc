@@ -1,8 +1,10 @@
 // Operators that add into a total, in place.
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
+#include "ops_info/ops/formula_builder.h"
 #include "ops_info/ops/sample_inputs.h"
 
 namespace partita {
@@ -42,6 +44,11 @@ class AddIntoInfo : public OpInfo {
   bool MayOverwrite(int input) const override { return input == 0; }
   Autocast AutocastOf(const Attributes& attributes, int input) const override {
     return input == 0 ? Autocast::kHigh : Autocast::kFollow;
+  }
+
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    FormulaBuilder f(call);
+    return f.Yields({f.Apply(ScalarOp::kAdd, {0, 1})});
   }
 };
 
@@ -92,7 +99,7 @@ class AddSquaresInfo : public OpInfo {
   }
 };
 
-const bool kAddIntoRegistered = RegisterOp("AddInto", std::make_unique<AddIntoInfo>());
+const bool kAddIntoRegistered = RegisterOp(ops::kAddInto, std::make_unique<AddIntoInfo>());
 const bool kAddSquaresRegistered = RegisterOp("AddSquares", std::make_unique<AddSquaresInfo>());
 
 }  // namespace

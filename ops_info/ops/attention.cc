@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "ops_info/attention_description.h"
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/attention_reference.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
@@ -15,19 +17,18 @@
 namespace partita {
 namespace {
 
-constexpr int kForwardInputs = 3;  // Those before the bias and the key.
-constexpr int kBackwardInputs = 6;
-
-bool HasDropout(const Attributes& attributes) { return attributes.Float("dropout") != 0; }
+constexpr int kForwardInputs = 3;  // q, k and v.
+constexpr AttentionPass kForward = {};
+constexpr AttentionPass kBackward = {.backward = true};
 
 Shape ScoresShape(const Shape& q, const Shape& k) { return {q[0], q[2], q[1], k[1]}; }
 
 // Checks q, k, v, the bias and the key, and returns the types of out and lse.
 std::vector<TensorType> CheckOperands(const Attributes& attributes,
-                                      const std::vector<TensorType>& inputs, int fixed_inputs) {
-  const bool has_bias = attributes.Flag("has_bias");
-  ExpectCount(inputs, fixed_inputs + (has_bias ? 1 : 0) + (HasDropout(attributes) ? 1 : 0));
-  attributes.Float("scale");
+                                      const std::vector<TensorType>& inputs, AttentionPass pass) {
+  const AttentionForm form = AttentionFormOf(attributes);
+  const AttentionInputs at = form.InputsOf(pass);
+  ExpectCount(inputs, at.count);
   const TensorType& q = inputs[0];
   const TensorType& k = inputs[1];
   const TensorType& v = inputs[2];
@@ -40,21 +41,19 @@ std::vector<TensorType> CheckOperands(const Attributes& attributes,
   if (k.shape[2] == 0 || q.shape[2] % k.shape[2] != 0) {
     throw InputError("{} query heads cannot share {} key heads evenly", q.shape[2], k.shape[2]);
   }
-  if (has_bias) {
-    const TensorType& bias = inputs[fixed_inputs];
+  if (at.bias) {
+    const TensorType& bias = inputs[*at.bias];
     ExpectDType(bias, q.dtype, "the bias");
     ExpectRank(bias, 4, "the bias");
     ExpectBroadcastsTo(bias, ScoresShape(q.shape, k.shape), "the bias");
   }
-  if (HasDropout(attributes)) {
-    ExpectDropout(attributes.Float("dropout"), inputs.back());
-    attributes.Int("stream");
-  }
+  if (at.random_key) ExpectDropout(form.dropout, inputs[*at.random_key]);
   return {{q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}},
           {AccumulatorOf(q.dtype), {q.shape[0], q.shape[1], q.shape[2]}}};
 }
 
-Signature ForwardSignature(const OpTypes& types, int fixed_inputs) {
+Signature ForwardSignature(const OpTypes& types, AttentionPass pass) {
+  const AttentionInputs at = AttentionFormOf(types.attributes).InputsOf(pass);
   const Shape& q_shape = types.inputs[0].shape;
   const Shape& v_shape = types.inputs[2].shape;
   Signature signature;
@@ -68,37 +67,26 @@ Signature ForwardSignature(const OpTypes& types, int fixed_inputs) {
   if (q_shape[2] != v_shape[2]) heads.push_back(signature.Add("g", q_shape[2] / v_shape[2]));
   signature.inputs = {{b, q, heads, d}, {b, k, h, d}, {b, k, h, e}};
   signature.outputs = {{b, q, heads, e}, {b, q, heads}};
-  if (types.attributes.Flag("has_bias")) {
-    signature.inputs.push_back(BroadcastDims(types.inputs[fixed_inputs].shape,
+  if (at.bias) {
+    signature.inputs.push_back(BroadcastDims(types.inputs[*at.bias].shape,
                                              ScoresShape(q_shape, v_shape), {b, heads, q, k}));
   }
-  if (HasDropout(types.attributes)) {
+  if (at.random_key) {
     signature.inputs.push_back({{signature.Add("key", 3, FactorKind::kWhole)}});
   }
   return signature;
 }
 
-// For so many products over the keys' width, and so many over the values'.
-Work AttentionWork(const OpTypes& types, int key_products, int value_products) {
-  const Shape& q = types.inputs[0].shape;
-  const Shape& v = types.inputs[2].shape;
-  double share = 1;
-  if (types.attributes.Flag("causal")) {
-    // Half, for whole sequences. Where queries are split, this is the share of the last rank's.
-    share -= 0.5 * std::min(q[1], v[1]) / std::max<int64_t>({q[1], v[1], 1});
-  }
-  const double per_head = key_products + 1.0 * value_products * v[3] / std::max<int64_t>(q[3], 1);
-  const Work::Products all{share * per_head * q[0] * q[2], q[1], v[1], q[3]};
+Work AttentionWork(const OpTypes& types, AttentionPass pass) {
+  const AttentionDescription attention(pass, types);
+  const double share = attention.mask.ShareSeen(attention.queries, attention.keys);
+  const double per_head = attention.key_products() + 1.0 * attention.value_products() *
+                                                         attention.value_width /
+                                                         std::max<int64_t>(attention.width, 1);
+  const Work::Products all{share * per_head * attention.batch * attention.query_heads(),
+                           attention.queries, attention.keys, attention.width,
+                           Work::Products::Style::kFusedAttention};
   return {2 * all.count * all.m * all.n * all.k, OperandBytes(types), all};
-}
-
-Attributes AttentionAttributes(double scale, bool causal, bool has_bias, double dropout,
-                               int64_t stream) {
-  return {{"scale", scale},
-          {"causal", causal},
-          {"has_bias", has_bias},
-          {"dropout", dropout},
-          {"stream", stream}};
 }
 
 std::vector<Sample> ForwardSamples() {
@@ -118,7 +106,11 @@ std::vector<Sample> ForwardSamples() {
   std::vector<Sample> samples;
   for (const auto& [q, v, bias, causal, dropout] : cases) {
     Sample sample{{Floats(q), Floats({v[0], v[1], v[2], q[3]}), Floats(v)},
-                  AttentionAttributes(0.7, causal, !bias.empty(), dropout, 3)};
+                  AttributesOf(AttentionForm{.scale = 0.7,
+                                             .mask = {.causal = causal},
+                                             .has_bias = !bias.empty(),
+                                             .dropout = dropout,
+                                             .dropout_stream = 3})};
     if (!bias.empty()) sample.inputs.push_back(Floats(bias));
     if (dropout > 0) sample.inputs.push_back(Ints({3}, 0, 99));
     samples.push_back(sample);
@@ -134,11 +126,11 @@ class AttentionInfo : public OpInfo {
 
   std::vector<TensorType> Infer(const Attributes& attributes,
                                 const std::vector<TensorType>& inputs) const override {
-    return CheckOperands(attributes, inputs, kForwardInputs);
+    return CheckOperands(attributes, inputs, kForward);
   }
 
   Signature Factors(const OpTypes& types) const override {
-    return ForwardSignature(types, kForwardInputs);
+    return ForwardSignature(types, kForward);
   }
 
   std::vector<Value> Gradient(const Backward& backward) const override {
@@ -148,13 +140,14 @@ class AttentionInfo : public OpInfo {
     inputs.insert(inputs.begin() + kForwardInputs,
                   {backward.outputs[0], backward.outputs[1], dout});
     Attributes attributes = backward.attributes;
-    attributes.Set("bias_gradient", attributes.Flag("has_bias") && backward.wanted[kForwardInputs]);
+    const std::optional<int> bias = AttentionFormOf(attributes).InputsOf(kForward).bias;
+    attributes.Set("bias_gradient", bias && backward.wanted[*bias]);
     std::vector<Value> gradients = dout.builder().ApplyMany("AttentionGrad", inputs, attributes);
     gradients.resize(backward.inputs.size());
     return gradients;
   }
 
-  Work WorkOf(const OpTypes& types) const override { return AttentionWork(types, 1, 1); }
+  Work WorkOf(const OpTypes& types) const override { return AttentionWork(types, kForward); }
 
   void Evaluate(const Call& call, const std::vector<Array>& inputs,
                 const std::vector<Array>& outputs) const override {
@@ -166,6 +159,7 @@ class AttentionInfo : public OpInfo {
   Autocast AutocastOf(const Attributes& attributes, int input) const override {
     return Autocast::kLow;
   }
+  KernelFamily Family() const override { return KernelFamily::kAttention; }
 };
 
 class AttentionGradInfo : public OpInfo {
@@ -176,20 +170,21 @@ class AttentionGradInfo : public OpInfo {
 
   std::vector<TensorType> Infer(const Attributes& attributes,
                                 const std::vector<TensorType>& inputs) const override {
-    const std::vector<TensorType> results = CheckOperands(attributes, inputs, kBackwardInputs);
+    const std::vector<TensorType> results = CheckOperands(attributes, inputs, kBackward);
     ExpectType(inputs[3], results[0], "the output");
     ExpectType(inputs[4], results[1], "the log-sum-exp");
     ExpectType(inputs[5], results[0], "the output's gradient");
     std::vector<TensorType> gradients(inputs.begin(), inputs.begin() + kForwardInputs);
     if (attributes.Flag("bias_gradient")) {
-      if (!attributes.Flag("has_bias")) throw InputError("bias_gradient needs a bias");
-      gradients.push_back(inputs[kBackwardInputs]);
+      const std::optional<int> bias = AttentionFormOf(attributes).InputsOf(kBackward).bias;
+      if (!bias) throw InputError("bias_gradient needs a bias");
+      gradients.push_back(inputs[*bias]);
     }
     return gradients;
   }
 
   Signature Factors(const OpTypes& types) const override {
-    Signature signature = ForwardSignature(types, kBackwardInputs);
+    Signature signature = ForwardSignature(types, kBackward);
     const std::vector<Signature::Operand> results = signature.outputs;
     signature.outputs = signature.inputs;
     signature.outputs.resize(types.outputs.size());
@@ -198,8 +193,7 @@ class AttentionGradInfo : public OpInfo {
     return signature;
   }
 
-  // The scores again, dq and dk; the probabilities' gradient and dv.
-  Work WorkOf(const OpTypes& types) const override { return AttentionWork(types, 3, 2); }
+  Work WorkOf(const OpTypes& types) const override { return AttentionWork(types, kBackward); }
 
   void Evaluate(const Call& call, const std::vector<Array>& inputs,
                 const std::vector<Array>& outputs) const override {
@@ -212,7 +206,8 @@ class AttentionGradInfo : public OpInfo {
       Shape shape = inputs[0].type.shape;
       shape[3] = inputs[2].type.shape[3];
       // A bias along the keys alone is a padding mask, which does not train.
-      const bool trains = attributes.Flag("has_bias") && inputs[kForwardInputs].type.shape[2] > 1;
+      const std::optional<int> bias = AttentionFormOf(attributes).InputsOf(kForward).bias;
+      const bool trains = bias && inputs[*bias].type.shape[2] > 1;
       attributes.Set("bias_gradient", trains);
       inputs.insert(inputs.begin() + kForwardInputs,
                     {Floats(shape), Floats({shape[0], shape[1], shape[2]}, 1, 3), Floats(shape)});
@@ -223,11 +218,12 @@ class AttentionGradInfo : public OpInfo {
   Autocast AutocastOf(const Attributes& attributes, int input) const override {
     return input == 4 ? Autocast::kHigh : Autocast::kLow;
   }
+  KernelFamily Family() const override { return KernelFamily::kAttention; }
 };
 
-const bool kAttentionRegistered = RegisterOp("Attention", std::make_unique<AttentionInfo>());
+const bool kAttentionRegistered = RegisterOp(ops::kAttention, std::make_unique<AttentionInfo>());
 const bool kAttentionGradRegistered =
-    RegisterOp("AttentionGrad", std::make_unique<AttentionGradInfo>());
+    RegisterOp(ops::kAttentionGrad, std::make_unique<AttentionGradInfo>());
 
 }  // namespace
 
@@ -240,10 +236,23 @@ Value Attention(Value query, Value key, Value value, const AttentionOptions& opt
     inputs.push_back(Reshape(options.bias, shape));
   }
   if (options.dropout != 0) inputs.push_back(builder.RandomKey());
-  const Attributes attributes =
-      AttentionAttributes(options.scale, options.causal, static_cast<bool>(options.bias),
-                          options.dropout, options.dropout_stream);
-  return builder.ApplyMany("Attention", inputs, attributes)[0];
+  const AttentionForm form{.scale = options.scale,
+                           .mask = {.causal = options.causal},
+                           .has_bias = static_cast<bool>(options.bias),
+                           .dropout = options.dropout,
+                           .dropout_stream = options.dropout_stream};
+  return builder.ApplyMany(ops::kAttention, inputs, AttributesOf(form))[0];
+}
+
+AttentionOptions AttentionOptionsOf(const Attributes& attributes,
+                                    const std::vector<Value>& inputs) {
+  const AttentionForm form = AttentionFormOf(attributes);
+  const AttentionInputs at = form.InputsOf(kForward);
+  return {.scale = form.scale,
+          .causal = form.mask.causal,
+          .bias = at.bias ? inputs[*at.bias] : Value(),
+          .dropout = form.dropout,
+          .dropout_stream = form.dropout_stream};
 }
 
 }  // namespace partita

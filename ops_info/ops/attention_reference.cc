@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 
+#include "ops_info/attention_description.h"
 #include "ops_info/ops/attention_ties.h"
 #include "ops_info/ops/dropout_mask.h"
 
@@ -32,27 +33,23 @@ struct Query {
 // What the forward and the backward pass both compute.
 class Scores {
  public:
-  // The bias, if there is one, is inputs[bias_input], and the random key is the last input.
-  Scores(const Call& call, const std::vector<Array>& inputs, int bias_input)
-      : q_(inputs[0]),
-        k_(inputs[1]),
-        scale_(call.attributes.Float("scale")),
-        causal_(call.attributes.Flag("causal")) {
-    if (call.attributes.Flag("has_bias")) {
-      bias_ = inputs[bias_input].values<double>();
-      bias_strides_ = BroadcastStrides(inputs[bias_input].shape(),
-                                       {q_.shape()[0], q_.shape()[2], q_.shape()[1], keys()});
+  Scores(const Call& call, const std::vector<Array>& inputs)
+      : attention_(call), q_(inputs[0]), k_(inputs[1]) {
+    if (const std::optional<int> bias = attention_.input_at.bias) {
+      bias_ = inputs[*bias].values<double>();
+      bias_strides_ = BroadcastStrides(attention_.bias, {attention_.batch, attention_.query_heads(),
+                                                         attention_.queries, keys()});
     }
     Shard shard = call.input_shards[0];
-    if (const double rate = call.attributes.Float("dropout"); rate > 0) {
-      mask_.emplace(inputs.back(), call.attributes.Int("stream"), rate);
+    if (const std::optional<int> key = attention_.input_at.random_key) {
+      mask_.emplace(inputs[*key], attention_.dropout_stream, attention_.dropout);
       shard = shard.AtRow(mask_->first_row());
     }
     global_shape_ = shard.GlobalShape();
     for (int d = 0; d < 3; ++d) global_indices_.push_back(shard.GlobalIndices(d));
   }
 
-  double scale() const { return scale_; }
+  double scale() const { return attention_.scale; }
 
   template <typename Visitor>
   void ForEachQuery(const Visitor& visit) const {
@@ -70,7 +67,7 @@ class Scores {
   // The vector that the query reads for one key, in an array shaped like k.
   Vector OfKey(const Array& array, const Query& query, int64_t key) const {
     const Shape& shape = array.shape();
-    const int64_t head = query.head / (q_.shape()[2] / shape[2]);
+    const int64_t head = query.head / attention_.group;
     const int64_t row = (query.batch * shape[1] + key) * shape[2] + head;
     return array.values<double>().subspan(row * shape[3], shape[3]);
   }
@@ -80,13 +77,12 @@ class Scores {
            query.position * bias_strides_[2] + key * bias_strides_[3];
   }
 
-  // Scaled and biased, for the keys that causality leaves.
+  // Scaled and biased, up to the last key that the query sees.
   std::vector<double> Of(const Query& query) const {
-    const int64_t count =
-        causal_ ? std::min(keys(), global_indices_[1][query.position] + 1) : keys();
-    std::vector<double> scores(count);
-    for (int64_t key = 0; key < count; ++key) {
-      scores[key] = scale_ * Dot(OfQuery(q_, query), OfKey(k_, query, key));
+    const KeyRange seen = attention_.mask.KeysOf(global_indices_[1][query.position], keys());
+    std::vector<double> scores(seen.end, -INFINITY);
+    for (int64_t key = seen.begin; key < seen.end; ++key) {
+      scores[key] = scale() * Dot(OfQuery(q_, query), OfKey(k_, query, key));
       if (!bias_.empty()) scores[key] += bias_[BiasOffset(query, key)];
     }
     return scores;
@@ -102,12 +98,11 @@ class Scores {
   }
 
  private:
-  int64_t keys() const { return k_.shape()[1]; }
+  int64_t keys() const { return attention_.keys; }
 
+  AttentionDescription attention_;
   Array q_;
   Array k_;
-  double scale_;
-  bool causal_;
   Vector bias_;
   Shape bias_strides_;
   std::optional<DropoutMask> mask_;
@@ -138,7 +133,7 @@ std::vector<double> Probabilities(std::vector<double> scores, double log_sum_exp
 
 void EvaluateAttention(const Call& call, const std::vector<Array>& inputs,
                        const std::vector<Array>& outputs) {
-  const Scores scores(call, inputs, /*bias_input=*/3);
+  const Scores scores(call, inputs);
   const Vector lse = outputs[1].values<double>();
   scores.ForEachQuery([&](const Query& query) {
     const std::vector<double> row = scores.Of(query);
@@ -155,7 +150,7 @@ void EvaluateAttention(const Call& call, const std::vector<Array>& inputs,
 
 void EvaluateAttentionGrad(const Call& call, const std::vector<Array>& inputs,
                            const std::vector<Array>& outputs) {
-  const Scores scores(call, inputs, /*bias_input=*/6);
+  const Scores scores(call, inputs);
   const Vector lse = inputs[4].values<double>();
   const Vector dbias = outputs.size() > 3 ? outputs[3].values<double>() : Vector();
   scores.ForEachQuery([&](const Query& query) {

@@ -4,9 +4,11 @@
 #include <cmath>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/channel_order.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
+#include "ops_info/ops/formula_builder.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/sample_inputs.h"
 
@@ -199,6 +201,15 @@ class BatchNormInfo : public ChannelwiseInfo {
     for (Sample& sample : samples) sample.attributes.Set("epsilon", 0.01);
     return samples;
   }
+
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    using enum ScalarOp;
+    FormulaBuilder f(call);  // (x, scale, bias, mean, variance)
+    const int epsilon = f.Add(
+        {.kind = FormulaBuilder::Kind::kConstant, .constant = call.attributes.Float("epsilon")});
+    const int gain = f.Apply(kMul, {1, f.Apply(kRsqrt, {f.Apply(kAdd, {4, epsilon})})});
+    return f.Yields({f.Apply(kAdd, {f.Apply(kMul, {f.Apply(kSub, {0, 3}), gain}), 2})});
+  }
 };
 
 class BatchNormSumsInfo : public ChannelwiseInfo {
@@ -221,6 +232,13 @@ class BatchNormSumsInfo : public ChannelwiseInfo {
       sum[c] += dy[i];
       weighted_sum[c] += dy[i] * (x[i] - mean[c]);
     });
+  }
+
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    using enum ScalarOp;
+    FormulaBuilder f(call);  // (dy, x, mean)
+    const int dy = f.Add({FormulaBuilder::Kind::kCopy, {0}});
+    return f.YieldsSumsOf({dy, f.Apply(kMul, {0, f.Apply(kSub, {1, 2})})});
   }
 };
 
@@ -245,11 +263,18 @@ class BatchNormGradInfo : public ChannelwiseInfo {
       dx[i] = a[channel] * dy[i] + b[channel] * (x[i] - mean[channel]) + c[channel];
     });
   }
+
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    using enum ScalarOp;
+    FormulaBuilder f(call);  // (dy, x, mean, a, b, c)
+    const int centred = f.Apply(kAdd, {f.Apply(kMul, {f.Apply(kSub, {1, 2}), 4}), 5});
+    return f.Yields({f.Apply(kAdd, {f.Apply(kMul, {0, 3}), centred})});
+  }
 };
 
 const bool kSquaredDeviationRegistered =
-    RegisterOp("SquaredDeviation", std::make_unique<SquaredDeviationInfo>());
-const bool kBatchNormRegistered = RegisterOp("BatchNorm", std::make_unique<BatchNormInfo>());
+    RegisterOp(ops::kSquaredDeviation, std::make_unique<SquaredDeviationInfo>());
+const bool kBatchNormRegistered = RegisterOp(ops::kBatchNorm, std::make_unique<BatchNormInfo>());
 const bool kBatchNormSumsRegistered =
     RegisterOp("BatchNormSums", std::make_unique<BatchNormSumsInfo>());
 const bool kBatchNormGradRegistered =

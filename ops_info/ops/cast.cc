@@ -2,8 +2,10 @@
 #include <array>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
+#include "ops_info/ops/formula_builder.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/sample_inputs.h"
 
@@ -52,9 +54,16 @@ class CastInfo : public OpInfo {
   }
 
   bool MayOverwrite(int input) const override { return true; }
+
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    FormulaBuilder f(call);
+    if (call.outputs[0].dtype != DType::kBool)
+      return f.Yields({f.Add({FormulaBuilder::Kind::kCopy, {0}})});
+    return f.Yields({f.Apply(ScalarOp::kNot, {f.Apply(ScalarOp::kNot, {0})})});
+  }
 };
 
-const bool kRegistered = RegisterOp("Cast", std::make_unique<CastInfo>());
+const bool kRegistered = RegisterOp(ops::kCast, std::make_unique<CastInfo>());
 
 }  // namespace
 

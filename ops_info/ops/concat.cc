@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
@@ -161,7 +162,7 @@ class SplitInfo : public OpInfo {
   bool SelectsFromFirstInput() const override { return true; }
 };
 
-const bool kConcatRegistered = RegisterOp("Concat", std::make_unique<ConcatInfo>());
+const bool kConcatRegistered = RegisterOp(ops::kConcat, std::make_unique<ConcatInfo>());
 const bool kSplitRegistered = RegisterOp("Split", std::make_unique<SplitInfo>());
 
 }  // namespace

@@ -1,9 +1,11 @@
 // A convolution relates x [N, ..., G*C], w [G*O, C, ...] and y [N, ..., G*O]. Conv, ConvGradInput
 // and ConvGradWeight each compute one of the three from the other two.
 
+#include <algorithm>
 #include <array>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/channel_order.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
@@ -157,6 +159,21 @@ class ConvolutionInfo : public OpInfo {
   Autocast AutocastOf(const Attributes& attributes, int input) const override {
     return Autocast::kLow;
   }
+  KernelFamily Family() const override { return KernelFamily::kConvolution; }
+
+  // Winograd's algorithm gives 3x3 windows over many channels another speed altogether.
+  std::optional<std::string_view> SpeedClass(const OpTypes& types) const override {
+    constexpr int64_t kManyChannels = 32;
+    constexpr std::array<std::string_view, 3> kComputing = {"ConvGradInput3x3", "ConvGradWeight3x3",
+                                                            "Conv3x3"};
+    const Shape& w = (roles_[2] == kW ? types.outputs[0] : types.inputs[1]).shape;
+    const Shape ones = {1, 1};
+    if (types.attributes.Ints("strides") != ones || types.attributes.Ints("dilations") != ones ||
+        w[2] != 3 || w[3] != 3 || std::min(w[0], w[1]) < kManyChannels) {
+      return std::nullopt;
+    }
+    return kComputing[roles_[2]];
+  }
 
  protected:
   static void CheckOperands(const std::vector<TensorType>& inputs) {
@@ -253,11 +270,11 @@ class ConvGradWeightInfo : public ConvolutionInfo {
   }
 };
 
-const bool kConvRegistered = RegisterOp("Conv", std::make_unique<ConvInfo>());
+const bool kConvRegistered = RegisterOp(ops::kConv, std::make_unique<ConvInfo>());
 const bool kConvGradInputRegistered =
     RegisterOp("ConvGradInput", std::make_unique<ConvGradInputInfo>());
 const bool kConvGradWeightRegistered =
-    RegisterOp("ConvGradWeight", std::make_unique<ConvGradWeightInfo>());
+    RegisterOp(ops::kConvGradWeight, std::make_unique<ConvGradWeightInfo>());
 
 }  // namespace
 

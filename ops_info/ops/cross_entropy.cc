@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
@@ -170,9 +171,9 @@ class CrossEntropyGradInfo : public CrossEntropyPartInfo {
 };
 
 const bool kCrossEntropySumsRegistered =
-    RegisterOp("CrossEntropySums", std::make_unique<CrossEntropySumsInfo>());
+    RegisterOp(ops::kCrossEntropySums, std::make_unique<CrossEntropySumsInfo>());
 const bool kCrossEntropyGradRegistered =
-    RegisterOp("CrossEntropyGrad", std::make_unique<CrossEntropyGradInfo>());
+    RegisterOp(ops::kCrossEntropyGrad, std::make_unique<CrossEntropyGradInfo>());
 
 }  // namespace
 

@@ -2,11 +2,30 @@
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/dropout_mask.h"
+#include "ops_info/ops/formula_builder.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/sample_inputs.h"
 
 namespace partita {
 namespace {
+
+// Nothing unless the shard is evenly spaced runs of the whole tensor.
+std::optional<Formula::Dropout> MaskOf(const Call& call) {
+  const Shard flat{{call.input_shards[0].Spans()}};
+  StridedCopy runs = Simplify(CopyOut(flat));
+  int64_t run = 1;
+  if (runs.source_strides.back() == 1) {
+    run = runs.extents.back();
+    runs.extents.pop_back();
+  }
+  if (runs.extents.size() > 1) return std::nullopt;
+  return Formula::Dropout{call.attributes.Float("rate"),
+                          call.attributes.Int("stream"),
+                          runs.source_offset,
+                          run,
+                          runs.extents.empty() ? 0 : runs.source_strides[0],
+                          flat.BatchStride(0)};
+}
 
 class DropoutInfo : public OpInfo {
  public:
@@ -59,6 +78,15 @@ class DropoutInfo : public OpInfo {
 
   bool Differentiable(int input) const override { return input == 0; }
   bool MayOverwrite(int input) const override { return input == 0; }
+
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    FormulaBuilder f(call);
+    f.inputs = 1;  // The random key is no value.
+    f.dropout = MaskOf(call);
+    if (!f.dropout) return std::nullopt;
+    return f.Yields({f.Add({FormulaBuilder::Kind::kDropout, {0}})});
+  }
+  bool IsFasterAsFormula() const override { return true; }
 };
 
 const bool kRegistered = RegisterOp("Dropout", std::make_unique<DropoutInfo>());

@@ -2,6 +2,7 @@
 
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
+#include "ops_info/ops/formula_builder.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/loops.h"
 #include "ops_info/ops/sample_inputs.h"
@@ -147,6 +148,15 @@ class ElementwiseInfo : public OpInfo {
   Autocast AutocastOf(const Attributes& attributes, int input) const override {
     return row_.autocast;
   }
+
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    FormulaBuilder f(call);
+    return f.Yields(
+        {f.Apply(row_.op, arithmetic_.arity == 1 ? std::vector{0} : std::vector{0, 1})});
+  }
+  bool IsFasterAsFormula() const override { return true; }
+  Smoothness SmoothnessOf() const override { return row_.smoothness; }
+  bool IsComparison() const override { return arithmetic_.domain == Domain::kAny; }
 
  private:
   template <typename Out, typename In>

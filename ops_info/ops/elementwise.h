@@ -31,6 +31,7 @@ struct ElementwiseRow {
   std::array<Gradient, 2> gradients = {};
   Autocast autocast = Autocast::kFollow;
   std::array<Range, 2> sample_ranges = {};  // Of float inputs.
+  Smoothness smoothness = Smoothness::kSmooth;
 };
 
 // As RegisterOp, for each row.

@@ -119,6 +119,8 @@ struct AttentionOptions {
 Value Attention(Value query, Value key, Value value, const AttentionOptions& options);
 // The same result from MatMul, Softmax and the like, storing the scores.
 Value UnfusedAttention(Value query, Value key, Value value, const AttentionOptions& options);
+// The options that an Attention with these attributes and inputs was made from.
+AttentionOptions AttentionOptionsOf(const Attributes& attributes, const std::vector<Value>& inputs);
 
 // x * cosine + rotate_half(x) * sine, where rotate_half turns the last axis's halves (a, b) into
 // (-b, a). The tables have x's rank and last extent, and broadcast along the other axes.

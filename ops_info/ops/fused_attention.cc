@@ -4,6 +4,8 @@
 #include <string>
 #include <utility>
 
+#include "ops_info/attention_description.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/fused_info.h"
 
@@ -29,7 +31,7 @@ class PackedAttentionInfo : public FusedInfo {
   // The batch may be split, so that the registry's tests meet dropout on shards.
   Signature Factors(const OpTypes& types) const override {
     Signature signature = FusedInfo::Factors(types);
-    if (types.attributes.Flag("has_bias")) return signature;
+    if (AttentionFormOf(types.attributes).has_bias) return signature;
     signature = {};
     const int batch = signature.Add("b", types.inputs[0].shape[0]);
     const auto dims_of = [&](const TensorType& type) {
@@ -72,6 +74,7 @@ class PackedAttentionInfo : public FusedInfo {
   Autocast AutocastOf(const Attributes& attributes, int input) const override {
     return InfoOf(plain_).AutocastOf(attributes, input + 2);
   }
+  KernelFamily Family() const override { return KernelFamily::kAttention; }
 
  private:
   static std::vector<TensorType> Unpack(const Attributes& attributes,
@@ -96,11 +99,12 @@ class PackedAttentionInfo : public FusedInfo {
   std::string_view summary_;
 };
 
-const bool kForwardRegistered = RegisterOp(
-    "AttentionPacked", std::make_unique<PackedAttentionInfo>(
-                           "Attention", "Attention on queries, keys and values in one tensor."));
+const bool kForwardRegistered =
+    RegisterOp(ops::kAttentionPacked,
+               std::make_unique<PackedAttentionInfo>(
+                   "Attention", "Attention on queries, keys and values in one tensor."));
 const bool kBackwardRegistered = RegisterOp(
-    "AttentionPackedGrad",
+    ops::kAttentionPackedGrad,
     std::make_unique<PackedAttentionInfo>("AttentionGrad", "The gradient of AttentionPacked."));
 
 }  // namespace

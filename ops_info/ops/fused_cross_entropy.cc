@@ -2,6 +2,7 @@
 // all classes. The sums are those of cross_entropy.cc, and dlogits is the gradient of the weighted
 // sum of the rows' losses. Columns from `classes` on are padding, whose gradient is zero.
 
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/fused_info.h"
 #include "ops_info/ops/sample_inputs.h"
@@ -49,7 +50,8 @@ class FusedCrossEntropyInfo : public FusedInfo {
   }
 };
 
-const bool kRegistered = RegisterOp("FusedCrossEntropy", std::make_unique<FusedCrossEntropyInfo>());
+const bool kRegistered =
+    RegisterOp(ops::kFusedCrossEntropy, std::make_unique<FusedCrossEntropyInfo>());
 
 }  // namespace
 }  // namespace partita

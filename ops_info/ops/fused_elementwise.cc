@@ -150,6 +150,18 @@ class FusedElementwiseInfo : public FusedInfo {
             MakeSample({42}, {Floats({42}), key}, "Dropout 0, Add 1 0", {{2}},
                        Formula::Dropout{0.5, 1, 3, 7, 21, 63})};
   }
+
+  // One that sums or drops is the end of a chain already.
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    Formula formula = FormulaOf(call.attributes);
+    if (formula.dropout || std::ranges::any_of(formula.results, &Formula::Result::summed))
+      return std::nullopt;
+    return formula;
+  }
+
+  std::string Detail(const Attributes& attributes) const override {
+    return attributes.String("code");
+  }
 };
 
 const bool kRegistered = RegisterOp("Fused", std::make_unique<FusedElementwiseInfo>());

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/fused_info.h"
 #include "ops_info/ops/sample_inputs.h"
@@ -83,9 +84,11 @@ class FusedMatMulInfo : public FusedInfo {
   Autocast AutocastOf(const Attributes& attributes, int input) const override {
     return input >= 2 && attributes.Flag("wide") ? Autocast::kHigh : Autocast::kLow;
   }
+  KernelFamily Family() const override { return KernelFamily::kProduct; }
+  std::string Detail(const Attributes& attributes) const override { return attributes.ToString(); }
 };
 
-const bool kRegistered = RegisterOp("FusedMatMul", std::make_unique<FusedMatMulInfo>());
+const bool kRegistered = RegisterOp(ops::kFusedMatMul, std::make_unique<FusedMatMulInfo>());
 
 }  // namespace
 }  // namespace partita

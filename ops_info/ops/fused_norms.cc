@@ -2,6 +2,7 @@
 // AddLayerNormGrad(dy, x, scale, addend) -> (dx + addend, dscale, dbias), and
 // BatchMoments(x) -> (sum, squared deviation).
 
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/fused_info.h"
 #include "ops_info/ops/sample_inputs.h"
@@ -89,10 +90,12 @@ class BatchMomentsInfo : public FusedInfo {
   }
 };
 
-const bool kForwardRegistered = RegisterOp("AddLayerNorm", std::make_unique<AddLayerNormInfo>());
+const bool kForwardRegistered =
+    RegisterOp(ops::kAddLayerNorm, std::make_unique<AddLayerNormInfo>());
 const bool kBackwardRegistered =
-    RegisterOp("AddLayerNormGrad", std::make_unique<AddLayerNormGradInfo>());
-const bool kMomentsRegistered = RegisterOp("BatchMoments", std::make_unique<BatchMomentsInfo>());
+    RegisterOp(ops::kAddLayerNormGrad, std::make_unique<AddLayerNormGradInfo>());
+const bool kMomentsRegistered =
+    RegisterOp(ops::kBatchMoments, std::make_unique<BatchMomentsInfo>());
 
 }  // namespace
 }  // namespace partita

@@ -6,6 +6,7 @@
 // 16-bit.
 
 #include "ops_info/fused/parts.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/fused_info.h"
 #include "ops_info/ops/optimizer_math.h"
@@ -170,7 +171,8 @@ class FusedUpdateInfo : public FusedInfo {
   }
 };
 
-const bool kGatherRegistered = RegisterOp("GatherGradInto", std::make_unique<GatherGradIntoInfo>());
+const bool kGatherRegistered =
+    RegisterOp(ops::kGatherGradInto, std::make_unique<GatherGradIntoInfo>());
 const bool kSquaresRegistered = RegisterOp("FusedSquares", std::make_unique<FusedSquaresInfo>());
 const bool kUpdateRegistered = RegisterOp("FusedUpdate", std::make_unique<FusedUpdateInfo>());
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
@@ -168,7 +169,7 @@ class GatherGradInfo : public OpInfo {
 };
 
 const bool kGatherRegistered = RegisterOp("Gather", std::make_unique<GatherInfo>());
-const bool kGatherGradRegistered = RegisterOp("GatherGrad", std::make_unique<GatherGradInfo>());
+const bool kGatherGradRegistered = RegisterOp(ops::kGatherGrad, std::make_unique<GatherGradInfo>());
 
 }  // namespace
 

@@ -1,4 +1,5 @@
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/element_indexing.h"
 #include "ops_info/ops/functions.h"
@@ -60,7 +61,7 @@ class GatherElementsInfo : public ElementIndexingInfo {
   bool SelectsFromFirstInput() const override { return true; }
 };
 
-const bool kRegistered = RegisterOp("GatherElements", std::make_unique<GatherElementsInfo>());
+const bool kRegistered = RegisterOp(ops::kGatherElements, std::make_unique<GatherElementsInfo>());
 
 }  // namespace
 

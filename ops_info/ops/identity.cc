@@ -1,4 +1,5 @@
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
@@ -40,7 +41,7 @@ class StopGradientInfo : public IdentityInfo {
   bool Differentiable(int input) const override { return false; }
 };
 
-const bool kIdentityRegistered = RegisterOp("Identity", std::make_unique<IdentityInfo>());
+const bool kIdentityRegistered = RegisterOp(ops::kIdentity, std::make_unique<IdentityInfo>());
 const bool kStopGradientRegistered =
     RegisterOp("StopGradient", std::make_unique<StopGradientInfo>());
 

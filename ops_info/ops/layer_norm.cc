@@ -4,6 +4,7 @@
 #include <span>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
@@ -152,9 +153,9 @@ class LayerNormGradInfo : public OpInfo {
   }
 };
 
-const bool kLayerNormRegistered = RegisterOp("LayerNorm", std::make_unique<LayerNormInfo>());
+const bool kLayerNormRegistered = RegisterOp(ops::kLayerNorm, std::make_unique<LayerNormInfo>());
 const bool kLayerNormGradRegistered =
-    RegisterOp("LayerNormGrad", std::make_unique<LayerNormGradInfo>());
+    RegisterOp(ops::kLayerNormGrad, std::make_unique<LayerNormGradInfo>());
 
 }  // namespace
 

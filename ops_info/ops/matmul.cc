@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/equation.h"
 #include "ops_info/ops/sample_inputs.h"
@@ -188,9 +189,10 @@ class MatMulInfo : public OpInfo {
   Autocast AutocastOf(const Attributes& attributes, int input) const override {
     return Autocast::kLow;
   }
+  KernelFamily Family() const override { return KernelFamily::kProduct; }
 };
 
-const bool kRegistered = RegisterOp("MatMul", std::make_unique<MatMulInfo>());
+const bool kRegistered = RegisterOp(ops::kMatMul, std::make_unique<MatMulInfo>());
 
 }  // namespace
 }  // namespace partita

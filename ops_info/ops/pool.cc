@@ -147,6 +147,8 @@ class MaxPoolInfo : public PoolInfo {
     const std::vector<int64_t> best = PlanesOf(call).Maxima(x);
     for (size_t i = 0; i < y.size(); ++i) y[i] = best[i] < 0 ? -INFINITY : x[best[i]];
   }
+
+  Smoothness SmoothnessOf() const override { return Smoothness::kKinked; }
 };
 
 class MaxPoolGradInfo : public PoolInfo {
@@ -183,6 +185,14 @@ class MaxPoolGradInfo : public PoolInfo {
       inputs.insert(inputs.begin(), {Pooled(attributes, inputs[0].type)});
     }
     return samples;
+  }
+
+  // The place of each window's maximum, in a byte where channels are packed.
+  int64_t GpuScratchBytes(const OpTypes& types) const override {
+    const Shape& windows = types.inputs[0].shape;
+    const bool packed =
+        windows.back() % 8 == 0 && NumElements(types.attributes.Ints("kernel")) <= INT8_MAX;
+    return NumElements(windows) * (packed ? sizeof(int8_t) : sizeof(int32_t));
   }
 };
 

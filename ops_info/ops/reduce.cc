@@ -5,8 +5,10 @@
 #include <limits>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
+#include "ops_info/ops/formula_builder.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/loops.h"
 #include "ops_info/ops/sample_inputs.h"
@@ -107,6 +109,16 @@ class ReduceInfo : public OpInfo {
     return may_overflow ? Autocast::kHigh : Autocast::kFollow;
   }
 
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    if (reduction_ != Reduction::kSum) return std::nullopt;
+    FormulaBuilder f(call);
+    return f.YieldsSumsOf({f.Add({FormulaBuilder::Kind::kCopy, {0}})});
+  }
+
+  Smoothness SmoothnessOf() const override {
+    return reduction_ == Reduction::kSum ? Smoothness::kSmooth : Smoothness::kKinked;
+  }
+
  private:
   Reduction reduction_;
   std::string_view summary_;
@@ -116,8 +128,9 @@ bool Register(std::string name, Reduction reduction, std::string_view summary) {
   return RegisterOp(std::move(name), std::make_unique<ReduceInfo>(reduction, summary));
 }
 
-const bool kSumRegistered = Register("ReduceSum", Reduction::kSum, "The sum over some axes.");
-const bool kMaxRegistered = Register("ReduceMax", Reduction::kMax, "The maximum over some axes.");
+const bool kSumRegistered = Register(ops::kReduceSum, Reduction::kSum, "The sum over some axes.");
+const bool kMaxRegistered =
+    Register(ops::kReduceMax, Reduction::kMax, "The maximum over some axes.");
 const bool kMinRegistered = Register("ReduceMin", Reduction::kMin, "The minimum over some axes.");
 
 Value Reduce(std::string_view op, Value x, std::vector<int64_t> axes, bool keep_dims,

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
@@ -172,7 +173,7 @@ class UnsliceInfo : public OpInfo {
   }
 };
 
-const bool kSliceRegistered = RegisterOp("Slice", std::make_unique<SliceInfo>());
+const bool kSliceRegistered = RegisterOp(ops::kSlice, std::make_unique<SliceInfo>());
 const bool kUnsliceRegistered = RegisterOp("Unslice", std::make_unique<UnsliceInfo>());
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
 #include "ops_info/ops/functions.h"
@@ -74,7 +75,7 @@ class TransposeInfo : public OpInfo {
   bool SelectsFromFirstInput() const override { return true; }
 };
 
-const bool kRegistered = RegisterOp("Transpose", std::make_unique<TransposeInfo>());
+const bool kRegistered = RegisterOp(ops::kTranspose, std::make_unique<TransposeInfo>());
 
 }  // namespace
 

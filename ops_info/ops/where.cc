@@ -1,6 +1,8 @@
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dims.h"
+#include "ops_info/ops/formula_builder.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/loops.h"
 #include "ops_info/ops/sample_inputs.h"
@@ -63,9 +65,15 @@ class WhereInfo : public OpInfo {
 
   bool Differentiable(int input) const override { return input != 0; }
   bool MayOverwrite(int input) const override { return true; }
+
+  std::optional<Formula> AsFormula(const Call& call) const override {
+    FormulaBuilder f(call);
+    return f.Yields({f.Add({FormulaBuilder::Kind::kWhere, {0, 1, 2}})});
+  }
+  bool IsFasterAsFormula() const override { return true; }
 };
 
-const bool kRegistered = RegisterOp("Where", std::make_unique<WhereInfo>());
+const bool kRegistered = RegisterOp(ops::kWhere, std::make_unique<WhereInfo>());
 
 }  // namespace
 

@@ -15,7 +15,7 @@ AttentionLayout::AttentionLayout(const AttentionBlocks& blocks) {
   for (size_t part = 0; part < parts.size(); ++part) {
     parts[part] = reserve(blocks.round_items * blocks.round_heads * blocks.head_bytes[part]);
   }
-  const AttentionSizes& sizes = blocks.sizes;
+  const AttentionDescription& sizes = blocks.sizes;
   if (sizes.trains_bias && IsHalf(sizes.dtype)) {
     bias_sums = reserve(NumElements(sizes.bias) * sizeof(float));
   }

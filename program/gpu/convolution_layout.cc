@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/arithmetic.h"
+#include "ops_info/op_names.h"
 #include "program/gpu/workspace.h"
 
 namespace partita {
@@ -21,8 +22,8 @@ int64_t PaddedCopyBytes(const Shape& shape, DType dtype) {
 ConvolutionLayout::ConvolutionLayout(const Call& call) {
   const DType dtype = call.outputs[0].dtype;
   const Shape& result = call.outputs[0].shape;
-  const bool forward = call.op == "Conv";
-  const bool of_weight = call.op == "ConvGradWeight";
+  const bool forward = call.op == ops::kConv;
+  const bool of_weight = call.op == ops::kConvGradWeight;
   const Shape& own_x = forward ? call.inputs[0].shape : of_weight ? call.inputs[1].shape : result;
   x = own_x;
   w = of_weight ? result : call.inputs[1].shape;

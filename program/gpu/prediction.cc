@@ -5,9 +5,21 @@
 #include <vector>
 
 #include "graph/arithmetic.h"
+#include "ops_info/op_info.h"
 #include "program/gpu/workspace.h"
 
 namespace partita {
+
+int64_t GpuWorkspaceBytes(const Call& call) {
+  const OpInfo& info = InfoOf(call.op);
+  switch (info.Family()) {
+    case KernelFamily::kProduct: return ProductWorkspaceBytes(call);
+    case KernelFamily::kConvolution: return ConvolutionWorkspaceBytes(call);
+    case KernelFamily::kAttention: return AttentionWorkspaceBytes(call);
+    case KernelFamily::kOther: break;
+  }
+  return info.GpuScratchBytes(call);
+}
 
 int64_t PredictGpuWorkspaceBytes(const Program& program) {
   std::unordered_set<const Call*> seen;

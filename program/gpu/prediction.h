@@ -6,6 +6,9 @@
 
 namespace partita {
 
+// A bound on the whole workspace of one call.
+int64_t GpuWorkspaceBytes(const Call& call);
+
 // The one workspace that a program's kernels share on a GPU, beside its arena.
 int64_t PredictGpuWorkspaceBytes(const Program& program);
 

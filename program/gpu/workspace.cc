@@ -1,7 +1,6 @@
 #include "program/gpu/workspace.h"
 
 #include <algorithm>
-#include <string>
 
 #include "cost_model/attention_blocks.h"
 #include "graph/arithmetic.h"
@@ -18,12 +17,12 @@ constexpr int64_t kHalfBytes = 2;
 // cuDNN takes wider heads on some GPUs only.
 constexpr int64_t kWidestOnEveryGpu = 128;
 
-int64_t QueryHeadsOfAllItems(const AttentionSizes& sizes) {
+int64_t QueryHeadsOfAllItems(const AttentionDescription& sizes) {
   return sizes.batch * sizes.key_heads * sizes.group;
 }
 
 // With what is staged for it.
-int64_t ThroughDnnBytes(const Call& call, const AttentionSizes& sizes) {
+int64_t ThroughDnnBytes(const Call& call, const AttentionDescription& sizes) {
   const int64_t rows = QueryHeadsOfAllItems(sizes) * sizes.queries;
   const int64_t statistics = rows * sizeof(float);
   // A trained bias goes in full, and so does its gradient.
@@ -32,22 +31,6 @@ int64_t ThroughDnnBytes(const Call& call, const AttentionSizes& sizes) {
   return statistics + bias_rows * RoundUp(sizes.keys, 8) * kHalfBytes +
          std::max(sizes.trains_bias ? kReductionWorkspaceBytes : 0,
                   DnnAttentionWorkspaceBytes(call));
-}
-
-int64_t AttentionWorkspaceBytes(const Call& call) {
-  const AttentionSizes sizes(call.op, call);
-  const int64_t in_blocks = AttentionLayout(AttentionBlocks(sizes)).bytes;
-  if (sizes.NeedsBlocks()) return in_blocks;
-  const bool may_be_refused = std::max(sizes.width, sizes.value_width) > kWidestOnEveryGpu;
-  return std::max(ThroughDnnBytes(call, sizes), may_be_refused ? in_blocks : 0);
-}
-
-// The place of each window's maximum, in a byte where channels are packed.
-int64_t MaximaBytes(const Call& call) {
-  const Shape& windows = call.inputs[0].shape;
-  const bool packed =
-      windows.back() % 8 == 0 && NumElements(call.attributes.Ints("kernel")) <= INT8_MAX;
-  return NumElements(windows) * (packed ? sizeof(int8_t) : sizeof(int32_t));
 }
 
 }  // namespace
@@ -63,7 +46,7 @@ int64_t AlgorithmWorkspaceBytes(const Call& call) {
 
 int64_t DnnAttentionWorkspaceBytes(const Call& call) {
   constexpr int64_t kTile = 128;
-  const AttentionSizes sizes(call.op, call);
+  const AttentionDescription sizes(call);
   if (!sizes.backward) return kMebibyte;
   const int64_t queries = RoundUp(sizes.queries, kTile);
   const int64_t keys = RoundUp(sizes.keys, kTile);
@@ -76,17 +59,21 @@ int64_t DnnAttentionWorkspaceBytes(const Call& call) {
   return QueryHeadsOfAllItems(sizes) * bytes + kMebibyte;
 }
 
-int64_t GpuWorkspaceBytes(const Call& call) {
-  const std::string& op = call.op;
-  if (op == "MatMul" || op == "FusedMatMul") {
-    return ProductLayout(call).staged_bytes + AlgorithmWorkspaceBytes(call);
-  }
-  if (op.starts_with("Conv")) {
-    const ConvolutionLayout layout(call);
-    return layout.staged_bytes + layout.library_bytes;
-  }
-  if (op.starts_with("Attention")) return AttentionWorkspaceBytes(call);
-  return op == "MaxPoolGrad" ? MaximaBytes(call) : 0;
+int64_t ProductWorkspaceBytes(const Call& call) {
+  return ProductLayout(call).staged_bytes + AlgorithmWorkspaceBytes(call);
+}
+
+int64_t ConvolutionWorkspaceBytes(const Call& call) {
+  const ConvolutionLayout layout(call);
+  return layout.staged_bytes + layout.library_bytes;
+}
+
+int64_t AttentionWorkspaceBytes(const Call& call) {
+  const AttentionDescription sizes(call);
+  const int64_t in_blocks = AttentionLayout(AttentionBlocks(sizes)).bytes;
+  if (NeedsBlocks(sizes)) return in_blocks;
+  const bool may_be_refused = std::max(sizes.width, sizes.value_width) > kWidestOnEveryGpu;
+  return std::max(ThroughDnnBytes(call, sizes), may_be_refused ? in_blocks : 0);
 }
 
 }  // namespace partita

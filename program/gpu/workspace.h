@@ -15,8 +15,10 @@ int64_t AlgorithmWorkspaceBytes(const Call& call);
 // A bound on what cuDNN takes for any of the four attention operators.
 int64_t DnnAttentionWorkspaceBytes(const Call& call);
 
-// A bound on the whole workspace of a product, a convolution, attention or pooling, and 0 for other
-// calls. The back end lays out its copies by the same code, and keeps to the same budgets.
-int64_t GpuWorkspaceBytes(const Call& call);
+// A bound on the whole workspace of a call of each family. The back end lays out its copies by the
+// same code, and keeps to the same budgets.
+int64_t ProductWorkspaceBytes(const Call& call);
+int64_t ConvolutionWorkspaceBytes(const Call& call);
+int64_t AttentionWorkspaceBytes(const Call& call);
 
 }  // namespace partita

@@ -4,6 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "ops_info/ops/scalar_functions.h"
+
 namespace partita {
 namespace {
 
@@ -87,8 +89,8 @@ void GradientLowering::AddArrived(TensorId t, Sum& sum) {
   if (sum.so_far) {
     const DType dtype = context_.step.types[t].dtype;
     const BufferId result = builder_.NewBuffer(builder_.BytesOf(part.buffer));
-    builder_.FlatKernel("Add", {}, {{sum.so_far->buffer, dtype}, {part.buffer, dtype}},
-                        {{result, dtype}});
+    builder_.FlatKernel(NameOf(ScalarOp::kAdd), {},
+                        {{sum.so_far->buffer, dtype}, {part.buffer, dtype}}, {{result, dtype}});
     part.buffer = result;
   }
   sum.so_far = part;

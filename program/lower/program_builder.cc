@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 
 namespace partita {
 
@@ -50,7 +51,7 @@ void ProgramBuilder::Operate(std::shared_ptr<const Call> call, std::vector<Buffe
     Copy(copy, call->outputs[output].dtype, inputs[input], outputs[output]);
 }
 
-void ProgramBuilder::FlatKernel(std::string op, Attributes attributes,
+void ProgramBuilder::FlatKernel(std::string_view op, Attributes attributes,
                                 const std::vector<Flat>& inputs, const std::vector<Flat>& outputs) {
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
@@ -64,13 +65,13 @@ void ProgramBuilder::FlatKernel(std::string op, Attributes attributes,
       key.insert(key.end(), {static_cast<int64_t>(operand.dtype), CountOf(operand)});
     }
   }
-  auto& calls = flat_calls_[{op, std::move(key)}];
+  auto& calls = flat_calls_[{std::string(op), std::move(key)}];
   auto call = std::ranges::find(calls, attributes, &Call::attributes);
   if (call == calls.end()) {
     OpTypes types{std::move(attributes)};
     for (const Flat input : inputs) types.inputs.push_back({input.dtype, {CountOf(input)}});
     for (const Flat output : outputs) types.outputs.push_back({output.dtype, {CountOf(output)}});
-    call = calls.insert(call, std::make_shared<Call>(WholeCall(std::move(op), std::move(types))));
+    call = calls.insert(call, std::make_shared<Call>(WholeCall(std::string(op), std::move(types))));
   }
   Kernel(*call, std::move(reads), std::move(writes));
 }
@@ -86,7 +87,7 @@ void ProgramBuilder::CopyAll(Flat from, BufferId to) {
 
 void ProgramBuilder::Cast(Flat from, Flat to) {
   if (from.dtype == to.dtype) return CopyAll(from, to.buffer);
-  FlatKernel("Cast", {{"to", static_cast<int64_t>(to.dtype)}}, {from}, {to});
+  FlatKernel(ops::kCast, {{"to", static_cast<int64_t>(to.dtype)}}, {from}, {to});
 }
 
 BufferId ProgramBuilder::CastTo(Flat from, DType dtype, MemoryKind kind) {

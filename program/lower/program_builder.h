@@ -42,7 +42,7 @@ class ProgramBuilder {
   // An operator that is no view: its kernel, or copies if it only moves elements.
   void Operate(std::shared_ptr<const Call> call, std::vector<BufferId> inputs,
                std::vector<BufferId> outputs);
-  void FlatKernel(std::string op, Attributes attributes, const std::vector<Flat>& inputs,
+  void FlatKernel(std::string_view op, Attributes attributes, const std::vector<Flat>& inputs,
                   const std::vector<Flat>& outputs);
   void Copy(const StridedCopy& copy, DType dtype, BufferId from, BufferId to);
   void CopyAll(Flat from, BufferId to);

@@ -2,6 +2,7 @@
 
 #include "cost_model/kernel_cost.h"
 #include "cost_model/kernel_work.h"
+#include "ops_info/op_names.h"
 
 namespace partita {
 
@@ -15,7 +16,7 @@ StepWork WorkOf(const Program& program, const Step& step, const Device& device) 
     const StridedCopy& copy = copying->copy;
     const bool in_runs = copy.extents.empty() ||
                          (copy.source_strides.back() <= 1 && copy.target_strides.back() == 1);
-    return {in_runs ? kCopyOp : "Transpose",
+    return {in_runs ? kCopyOp : ops::kTranspose,
             copying->dtype,
             {.bytes = 2.0 * NumElements(copy.extents) * SizeOf(copying->dtype)}};
   }

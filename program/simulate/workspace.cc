@@ -13,7 +13,7 @@ int64_t EstimateWorkspaceBytes(const Program& program) {
   for (const Segment& segment : program.segments) {
     for (const Step& step : segment.steps) {
       const auto* kernel = std::get_if<KernelStep>(&step.action);
-      if (kernel != nullptr && kernel->call->op.starts_with("Conv"))
+      if (kernel != nullptr && InfoOf(kernel->call->op).Family() == KernelFamily::kConvolution)
         most = std::max(most, OperandBytes(*kernel->call));
     }
   }

@@ -18,7 +18,7 @@ constexpr int64_t kBlockQueries = 8 * kBandQueries;
 class AttentionKernel final : public Kernel {
  public:
   AttentionKernel(const Call& call, bool packed, int threads)
-      : p_(call, /*first_optional=*/3, packed),
+      : p_(call, packed),
         block_(std::min(kBlockQueries, p_.q.length)),
         blocks_(CeilDiv(p_.q.length, block_)),
         parallel_(threads, p_.batch * p_.q.heads * blocks_,
@@ -110,7 +110,7 @@ class AttentionKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> PrepareAttention(const Call& call, const Context& context) {
-  if (call.op == "Attention")
+  if (!AttentionPassOf(call.op).packed)
     return std::make_unique<AttentionKernel>(call, false, context.threads);
   return OnPackedOperands(
       std::make_shared<AttentionKernel>(UnpackedAttention(call), true, context.threads),

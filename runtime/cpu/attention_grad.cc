@@ -13,7 +13,7 @@
 namespace partita::cpu {
 namespace {
 
-enum Input : uint8_t { kQ, kK, kV, kOut, kLogSums, kDOut, kFirstOptional };
+enum Input : uint8_t { kQ, kK, kV, kOut, kLogSums, kDOut };
 enum Output : uint8_t { kDQ, kDK, kDV, kDBias };
 
 constexpr int64_t kBlockQueries = 8 * kBandQueries;
@@ -28,7 +28,7 @@ void Clear(simd::Tile tile, int64_t rows) { std::fill(tile.data, tile.Row(rows),
 class AttentionGradKernel final : public Kernel {
  public:
   AttentionGradKernel(const Call& call, bool packed, int threads)
-      : p_(call, kFirstOptional, packed),
+      : p_(call, packed),
         key_heads_(p_.batch * p_.k.heads),
         tiles_(CeilDiv(p_.k.length, kTileKeys)),
         blocks_(CeilDiv(p_.q.length, kBlockQueries)),
@@ -307,7 +307,7 @@ class AttentionGradKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> PrepareAttentionGrad(const Call& call, const Context& context) {
-  if (call.op == "AttentionGrad") {
+  if (!AttentionPassOf(call.op).packed) {
     return std::make_unique<AttentionGradKernel>(call, false, context.threads);
   }
   return OnPackedOperands(

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "graph/error.h"
 #include "runtime/cpu/simd/move.h"
 #include "runtime/cpu/simd/random.h"
 
@@ -10,33 +11,26 @@ namespace partita::cpu {
 TileSlot::TileSlot(WorkspaceLayout& layout, int64_t rows, int64_t columns)
     : stride_(simd::SpreadStride(columns)), slot_(layout.Add<float>(rows * stride_)) {}
 
-AttentionProblem::AttentionProblem(const Call& call, int first_optional, bool packed)
-    : dtype(call.inputs[0].dtype),
-      batch(call.inputs[0].shape[0]),
+AttentionProblem::AttentionProblem(const Call& call, bool in_one_tensor)
+    : AttentionDescription(call),
       q(call.inputs[0].shape),
       k(call.inputs[1].shape),
       v(call.inputs[2].shape),
       out({batch, q.length, q.heads, v.width}),
       log_sums({batch, q.length, q.heads, 1}),
-      group(q.heads / k.heads),
       tile_keys(std::min(kTileKeys, k.length)),
-      scale(call.attributes.Float("scale")),
-      causal(call.attributes.Flag("causal")),
       first_query(call.input_shards[0].Begin(1)),
-      has_bias(call.attributes.Flag("has_bias")),
-      bias_input(first_optional),
-      add(simd::MapOf(ScalarOp::kAdd)),
-      dropout(call.attributes.Float("dropout")),
-      stream(dropout > 0 ? call.attributes.Int("stream") : 0) {
-  if (packed) {
+      add(simd::MapOf(ScalarOp::kAdd)) {
+  // Tiles are cut only where a query's keys end.
+  PARTITA_CHECK(mask.KeysOf(first_query + queries - 1, keys).begin == 0);
+  if (in_one_tensor) {
     q.stored_heads = k.stored_heads = v.stored_heads = q.heads + k.heads + v.heads;
     k.first_head = q.heads;
     v.first_head = q.heads + k.heads;
   }
   if (has_bias) {
-    const Shape& shape = call.inputs[bias_input].shape;
-    bias_strides = RowMajorStrides(shape);
-    for (size_t d = 0; d < shape.size(); ++d) bias_strides[d] *= shape[d] == 1 ? 0 : 1;
+    bias_strides = RowMajorStrides(bias);
+    for (size_t d = 0; d < bias.size(); ++d) bias_strides[d] *= bias[d] == 1 ? 0 : 1;
   }
   const Shard& shard = call.input_shards[0];
   const Shape global = shard.GlobalShape();
@@ -73,7 +67,7 @@ int64_t AttentionProblem::BiasOffset(const Stretch& queries, int64_t row,
 
 void AttentionProblem::AddBias(Inputs inputs, const Stretch& queries, int64_t row,
                                const Stretch& keys, float* scores, int64_t size) const {
-  const simd::ConstFloats bias{inputs[bias_input], dtype};
+  const simd::ConstFloats bias{inputs[*input_at.bias], dtype};
   const simd::Source terms[] = {{{scores}},
                                 {bias + BiasOffset(queries, row, keys), bias_strides[3] == 0}};
   add(terms, {scores}, size);
@@ -81,12 +75,12 @@ void AttentionProblem::AddBias(Inputs inputs, const Stretch& queries, int64_t ro
 
 void AttentionProblem::Drop(Inputs inputs, const Stretch& queries, int64_t row, const Stretch& keys,
                             const float* weights, float* dropped, int64_t size) const {
-  const auto* key = static_cast<const uint64_t*>(inputs.back());
+  const auto* key = static_cast<const uint64_t*>(inputs[*input_at.random_key]);
   const uint64_t head =
       batch_terms[queries.batch] + head_terms[queries.head] + key[2] * micro_batch_stride;
   const uint64_t query = head * global_queries + first_query + queries.first + row;
-  simd::Drop({key[0], key[1], stream, dropout}, query * k.length + keys.first, {weights}, {dropped},
-             size);
+  simd::Drop({key[0], key[1], static_cast<uint64_t>(dropout_stream), dropout},
+             query * k.length + keys.first, {weights}, {dropped}, size);
 }
 
 std::unique_ptr<Kernel> OnPackedOperands(const std::shared_ptr<Kernel>& kernel, bool is_gradient) {

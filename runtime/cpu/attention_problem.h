@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "ops_info/call.h"
+#include "ops_info/attention_description.h"
 #include "runtime/cpu/make_kernel.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/cpu/simd/floats.h"
@@ -57,21 +57,21 @@ class TileSlot {
 };
 
 // What attention's two passes share: sizes, masks, and the ways in and out of tiles.
-struct AttentionProblem {
-  // `first_optional` is the index of the bias or, without one, of the key. If `packed`, the
-  // queries, keys and values are all one tensor, and so are their gradients.
-  AttentionProblem(const Call& call, int first_optional, bool packed);
+struct AttentionProblem : AttentionDescription {
+  // `call` has three operands for the queries, keys and values. If `in_one_tensor`, they all point
+  // to one packed tensor, and so do their gradients.
+  AttentionProblem(const Call& call, bool in_one_tensor);
 
   // How many of `keys` the local query at `position` sees.
   int64_t Visible(int64_t position, const Stretch& keys) const {
-    if (!causal) return keys.size;
-    return std::clamp<int64_t>(first_query + position + 1 - keys.first, 0, keys.size);
+    const KeyRange seen = mask.KeysOf(first_query + position, k.length);
+    return std::clamp<int64_t>(seen.end - keys.first, 0, keys.size);
   }
 
   // The scores of `band` against `keys`, as far as its last query sees.
   simd::Scores ScoresOf(simd::Tile tile, const Stretch& band, const Stretch& keys) const {
     return {tile, band.size, Visible(band.first + band.size - 1, keys),
-            causal ? first_query + band.first + 1 - keys.first : keys.size};
+            mask.causal ? first_query + band.first + 1 - keys.first : keys.size};
   }
 
   // Short sequences make even tasks, and their operands are still in the cache of the thread that
@@ -101,22 +101,13 @@ struct AttentionProblem {
   void Drop(Inputs inputs, const Stretch& queries, int64_t row, const Stretch& keys,
             const float* weights, float* dropped, int64_t size) const;
 
-  DType dtype;
-  int64_t batch;
   HeadLayout q, k, v, out, log_sums;
-  int64_t group;  // Query heads for each key head.
   int64_t tile_keys;
-  float scale;
-  bool causal;
   int64_t first_query;  // The global position of the first local query.
 
-  bool has_bias;
-  int bias_input;
   Shape bias_strides;  // Along [batch, heads, queries, keys]; 0 where it is broadcast.
   simd::Map add;
 
-  double dropout;
-  uint64_t stream;
   // The global row of [batch, heads] is the sum of a term for each, and one for the micro-batch.
   std::vector<int64_t> batch_terms, head_terms;
   int64_t micro_batch_stride;

@@ -58,7 +58,7 @@ class ThroughDnn {
       unplaced_.bias_pitch = dnn.bias->strides[2];
       bias_ = Reserve(unplaced_.BiasCount() * SizeOf(call.dtype));
     }
-    if (call.bias_gradient) {
+    if (call.trains_bias) {
       dbias_ = Reserve(unplaced_.BiasCount() * SizeOf(call.dtype));
       bias_sums_ = call.BiasSums();
     }
@@ -99,7 +99,7 @@ class ThroughDnn {
                      .key_lengths = staging.key_lengths,
                      .workspace = at(rest_)});
     if (!call_.backward) LaunchAttentionEpilogue(operands, call_.shape, staging);
-    if (call_.bias_gradient) {
+    if (call_.trains_bias) {
       LaunchStagedBiasGrad(operands, call_.shape, staging, bias_sums_, at(rest_));
     }
     if (unseen_keys_.count == 0) return;
@@ -139,7 +139,7 @@ class ThroughDnn {
 }  // namespace
 
 Prepared PrepareAttention(Device& device, const Call& plain_or_packed) {
-  if (AttentionSizes(plain_or_packed.op, plain_or_packed).NeedsBlocks()) {
+  if (NeedsBlocks(AttentionDescription(plain_or_packed))) {
     return PrepareBlockedAttention(device, plain_or_packed, /*raises_bias=*/false);
   }
   const AttentionCall call(plain_or_packed);

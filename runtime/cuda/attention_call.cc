@@ -21,28 +21,31 @@ Shape ScoresOf(const AttentionShape& shape) {
   return {shape.batch, shape.query_heads, shape.queries, shape.keys};
 }
 
-AttentionShape ShapeOf(const Call& plain, bool packed) {
-  const Shape& q = plain.inputs[0].shape;
-  const Shape& v = plain.inputs[2].shape;
-  const Shard& shard = plain.input_shards[0];
-  const int64_t packed_pitch = (q[2] + 2 * v[2]) * q[3];
-  AttentionShape shape = {.batch = q[0],
-                          .queries = q[1],
-                          .keys = v[1],
-                          .query_heads = q[2],
-                          .key_heads = v[2],
-                          .width = q[3],
-                          .value_width = v[3],
-                          .query_pitch = packed ? packed_pitch : q[2] * q[3],
-                          .key_pitch = packed ? packed_pitch : v[2] * q[3],
-                          .value_pitch = packed ? packed_pitch : v[2] * v[3],
-                          .scale = static_cast<float>(plain.attributes.Float("scale")),
-                          .causal = plain.attributes.Flag("causal"),
+// `shard` is the queries'.
+AttentionShape ShapeOf(const AttentionDescription& attention, const Shard& shard) {
+  const auto pitch = [&](int64_t heads, int64_t width) {
+    return (attention.packed ? attention.query_heads() + 2 * attention.key_heads : heads) * width;
+  };
+  AttentionShape shape = {.batch = attention.batch,
+                          .queries = attention.queries,
+                          .keys = attention.keys,
+                          .query_heads = attention.query_heads(),
+                          .key_heads = attention.key_heads,
+                          .width = attention.width,
+                          .value_width = attention.value_width,
+                          .query_pitch = pitch(attention.query_heads(), attention.width),
+                          .key_pitch = pitch(attention.key_heads, attention.width),
+                          .value_pitch = pitch(attention.key_heads, attention.value_width),
+                          .scale = static_cast<float>(attention.scale),
+                          .mask = attention.mask,
                           .first_query = shard.Begin(1),
-                          .has_bias = plain.attributes.Flag("has_bias")};
-  if (const double rate = plain.attributes.Float("dropout"); rate > 0) {
+                          .has_bias = attention.has_bias};
+  if (attention.drops()) {
     const Shard rows = {{shard.dims[0], shard.dims[2], shard.dims[1]}};
-    shape.dropout = MaskOf(rows, rate, plain.attributes.Int("stream"));
+    shape.dropout = MaskOf(rows, attention.dropout, attention.dropout_stream);
+  }
+  if (attention.has_bias) {
+    std::ranges::copy(BroadcastStrides(attention.bias, ScoresOf(shape)), shape.bias_strides);
   }
   return shape;
 }
@@ -50,17 +53,9 @@ AttentionShape ShapeOf(const Call& plain, bool packed) {
 }  // namespace
 
 AttentionCall::AttentionCall(const Call& call)
-    : dtype(call.inputs[0].dtype),
-      backward(call.op.ends_with("Grad")),
-      packed(call.op.starts_with("AttentionPacked")),
-      deterministic(!call.attributes.Flag("may_vary")),
-      bias_gradient(backward && call.attributes.Flag("bias_gradient")) {
-  const Call plain = packed ? UnpackedAttention(call) : call;
-  shape = ShapeOf(plain, packed);
-  if (!shape.has_bias) return;
-  bias_shape = plain.inputs[backward ? 6 : 3].shape;
-  std::ranges::copy(BroadcastStrides(bias_shape, ScoresOf(shape)), shape.bias_strides);
-}
+    : AttentionDescription(call),
+      shape(ShapeOf(*this, (packed ? UnpackedAttention(call) : call).input_shards[0])),
+      deterministic(!call.attributes.Flag("may_vary")) {}
 
 AttentionOperands AttentionCall::Name(const Operands& operands) const {
   const int64_t key_offset = shape.query_heads * shape.width * SizeOf(dtype);
@@ -85,31 +80,32 @@ AttentionOperands AttentionCall::Name(const Operands& operands) const {
     named.dk = packed ? within(named.dq, key_offset) : operands.out[out++];
     named.dv = packed ? within(named.dq, value_offset) : operands.out[out++];
   }
-  if (bias_gradient) named.dbias = operands.out[out];
-  if (shape.has_bias) named.bias = operands.in[in++];
-  if (shape.dropout.rate > 0) named.key = operands.in[in];
+  if (trains_bias) named.dbias = operands.out[out];
+  if (input_at.bias) named.bias = operands.in[*input_at.bias];
+  if (input_at.random_key) named.key = operands.in[*input_at.random_key];
   return named;
 }
 
 AxesReduction AttentionCall::BiasSums() const {
-  if (!bias_gradient) return {};
+  if (!trains_bias) return {};
   std::vector<int64_t> axes;
-  for (int64_t d = 0; d < std::ssize(bias_shape); ++d) {
-    if (bias_shape[d] == 1) axes.push_back(d);
+  for (int64_t d = 0; d < std::ssize(bias); ++d) {
+    if (bias[d] == 1) axes.push_back(d);
   }
   return ReductionOver(ScoresOf(shape), axes);
 }
 
 DnnAttentionShape AttentionCall::ForDnn() const {
   PARTITA_CHECK(shape.dropout.rate == 0);
-  const int64_t keys =
-      shape.causal ? std::min(shape.keys, shape.first_query + shape.queries) : shape.keys;
+  // cuDNN is told only where a query's keys end.
+  PARTITA_CHECK(mask.KeysOf(shape.first_query + queries - 1, keys).begin == 0);
+  const int64_t seen = mask.KeysOfRun(shape.first_query, queries, keys).end;
   const auto of_queries = [&](int64_t width, int64_t pitch) -> DnnAttentionShape::View {
     return {{shape.batch, shape.query_heads, shape.queries, width},
             {shape.queries * pitch, width, pitch, 1}};
   };
   const auto of_keys = [&](int64_t width, int64_t pitch) -> DnnAttentionShape::View {
-    return {{shape.batch, shape.key_heads, keys, width}, {shape.keys * pitch, width, pitch, 1}};
+    return {{shape.batch, shape.key_heads, seen, width}, {shape.keys * pitch, width, pitch, 1}};
   };
   DnnAttentionShape dnn = {
       .backward = backward,
@@ -118,18 +114,18 @@ DnnAttentionShape AttentionCall::ForDnn() const {
       .k = of_keys(shape.width, shape.key_pitch),
       .v = of_keys(shape.value_width, shape.value_pitch),
       .out = of_queries(shape.value_width, shape.query_heads * shape.value_width),
-      .bias_gradient = bias_gradient,
+      .bias_gradient = trains_bias,
       .scale = shape.scale,
-      .has_lengths = keys % kDnnTile != 0 || shape.queries % kDnnTile != 0,
+      .has_lengths = seen % kDnnTile != 0 || shape.queries % kDnnTile != 0,
       .deterministic = deterministic || !backward};
   // Where even the first query sees every key, there is nothing to mask.
-  if (shape.causal && shape.first_query < keys - 1) dnn.causal_offset = shape.first_query;
+  if (mask.causal && shape.first_query < seen - 1) dnn.causal_offset = shape.first_query;
   if (shape.has_bias) {
     // A trained bias goes in full, as cuDNN may sum its gradient with atomics and in 16 bits.
-    const Shape extents = bias_gradient ? ScoresOf(shape) : bias_shape;
+    const Shape extents = trains_bias ? ScoresOf(shape) : bias;
     // It refuses a gradient whose rows are padded.
-    const int64_t pitch = bias_gradient ? keys : RoundUp(keys, kAlignedElements);
-    dnn.bias = {{extents[0], extents[1], extents[2], keys},
+    const int64_t pitch = trains_bias ? seen : RoundUp(seen, kAlignedElements);
+    dnn.bias = {{extents[0], extents[1], extents[2], seen},
                 {extents[1] * extents[2] * pitch, extents[2] * pitch, pitch, 1}};
   }
   return dnn;

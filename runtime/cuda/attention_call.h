@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "ops_info/call.h"
+#include "ops_info/attention_description.h"
 #include "runtime/cuda/dnn_attention.h"
 #include "runtime/cuda/kernels/attention.h"
 #include "runtime/cuda/kernels/reduction.h"
@@ -10,7 +10,7 @@
 namespace partita::cuda {
 
 // A call of Attention, AttentionGrad or a packed form of them, as kernels see it.
-struct AttentionCall {
+struct AttentionCall : AttentionDescription {
   explicit AttentionCall(const Call& call);
 
   AttentionOperands Name(const Operands& operands) const;
@@ -20,12 +20,7 @@ struct AttentionCall {
   DnnAttentionShape ForDnn() const;
 
   AttentionShape shape;
-  DType dtype = DType::kFloat32;
-  bool backward = false;
-  bool packed = false;
   bool deterministic = true;
-  bool bias_gradient = false;
-  Shape bias_shape;
 };
 
 }  // namespace partita::cuda

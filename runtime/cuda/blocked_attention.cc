@@ -33,7 +33,7 @@ struct BlockProducts {
 class BlockedAttention {
  public:
   BlockedAttention(Device& device, const Call& call, bool raises_bias)
-      : call_(call), blocks_(AttentionSizes(call.op, call)), layout_(blocks_) {
+      : call_(call), blocks_(AttentionDescription(call)), layout_(blocks_) {
     call_.shape.raises_bias = raises_bias;
     const GemmProblem common = {.factors = call_.dtype,
                                 .tf32 = call.attributes.Flag("tf32"),
@@ -52,15 +52,15 @@ class BlockedAttention {
 
   void operator()(const Operands& unnamed) const {
     const AttentionOperands operands = call_.Name(unnamed);
-    const int64_t bias_count = NumElements(call_.bias_shape);
-    if (call_.bias_gradient) LaunchFill(operands.stream, 0, {BiasSums(operands)}, bias_count);
+    const int64_t bias_count = NumElements(call_.bias);
+    if (call_.trains_bias) LaunchFill(operands.stream, 0, {BiasSums(operands)}, bias_count);
     for (const HeadRound& round : Rounds()) {
       Gather(operands, round, operands.q, Queries(), kQueries);
       Gather(operands, round, operands.k, Keys(), kKeys);
       Gather(operands, round, operands.v, Values(), kValues);
       call_.backward ? Backward(operands, round) : Forward(operands, round);
     }
-    if (!call_.bias_gradient || !IsHalf(call_.dtype)) return;
+    if (!call_.trains_bias || !IsHalf(call_.dtype)) return;
     LaunchConvertFloats(
         {.stream = operands.stream, .in = {{BiasSums(operands)}}, .out = {operands.dbias}},
         bias_count);
@@ -225,7 +225,7 @@ class BlockedAttention {
                AtKeys(operands, kKeySlopes, block));
       Multiply(operands, *products.results, block.score_slopes.data, k,
                AtQueries(operands, kResults, block));
-      if (!call_.bias_gradient) continue;
+      if (!call_.trains_bias) continue;
       LaunchAddBiasShare(operands.stream, BiasShareOf(block), block.weight_slopes,
                          BiasSums(operands), At(operands, layout_.scratch));
     }

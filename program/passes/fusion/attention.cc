@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "ops_info/op_names.h"
 #include "program/passes/fusion/passes.h"
 
 namespace partita::fusion {
@@ -79,11 +80,11 @@ Call PackedCall(Call call) {
   type.shape[2] += 2 * call.inputs[1].shape[2];
   call.inputs = Packed(call.inputs, type);
   call.input_shards = Packed(call.input_shards, Shard::Whole(type.shape));
-  if (call.op == "AttentionGrad") {
+  if (call.op == ops::kAttentionGrad) {
     call.outputs = Packed(call.outputs, type);
     call.output_shards = Packed(call.output_shards, Shard::Whole(type.shape));
   }
-  call.op = call.op == "Attention" ? "AttentionPacked" : "AttentionPackedGrad";
+  call.op = call.op == ops::kAttention ? ops::kAttentionPacked : ops::kAttentionPackedGrad;
   return call;
 }
 
@@ -94,8 +95,8 @@ void TryPacking(Dataflow& flow, StepId forward, CallCache& calls) {
   // This attention, its recomputation and its gradient must be all that read the parts.
   const Dataflow::Steps readers = flow.Readers(parts[0]);
   const auto can_pack = [&](StepId s) {
-    if (flow.CallAt(s, "AttentionGrad") ? PackedOutputOf(flow, s) == kNone
-                                        : flow.CallAt(s) != flow.CallAt(forward)) {
+    if (flow.CallAt(s, ops::kAttentionGrad) ? PackedOutputOf(flow, s) == kNone
+                                            : flow.CallAt(s) != flow.CallAt(forward)) {
       return false;
     }
     return std::equal(parts.begin(), parts.end(), flow[s].reads.begin());
@@ -108,7 +109,7 @@ void TryPacking(Dataflow& flow, StepId forward, CallCache& calls) {
   for (const StepId s : readers) {
     const Call* call = flow.CallAt(s);
     std::vector<BufferId> writes = flow[s].writes;
-    if (call->op == "AttentionGrad") {
+    if (call->op == ops::kAttentionGrad) {
       const BufferId gradient = PackedOutputOf(flow, s);
       for (int part = 0; part < kParts; ++part) flow.Remove(flow.OnlyReaderOf(writes[part]));
       writes = Packed(writes, gradient);
@@ -124,7 +125,7 @@ void TryPacking(Dataflow& flow, StepId forward, CallCache& calls) {
 void PackAttention(Dataflow& flow) {
   CallCache calls;
   for (StepId s = 0; s < flow.size(); ++s) {
-    if (flow.CallAt(s, "Attention") != nullptr) TryPacking(flow, s, calls);
+    if (flow.CallAt(s, ops::kAttention) != nullptr) TryPacking(flow, s, calls);
   }
 }
 

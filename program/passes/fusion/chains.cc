@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "ops_info/op_info.h"
 #include "program/passes/fusion/chain.h"
 #include "program/passes/fusion/passes.h"
 
@@ -179,7 +180,8 @@ class Emission {
  private:
   // A value that is made again is not rounded as the stored one was, so no comparison may see it.
   bool Compares(StepId s) const {
-    return flow_.CallAt(s, "Equal") || flow_.CallAt(s, "Less") || flow_.CallAt(s, "LessOrEqual");
+    const Call* call = flow_.CallAt(s);
+    return call != nullptr && InfoOf(call->op).IsComparison();
   }
 
   bool BorrowOne(Chain& chain) {

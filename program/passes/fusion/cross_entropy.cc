@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <set>
 
+#include "ops_info/op_names.h"
+#include "ops_info/ops/scalar_functions.h"
 #include "program/passes/fusion/passes.h"
 
 namespace partita::fusion {
@@ -37,15 +39,15 @@ bool TryFusing(Dataflow& flow, StepId gradient) {
   const StepId largest = flow.WriterOf(shift);
   const StepId quotient = flow.WriterOf(reads[3]);
   const StepId negation = flow.WriterOf(reads[4]);
-  if (!flow.CallAt(largest, "ReduceMax") || !flow.CallAt(quotient, "Div") ||
-      !flow.CallAt(negation, "Neg") || flow.OnlyReaderOf(reads[3]) != gradient ||
+  if (!flow.CallAt(largest, ops::kReduceMax) || !flow.CallAt(quotient, ScalarOp::kDiv) ||
+      !flow.CallAt(negation, ScalarOp::kNeg) || flow.OnlyReaderOf(reads[3]) != gradient ||
       flow.OnlyReaderOf(reads[4]) != gradient) {
     return false;
   }
   const BufferId weights = flow[negation].reads[0];
   const BufferId sum_exp = flow[quotient].reads[1];
   const StepId sums = flow.WriterOf(sum_exp);
-  if (!flow.CallAt(sums, "CrossEntropySums") || flow[sums].writes[0] != sum_exp ||
+  if (!flow.CallAt(sums, ops::kCrossEntropySums) || flow[sums].writes[0] != sum_exp ||
       flow[sums].reads != std::vector{logits, labels, shift} ||
       flow[quotient].reads[0] != weights || flow[largest].reads[0] != logits ||
       flow.IsExposed(shift) || flow.Readers(shift).size() != 2) {
@@ -59,7 +61,7 @@ bool TryFusing(Dataflow& flow, StepId gradient) {
   for (const StepId s : hoisted) flow.InsertBefore(sums, flow.Remove(s));
   const TensorType& row = call.inputs[2];
   const auto fused = std::make_shared<const Call>(WholeCall(
-      "FusedCrossEntropy", {call.attributes, {type, call.inputs[1], row}, {type, row, row}}));
+      ops::kFusedCrossEntropy, {call.attributes, {type, call.inputs[1], row}, {type, row, row}}));
   const std::vector<BufferId> writes = {flow[gradient].writes[0], sum_exp, flow[sums].writes[1]};
   for (const StepId s : {largest, quotient, negation, gradient}) flow.Remove(s);
   flow.Replace(sums, fused, {logits, labels, weights}, writes);
@@ -72,7 +74,7 @@ bool TryFusing(Dataflow& flow, StepId gradient) {
 void FuseCrossEntropy(Dataflow& flow) {
   for (StepId s = 0; s < flow.size(); ++s) {
     // Success numbers the steps anew, so the search starts over.
-    if (flow.CallAt(s, "CrossEntropyGrad") != nullptr && TryFusing(flow, s)) s = 0;
+    if (flow.CallAt(s, ops::kCrossEntropyGrad) != nullptr && TryFusing(flow, s)) s = 0;
   }
 }
 

@@ -129,12 +129,13 @@ void Dataflow::Commit() {
 
 BufferId AddendTo(const Dataflow& flow, StepId sum, BufferId operand) {
   const Call* call = flow.CallAt(sum);
-  if (call == nullptr || (call->op != "Add" && call->op != "AddInto")) return kNone;
+  const bool commutes = flow.CallAt(sum, ScalarOp::kAdd) != nullptr;
+  if (!commutes && flow.CallAt(sum, ops::kAddInto) == nullptr) return kNone;
   const int64_t count = CountOf(call->outputs[0]);
   if (CountOf(call->inputs[0]) != count || CountOf(call->inputs[1]) != count) return kNone;
   const std::vector<BufferId>& reads = flow[sum].reads;
   if (reads[1] == operand) return reads[0];
-  return call->op == "Add" ? reads[1] : kNone;
+  return commutes ? reads[1] : kNone;
 }
 
 }  // namespace partita::fusion

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "ops_info/op_names.h"
+#include "ops_info/ops/scalar_functions.h"
 #include "program/program.h"
 
 namespace partita::fusion {
@@ -33,6 +35,7 @@ class Dataflow {
     const Call* call = CallAt(s);
     return call != nullptr && call->op == op ? call : nullptr;
   }
+  const Call* CallAt(StepId s, ScalarOp op) const { return CallAt(s, NameOf(op)); }
   bool InOneSegment(StepId a, StepId b) const { return steps_[a].segment == steps_[b].segment; }
 
   const Steps& Readers(BufferId b) const { return uses_[b].readers; }

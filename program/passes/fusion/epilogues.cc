@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "ops_info/op_names.h"
 #include "ops_info/ops/equation.h"
 #include "ops_info/ops/scalar_functions.h"
 #include "program/passes/fusion/passes.h"
@@ -82,7 +83,7 @@ class Epilogue {
 
   bool TakeBias() {
     const StepId s = Next();
-    const Call* sum = flow_.CallAt(s, "Add");
+    const Call* sum = flow_.CallAt(s, NameOf(ScalarOp::kAdd));
     if (sum == nullptr || bias_ != kNone) return false;
     const int input = flow_[s].reads[0] == result_ ? 1 : 0;
     const BufferId bias = flow_[s].reads[input];
@@ -113,7 +114,7 @@ class Epilogue {
 
   bool TakeWidening() {
     const StepId s = Next();
-    const Call* cast = flow_.CallAt(s, "Cast");
+    const Call* cast = flow_.CallAt(s, ops::kCast);
     if (cast == nullptr || steps_.size() > 1 || !IsHalf(cast->inputs[0].dtype) ||
         cast->outputs[0].dtype != DType::kFloat32 || !CanHoist(s, kNone)) {
       return false;
@@ -124,7 +125,7 @@ class Epilogue {
 
   bool TakeActivationGradient() {
     const StepId s = Next();
-    const Call* call = flow_.CallAt(s, "GeluTanhGrad");
+    const Call* call = flow_.CallAt(s, ScalarOp::kGeluTanhGrad);
     if (call == nullptr || steps_.size() > 1 || flow_[s].reads[0] != result_ ||
         CountOf(call->inputs[1]) != CountOf(call->outputs[0]) || !CanHoist(s, flow_[s].reads[1])) {
       return false;
@@ -140,11 +141,13 @@ class Epilogue {
     const Call* call = flow_.CallAt(s);
     if (call == nullptr || !flow_.InOneSegment(place_, s) || !IsOfSameSize(s)) return;
     const bool keeps_sum = flow_.Readers(result_).size() > 1;
-    if (call->op != "Gelu" && call->op != "GeluTanh" && (call->op != "Relu" || keeps_sum)) return;
+    const std::optional<ScalarOp> op = ScalarOpNamed(call->op);
+    if (op != ScalarOp::kGelu && op != ScalarOp::kGeluTanh && (op != ScalarOp::kRelu || keeps_sum))
+      return;
     // If the activation is gated, a formula does both, and never stores it.
     const Dataflow::Steps& later = flow_.Readers(flow_[s].writes[0]);
-    if (!later.empty() && flow_.CallAt(later[0], "Mul") != nullptr) return;
-    activation_ = ScalarOpNamed(call->op);
+    if (!later.empty() && flow_.CallAt(later[0], NameOf(ScalarOp::kMul)) != nullptr) return;
+    activation_ = op;
     if (keeps_sum) kept_sum_ = result_;
     Take(s);
   }
@@ -163,7 +166,7 @@ class Epilogue {
                                        {"keeps_sum", kept_sum_ != kNone}}) {
       if (is_set) types.attributes.Set(flag, 1);
     }
-    return WholeCall("FusedMatMul", std::move(types));
+    return WholeCall(ops::kFusedMatMul, std::move(types));
   }
 
   Dataflow& flow_;
@@ -182,7 +185,7 @@ class Epilogue {
 };
 
 Call GatherGradInto(Call call, DType total) {
-  call.op = "GatherGradInto";
+  call.op = ops::kGatherGradInto;
   call.outputs[0].dtype = total;
   call.inputs.insert(call.inputs.begin(), call.outputs[0]);
   call.input_shards.insert(call.input_shards.begin(), call.output_shards[0]);
@@ -195,7 +198,7 @@ void FuseEpilogues(Dataflow& flow) {
   CallCache calls;
   std::unordered_map<const Call*, int64_t> bias_lengths;
   for (StepId s = 0; s < flow.size(); ++s) {
-    const Call* product = flow.CallAt(s, "MatMul");
+    const Call* product = flow.CallAt(s, ops::kMatMul);
     if (product == nullptr || AccumulatorOf(product->outputs[0].dtype) != DType::kFloat32) continue;
     const auto [entry, is_new] = bias_lengths.try_emplace(product);
     if (is_new) entry->second = BiasLengthOf(*product);
@@ -206,7 +209,7 @@ void FuseEpilogues(Dataflow& flow) {
 void FuseEmbeddingGradients(Dataflow& flow) {
   CallCache calls;
   for (StepId s = 0; s < flow.size(); ++s) {
-    const Call* call = flow.CallAt(s, "GatherGrad");
+    const Call* call = flow.CallAt(s, ops::kGatherGrad);
     if (call == nullptr) continue;
     const StepId sum = flow.OnlyReaderOf(flow[s].writes[0]);
     const BufferId total = AddendTo(flow, sum, flow[s].writes[0]);

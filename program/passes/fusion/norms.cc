@@ -1,6 +1,8 @@
 #include <algorithm>
 
 #include "ops_info/fused/formula.h"
+#include "ops_info/op_names.h"
+#include "ops_info/ops/scalar_functions.h"
 #include "program/passes/fusion/passes.h"
 #include "program/passes/fusion/pointwise.h"
 
@@ -31,12 +33,12 @@ Call RecentredSquares(int64_t rows, int64_t channels) {
 void FuseResidualNorms(Dataflow& flow) {
   CallCache calls;
   for (StepId s = 0; s < flow.size(); ++s) {
-    const Call* norm = NarrowCallAt(flow, s, "LayerNorm");
+    const Call* norm = NarrowCallAt(flow, s, ops::kLayerNorm);
     if (norm == nullptr) continue;
     const BufferId x = flow[s].reads[0];
     const StepId sum = flow.WriterOf(x);
-    if (flow.CallAt(sum, "Add") == nullptr || !flow.InOneSegment(sum, s) || flow.IsExposed(x) ||
-        flow.IsUsed(x, sum, s) || std::ranges::count(flow[s].reads, x) > 1) {
+    if (flow.CallAt(sum, ScalarOp::kAdd) == nullptr || !flow.InOneSegment(sum, s) ||
+        flow.IsExposed(x) || flow.IsUsed(x, sum, s) || std::ranges::count(flow[s].reads, x) > 1) {
       continue;
     }
     std::vector<BufferId> reads = flow[sum].reads;
@@ -55,7 +57,7 @@ void FuseResidualNorms(Dataflow& flow) {
       OpTypes types = *norm;
       types.inputs.insert(types.inputs.begin(), norm->inputs[0]);
       types.outputs.push_back(norm->outputs[0]);
-      return WholeCall("AddLayerNorm", std::move(types));
+      return WholeCall(ops::kAddLayerNorm, std::move(types));
     });
     flow.Remove(sum);
     flow.Replace(s, fused, std::move(reads), {x, flow[s].writes[0]});
@@ -65,18 +67,18 @@ void FuseResidualNorms(Dataflow& flow) {
 void FuseNormGradients(Dataflow& flow) {
   CallCache calls;
   for (StepId s = 0; s < flow.size(); ++s) {
-    const Call* norm = NarrowCallAt(flow, s, "LayerNormGrad");
+    const Call* norm = NarrowCallAt(flow, s, ops::kLayerNormGrad);
     if (norm == nullptr) continue;
     const StepId sum = flow.OnlyReaderOf(flow[s].writes[0]);
     const BufferId addend = AddendTo(flow, sum, flow[s].writes[0]);
-    if (addend == kNone || flow.CallAt(sum, "Add") == nullptr ||
+    if (addend == kNone || flow.CallAt(sum, ScalarOp::kAdd) == nullptr ||
         flow.IsWritten(addend, s - 1, sum) || flow.WriterOf(flow[sum].writes[0]) != sum) {
       continue;
     }
     const SharedCall fused = calls.Get({CallCache::Identity(norm)}, [&] {
       OpTypes types = *norm;
       types.inputs.push_back(norm->outputs[0]);
-      return WholeCall("AddLayerNormGrad", std::move(types));
+      return WholeCall(ops::kAddLayerNormGrad, std::move(types));
     });
     Step step = flow[s];
     step.reads.push_back(addend);
@@ -88,13 +90,13 @@ void FuseNormGradients(Dataflow& flow) {
 void FuseBatchMoments(Dataflow& flow) {
   CallCache calls;
   for (StepId s = 0; s < flow.size(); ++s) {
-    const Call* deviation = NarrowCallAt(flow, s, "SquaredDeviation");
+    const Call* deviation = NarrowCallAt(flow, s, ops::kSquaredDeviation);
     if (deviation == nullptr) continue;
     const BufferId x = flow[s].reads[0];
     const TensorType& vector = deviation->outputs[0];
     const int64_t channels = vector.shape[0];
     const auto sums_channels = [&](StepId reader) {
-      const Call* sum = flow.CallAt(reader, "ReduceSum");
+      const Call* sum = flow.CallAt(reader, ops::kReduceSum);
       return sum != nullptr && reader < s && flow.InOneSegment(reader, s) &&
              sum->outputs[0].dtype == DType::kFloat32 &&
              RepeatsOf(sum->outputs[0].shape, sum->inputs[0].shape) == Shape{channels} &&
@@ -107,7 +109,7 @@ void FuseBatchMoments(Dataflow& flow) {
     const BufferId squares = flow.NewBuffer(channels * sizeof(float));
     const int64_t identity = CallCache::Identity(deviation);
     const auto moments = [&] {
-      return WholeCall("BatchMoments", {{}, {deviation->inputs[0]}, {vector, vector}});
+      return WholeCall(ops::kBatchMoments, {{}, {deviation->inputs[0]}, {vector, vector}});
     };
     const auto recentred = [&] {
       return RecentredSquares(CountOf(deviation->inputs[0]) / channels, channels);

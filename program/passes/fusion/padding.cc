@@ -7,7 +7,9 @@
 #include <set>
 
 #include "graph/arithmetic.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/equation.h"
+#include "ops_info/ops/scalar_functions.h"
 #include "program/passes/fusion/passes.h"
 #include "program/passes/fusion/pointwise.h"
 
@@ -53,7 +55,7 @@ class Padder {
     for (const auto& [s, axes] : steps_) Widen(s, axes);
     OpTypes types = *flow_.CallAt(loss_);
     types.inputs[0].shape.back() = types.outputs[0].shape.back() = padded_;
-    flow_.Replace(loss_, std::make_shared<const Call>(WholeCall("FusedCrossEntropy", types)),
+    flow_.Replace(loss_, std::make_shared<const Call>(WholeCall(ops::kFusedCrossEntropy, types)),
                   flow_[loss_].reads, flow_[loss_].writes);
   }
 
@@ -71,7 +73,7 @@ class Padder {
     if (call == nullptr || flow_.OnlyReaderOf(logits) == kNone || !EndsInClasses(call->outputs[0]))
       return false;
     wide_.insert(logits);
-    if (call->op == "Add") {
+    if (call->op == NameOf(ScalarOp::kAdd)) {
       const auto& inputs = call->inputs;
       const int whole = CountOf(inputs[0]) == CountOf(type_) ? 0 : 1;
       if (RepeatsOf(inputs[1 - whole].shape, call->outputs[0].shape) != Shape{classes_})
@@ -79,7 +81,7 @@ class Padder {
       steps_[s] = {LastAxis(inputs[0]), LastAxis(inputs[1]), LastAxis(call->outputs[0])};
       return CountOf(inputs[whole]) == CountOf(type_) && AddMakers(flow_[s].reads[whole]);
     }
-    if (call->op != "MatMul") return false;
+    if (call->op != ops::kMatMul) return false;
     const Axes& axes = steps_[s] = AxesOfProduct(*call, 2);
     // With few rows, the weight's copy would cost more than it saves.
     return (axes[0] == kNone || CountOf(call->inputs[0]) <= CountOf(type_)) &&
@@ -93,9 +95,9 @@ class Padder {
       const Call* call = flow_.CallAt(s);
       const int operand = flow_[s].reads[0] == gradient ? 0 : 1;
       if (call == nullptr || !EndsInClasses(call->inputs[operand])) return false;
-      if (call->op == "MatMul") return steps_.emplace(s, AxesOfProduct(*call, operand)).second;
+      if (call->op == ops::kMatMul) return steps_.emplace(s, AxesOfProduct(*call, operand)).second;
       steps_[s] = {LastAxis(call->inputs[0]), LastAxis(call->outputs[0])};
-      return call->op == "ReduceSum" && EndsInClasses(call->outputs[0]);
+      return call->op == ops::kReduceSum && EndsInClasses(call->outputs[0]);
     });
   }
 
@@ -155,7 +157,7 @@ class Padder {
 
 void PadLogits(Dataflow& flow) {
   for (StepId s = 0; s < flow.size(); ++s) {
-    if (flow.CallAt(s, "FusedCrossEntropy") != nullptr) Padder(flow, s).Run();
+    if (flow.CallAt(s, ops::kFusedCrossEntropy) != nullptr) Padder(flow, s).Run();
   }
   if (flow.has_insertions()) flow.Reindex();
 }

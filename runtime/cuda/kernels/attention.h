@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "ops_info/ops/position_mask.h"
 #include "runtime/cuda/kernels/operands.h"
 
 namespace partita::cuda {
@@ -23,7 +24,7 @@ struct AttentionShape {
   int64_t value_pitch = 0;
   float scale = 1;
 
-  bool causal = false;
+  PositionMask mask;
   int64_t first_query = 0;  // Its global position.
 
   bool has_bias = false;

@@ -52,7 +52,9 @@ class ScoreRow {
         (block.round.first_head + matrix % round_heads) * block.group + within % block.group;
     const int64_t query = block.first_query + within / block.group;
     offset_ = (item * shape.queries + query) * shape.query_heads + head;
-    end_ = shape.causal ? scalar::Min(shape.keys, shape.first_query + query + 1) : shape.keys;
+    const KeyRange seen = shape.mask.KeysOf(shape.first_query + query, shape.keys);
+    begin_ = seen.begin;
+    end_ = seen.end;
     const int64_t* strides = shape.bias_strides;
     bias_offset_ = item * strides[0] + head * strides[1] + query * strides[2];
     if (in.key.data == nullptr) return;
@@ -71,7 +73,7 @@ class ScoreRow {
 #pragma unroll
     for (int e = 0; e < kKeysAtOnce; ++e) {
       const int key = in_.block.first_key + pack * kKeysAtOnce + e;
-      const bool seen = key < end_;
+      const bool seen = key >= begin_ && key < end_;
       float bias = 0;
       if (in_.shape.has_bias && seen) bias = BiasAt(bias_offset_ + key * in_.shape.bias_strides[3]);
       // Fused by name, so that every pass rounds alike.
@@ -96,7 +98,7 @@ class ScoreRow {
   __device__ float ShareOfTies(float log_sum_exp) const {
     if (!in_.shape.has_bias || !LacksCountOfTies(log_sum_exp)) return 1;
     float ties = 0;
-    for (int key = Lane(); key < end_; key += kWarpSize)
+    for (int key = begin_ + Lane(); key < end_; key += kWarpSize)
       ties += Ties(BiasAt(bias_offset_ + key * in_.shape.bias_strides[3]), log_sum_exp) ? 1 : 0;
     return 1 / fmaxf(WarpSum(ties), 1);
   }
@@ -124,7 +126,8 @@ class ScoreRow {
   int64_t offset_ = 0;
   int64_t bias_offset_ = 0;
   uint64_t first_draw_ = 0;  // The global index of the first score.
-  int end_ = 0;              // Of the keys that it sees.
+  int begin_ = 0;            // Of the keys that it sees.
+  int end_ = 0;
 };
 
 // A team reads a row for its largest score, and at once again, from the cache, for its weights.

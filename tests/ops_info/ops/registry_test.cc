@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "ops_info/fused/formula.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/loops.h"
 #include "ops_info/ops/scalar_functions.h"
@@ -240,6 +241,52 @@ TEST(Registry, WorkIsSane) {
       EXPECT_DOUBLE_EQ(work.flops, 2 * products->count * products->m * products->n * products->k);
     }
   });
+}
+
+TEST(Registry, TheWorkOfAFamilyIsProducts) {
+  ForEachSample(DType::kFloat32, [](const OpInfo& info, const Call& call, const auto&) {
+    if (info.Family() == KernelFamily::kOther) return;
+    const std::optional<Work::Products> products = info.WorkOf(call).products;
+    ASSERT_TRUE(products.has_value());
+    EXPECT_EQ(products->style == Work::Products::Style::kFusedAttention,
+              info.Family() == KernelFamily::kAttention);
+  });
+}
+
+TEST(Registry, AFormulaGivesWhatTheReferenceDoes) {
+  std::set<std::string> checked;
+  ForEachSample(DType::kFloat32, [&](const OpInfo& info, const Call& call,
+                                     const std::vector<Array>& inputs) {
+    std::optional<Formula> formula = info.AsFormula(call);
+    if (!formula) return;
+    if (formula->shape.empty()) formula->shape = {1};
+    std::vector<Array> broadcastable = inputs;
+    std::vector<TensorType> types = call.inputs;
+    const auto holds = [](DType dtype) {
+      return dtype == DType::kBool || AccumulatorOf(dtype) == DType::kFloat32;
+    };
+    for (int i = 0; i < formula->inputs; ++i) {
+      if (!holds(types[i].dtype)) return;
+      Shape& shape = types[i].shape;
+      shape.insert(shape.begin(), formula->shape.size() - shape.size(), 1);
+      broadcastable[i] = inputs[i].Reshaped(shape);
+    }
+    const Shape& output = call.outputs[0].shape;
+    const bool sums_columns = NumElements(output) == formula->columns() && !output.empty() &&
+                              output.back() == formula->columns();
+    if (!holds(call.outputs[0].dtype) || (formula->results[0].summed && !sums_columns)) return;
+
+    const std::vector<Array> expected = EvaluateReference(call, inputs);
+    const std::vector<Array> actual = EvaluateReference(FusedCall(*formula, types), broadcastable);
+    ASSERT_EQ(actual.size(), expected.size());
+    for (size_t i = 0; i < actual.size(); ++i) {
+      EXPECT_TRUE(ArraysNear(actual[i].Reshaped(expected[i].shape()), expected[i],
+                             ToleranceOf(expected[i].dtype())));
+    }
+    checked.insert(call.op);
+  });
+  EXPECT_THAT(checked, testing::IsSupersetOf({"Add", "BatchNorm", "BatchNormSums", "Cast",
+                                              "Dropout", "ReduceSum", "Where"}));
 }
 
 // Back ends leave outputs uninitialised, so the parts must cover them unless zeroes come first.

@@ -8,6 +8,7 @@
 
 #include "cost_model/attention_blocks.h"
 #include "ops_info/ops/sample_inputs.h"
+#include "program/gpu/prediction.h"
 #include "program/gpu/workspace.h"
 #include "tests/runtime/cuda/library_samples.h"
 #include "tests/runtime/kernel_conformance.h"
@@ -74,7 +75,8 @@ TEST_P(KernelConformance, RandomAttentionRunsInBlocks) {
       drawn.trains_bias = pick({0, 1, 1}) != 0;
     }
     for (const bool backward : {false, true}) {
-      ASSERT_TRUE(AttentionSizes(drawn.Op(backward), drawn.ToCall(backward, dtype)).NeedsBlocks());
+      ASSERT_TRUE(NeedsBlocks(AttentionDescription(AttentionPassOf(drawn.Op(backward)),
+                                                   drawn.ToCall(backward, dtype))));
       Check(*backend_, drawn.Op(backward), drawn.ToSample(backward), dtype, random, round % 2 == 1);
     }
   }

@@ -1,0 +1,62 @@
+#include "ops_info/attention_description.h"
+
+#include <algorithm>
+
+#include "graph/error.h"
+#include "ops_info/op_names.h"
+
+namespace partita {
+
+AttentionPass AttentionPassOf(std::string_view op) {
+  if (op == ops::kAttention) return {};
+  if (op == ops::kAttentionGrad) return {.backward = true};
+  if (op == ops::kAttentionPacked) return {.packed = true};
+  PARTITA_CHECK(op == ops::kAttentionPackedGrad);
+  return {.backward = true, .packed = true};
+}
+
+AttentionInputs AttentionForm::InputsOf(AttentionPass pass) const {
+  // q, k and v; for the gradient also out, lse and dout.
+  AttentionInputs inputs{.count = (pass.packed ? 1 : 3) + (pass.backward ? 3 : 0)};
+  if (has_bias) inputs.bias = inputs.count++;
+  if (drops()) inputs.random_key = inputs.count++;
+  return inputs;
+}
+
+Attributes AttributesOf(const AttentionForm& form) {
+  return {{"scale", form.scale},
+          {"causal", form.mask.causal},
+          {"has_bias", form.has_bias},
+          {"dropout", form.dropout},
+          {"stream", form.dropout_stream}};
+}
+
+AttentionForm AttentionFormOf(const Attributes& attributes) {
+  AttentionForm form{.scale = attributes.Float("scale"),
+                     .mask = {.causal = attributes.Flag("causal")},
+                     .has_bias = attributes.Flag("has_bias"),
+                     .dropout = attributes.Float("dropout")};
+  if (form.drops()) form.dropout_stream = attributes.Int("stream");
+  return form;
+}
+
+AttentionDescription::AttentionDescription(AttentionPass pass, const OpTypes& types)
+    : AttentionForm(AttentionFormOf(types.attributes)),
+      AttentionPass(pass),
+      input_at(InputsOf(pass)),
+      dtype(types.inputs[0].dtype),
+      trains_bias(backward && types.attributes.Flag("bias_gradient")) {
+  const Shape& q = types.inputs[0].shape;
+  const Shape& v = types.inputs[packed ? 0 : 2].shape;
+  const int64_t heads = packed ? types.attributes.Int("query_heads") : q[2];
+  batch = q[0];
+  queries = q[1];
+  keys = v[1];
+  key_heads = packed ? (q[2] - heads) / 2 : v[2];
+  group = heads / std::max<int64_t>(key_heads, 1);
+  width = q[3];
+  value_width = v[3];
+  if (input_at.bias) bias = types.inputs[*input_at.bias].shape;
+}
+
+}  // namespace partita
