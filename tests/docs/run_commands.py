@@ -138,9 +138,15 @@ def follow_links(page):
 def find_every_flag():
     mentioned = set(FLAG.findall("".join(page.read_text() for page in MANUAL)))
     subcommands = re.findall(r"^  ([a-z]+)  ", shell("partita --help"), re.MULTILINE)
-    # The manual gives --output by its short form.
-    missing = set().union(*map(flags_of, subcommands)) - mentioned - {"--help", "--output"}
+    missing = set().union(*map(flags_of, subcommands)) - mentioned - {"--help"}
     assert subcommands and not missing, f"no page has {sorted(missing)}"
+
+
+def write_run_files(page):
+    """A block of TOML is the file that its first line names in a comment."""
+    for block in blocks(page):
+        if block.language == "toml" and (name := re.match(r"# (\S+\.toml)\n", block.code)):
+            Path(name[1]).write_text(block.code)
 
 
 def checks_of(page):
@@ -178,6 +184,7 @@ def main():
         for page in pages:
             with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
                 shutil.copytree(stand_ins, folder, dirs_exist_ok=True)
+                write_run_files(page)
                 counts.update(attempt(*check) for check in checks_of(page))
     print(f"{counts['skipped']} skipped")
     print(f"{counts['passed']} passed, {counts['failed']} failed")
