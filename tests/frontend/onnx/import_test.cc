@@ -28,7 +28,8 @@ TEST_F(ImportTest, OptionsSettleOpenDimensions) {
   const Tensor& output = model.graph.tensors[model.graph.outputs[0]];
   EXPECT_EQ(output.name, "y");
   EXPECT_EQ(output.shape, (Shape{5, 7, 3}));
-  EXPECT_THAT([&] { Load(kLinear, {.batch = 5}); }, IsRefusedWith("model.onnx", "'seq'", "`seq`"));
+  EXPECT_THAT([&] { Load(kLinear, {.batch = 5}); },
+              IsRefusedWith("model.onnx", "'seq'", "`seq=N`"));
   EXPECT_THAT([&] { Load("g (float[8, 2] x) => (float[] y) { y = Relu(x) }", {.batch = 4}); },
               IsRefusedWith("fixed at 8", "not 4"));
 }

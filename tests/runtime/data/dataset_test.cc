@@ -126,7 +126,7 @@ TEST_F(DatasetTest, ReadsTokensOfBothWidths) {
   const Dataset data({wide}, LanguageModel(128256), {.token_type = DType::kUInt32});
   EXPECT_THAT(data.Read("labels", Rows{0}).ToInts(), ElementsAre(2, 3, 128000));
   EXPECT_THAT([&] { Dataset({wide}, LanguageModel(65537)); },
-              IsRefusedWith("65537", "`token-type`"));
+              IsRefusedWith("65537", "`token-type=uint32`"));
 }
 
 TEST_F(DatasetTest, RefusesTokenFilesThatDoNotFit) {
@@ -137,7 +137,7 @@ TEST_F(DatasetTest, RefusesTokenFilesThatDoNotFit) {
   EXPECT_THAT(open(scratch_.Write("short.txt", "abc")), IsRefusedWith("3 tokens", "takes 4"));
   EXPECT_THAT(open(scratch_.Write("empty.txt", "")), IsRefusedWith("0 tokens"));
   EXPECT_THAT(open(SaveTokens("wide.bin", Rows(300, 7), DType::kUInt32)),
-              IsRefusedWith("every second uint16", "`token-type`"));
+              IsRefusedWith("every second uint16", "`token-type=uint32`"));
   EXPECT_THAT([&] { Dataset({scratch_.Write("a.txt", "abcdefg")}, Classifier()); },
               IsRefusedWith("a.txt", "'x' with rows of float32[2]"));
 }
