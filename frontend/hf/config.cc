@@ -19,12 +19,36 @@ using Json = nlohmann::json;
 constexpr int64_t kMaxConfigBytes = 16 << 20;
 
 // The keys for which transformers takes None to mean that they are not set.
-constexpr auto kMayBeNull = std::to_array<std::string_view>(
-    {"add_cross_attention", "architectures", "attention_dropout", "auto_map", "head_dim",
-     "is_causal", "is_encoder_decoder", "n_inner", "num_key_value_heads",
-     "original_max_position_embeddings", "pad_token_id", "partial_rotary_factor",
-     "per_layer_config", "pruned_heads", "quantization_config", "rope_interleaved",
-     "rope_parameters", "rope_scaling", "sliding_window"});
+constexpr auto kMayBeNull = std::to_array<std::string_view>({"add_cross_attention",
+                                                             "architectures",
+                                                             "attention_dropout",
+                                                             "attention_factor",
+                                                             "auto_map",
+                                                             "beta_fast",
+                                                             "beta_slow",
+                                                             "factor",
+                                                             "full_attention",
+                                                             "head_dim",
+                                                             "is_causal",
+                                                             "is_encoder_decoder",
+                                                             "layer_types",
+                                                             "mscale",
+                                                             "mscale_all_dim",
+                                                             "n_inner",
+                                                             "num_key_value_heads",
+                                                             "original_max_position_embeddings",
+                                                             "pad_token_id",
+                                                             "partial_rotary_factor",
+                                                             "per_layer_config",
+                                                             "pruned_heads",
+                                                             "quantization_config",
+                                                             "rope_interleaved",
+                                                             "rope_parameters",
+                                                             "rope_scaling",
+                                                             "sliding_attention",
+                                                             "sliding_window",
+                                                             "text_config",
+                                                             "use_bidirectional_attention"});
 
 using Names = std::vector<std::string_view>;
 
@@ -65,6 +89,10 @@ Config::Config(std::string path)
       values_(
           std::make_shared<Json>(ParseJsonObject(ReadTextFile(path_, kMaxConfigBytes), path_))) {}
 
+bool Config::IsNull(const char* key) const {
+  return values_->contains(key) && values_->at(key).is_null();
+}
+
 bool Config::Flag(const char* key, bool fallback) const {
   const Json* value = Find(key);
   if (value == nullptr) return Default(key, fallback).get<bool>();
@@ -84,6 +112,28 @@ double Config::Positive(const char* key, std::optional<double> fallback) const {
   const double value = Number(key, fallback.value_or(0));
   if (value <= 0) Refuse(key, "it must be a number above 0");
   return value;
+}
+
+std::optional<int64_t> Config::IntegerOrNull(const char* key, std::optional<int64_t> fallback,
+                                             int64_t least, int64_t most) const {
+  if (MeansNone(key, fallback.has_value())) return std::nullopt;
+  return Integer(key, fallback.value_or(0), least, most);
+}
+
+std::optional<double> Config::PositiveOrNull(const char* key,
+                                             std::optional<double> fallback) const {
+  if (MeansNone(key, fallback.has_value())) return std::nullopt;
+  return Positive(key, fallback);
+}
+
+std::vector<double> Config::Positives(const char* key, size_t count) const {
+  const Json* value = Find(key);
+  const auto is_positive = [](const Json& element) { return element.is_number() && element > 0; };
+  if (value == nullptr || !value->is_array() || value->size() != count ||
+      !std::ranges::all_of(*value, is_positive)) {
+    Refuse(key, fmt::format("it must be a list of {} numbers above 0", count));
+  }
+  return value->get<std::vector<double>>();
 }
 
 double Config::NotNegative(const char* key, double fallback) const {
@@ -125,10 +175,18 @@ Config Config::Section(const char* key) const {
   return section;
 }
 
+Config Config::UpdatedBy(const Config& other) const {
+  if (other.values_->empty()) return *this;
+  Json values = *values_;
+  values.update(*other.values_);
+  Config updated = other;
+  updated.values_ = std::make_shared<const Json>(std::move(values));
+  return updated;
+}
+
 void Config::Refuse(const char* key, std::string_view remedy) const {
-  const Json* value = Find(key);
   throw InputError("{}: \"{}{}\" is {}; {}", path_, section_, key,
-                   value != nullptr ? Describe(*value) : "not set", remedy);
+                   values_->contains(key) ? Describe(values_->at(key)) : "not set", remedy);
 }
 
 void Config::RefuseAsLacking(const char* key) const {
@@ -154,6 +212,11 @@ const Json* Config::Find(const char* key) const {
   if (found == values_->end()) return nullptr;
   const bool is_blank = found->is_null() || (found->is_object() && found->empty());
   return is_blank && std::ranges::count(kMayBeNull, std::string_view(key)) > 0 ? nullptr : &*found;
+}
+
+bool Config::MeansNone(const char* key, bool has_fallback) const {
+  if (IsNull(key)) return true;
+  return !Has(key) && !has_fallback && Default(key, nullptr).is_null();
 }
 
 double Config::Number(const char* key, double fallback) const {

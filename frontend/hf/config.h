@@ -24,6 +24,7 @@ class Config {
 
   const std::string& path() const { return path_; }
   bool Has(const char* key) const { return Find(key) != nullptr; }
+  bool IsNull(const char* key) const;
 
   bool Flag(const char* key, bool fallback) const;
   int64_t Integer(const char* key, int64_t fallback, int64_t least, int64_t most) const;
@@ -32,6 +33,12 @@ class Config {
   }
   // With no fallback, the key is required.
   double Positive(const char* key, std::optional<double> fallback) const;
+  // In these two, null means that there is none, whatever the fallback.
+  std::optional<int64_t> IntegerOrNull(const char* key, std::optional<int64_t> fallback,
+                                       int64_t least, int64_t most) const;
+  std::optional<double> PositiveOrNull(const char* key, std::optional<double> fallback) const;
+  // A required list of `count` numbers.
+  std::vector<double> Positives(const char* key, size_t count) const;
   double NotNegative(const char* key, double fallback) const;
   // From 0 up to but not including 1.
   double Rate(const char* key, double fallback) const;
@@ -39,6 +46,8 @@ class Config {
   std::vector<std::string> Texts(const char* key) const;
   // Empty if the key is absent.
   Config Section(const char* key) const;
+  // With the keys of `other` in place of its own. Messages name `other`, unless that is empty.
+  Config UpdatedBy(const Config& other) const;
 
   [[noreturn]] void Refuse(const char* key, std::string_view remedy) const;
   // For a setting that changes the model in a way that is not built here.
@@ -48,6 +57,7 @@ class Config {
   const nlohmann::json* Find(const char* key) const;
   // Gives the fallback of an absent key, unless another key looks meant for it and differs.
   nlohmann::json Default(const char* key, nlohmann::json fallback) const;
+  bool MeansNone(const char* key, bool has_fallback) const;
   double Number(const char* key, double fallback) const;
 
   std::string path_;

@@ -1,6 +1,7 @@
 #include "frontend/hf/decoder_builder.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "frontend/hf/folder_weights.h"
@@ -42,8 +43,8 @@ DecoderBuilder::Module::Module(DecoderBuilder& builder, std::string_view name)
 }
 
 DecoderBuilder::DecoderBuilder(const Config& config, const ModelOptions& options,
-                               std::string_view prefix)
-    : config_(config), options_(options), prefix_(prefix) {
+                               const TensorNames& names)
+    : config_(config), options_(options), names_(names) {
   if (options.dropout && !(*options.dropout >= 0 && *options.dropout < 1)) {
     throw InputError("`dropout` is {}; it must be at least 0 and below 1", *options.dropout);
   }
@@ -66,10 +67,9 @@ Value DecoderBuilder::InputIds(int64_t positions) {
 }
 
 Value DecoderBuilder::Parameter(std::string_view name, Shape shape, Initialization start) {
-  // A model saved without its head, as the first GPT-2 was, has names with no prefix.
   const std::string bare_name = fmt::format("{}.{}", module_, name);
-  model_.aliases[prefix_ + bare_name] = {bare_name};
-  return AddParameter(prefix_ + bare_name, std::move(shape), start);
+  model_.aliases[names_.prefix + bare_name] = {names_.other_prefix + bare_name};
+  return AddParameter(names_.prefix + bare_name, std::move(shape), start);
 }
 
 Value DecoderBuilder::Dropout(Value x, double rate) {
@@ -93,22 +93,28 @@ Value DecoderBuilder::CausalAttention(Value query, Value key, Value value, doubl
   return Reshape(heads, {shape[0], shape[1], shape[2] * shape[3]});
 }
 
-void DecoderBuilder::Head(Value x, Value table, bool tied, Initialization start) {
+void DecoderBuilder::Head(Value x, Value table, bool tied, Initialization start,
+                          std::optional<double> cap) {
   const Module module(*this, "lm_head");
   const std::string name = table.tensor().name;
+  using Names = std::vector<std::string>;
+  const Names head_names =
+      names_.other_head ? Names{kHeadWeight, *names_.other_head} : Names{kHeadWeight};
   if (options_.has_own_head) {
     tied = tied && !*options_.has_own_head;
   } else if (tied && StoresApart(config_.path(), options_.weights, {name, model_.aliases[name][0]},
-                                 kHeadWeight)) {
+                                 head_names)) {
     Warn(
         "the head is to be tied, but the weights hold one that differs from the embedding; as in "
         "transformers, both are kept. Set \"tie_word_embeddings\" to false");
     tied = false;
   }
   // Of two tied names, a file may keep either.
-  if (tied) model_.aliases[name].push_back(kHeadWeight);
+  if (tied) std::ranges::copy(head_names, std::back_inserter(model_.aliases[name]));
+  if (!tied && names_.other_head) model_.aliases[kHeadWeight] = {*names_.other_head};
   const Value weight = tied ? table : AddParameter(kHeadWeight, table.shape(), start);
-  graph_.Output(Einsum("bse,ve->bsv", {x, weight}));
+  const Value logits = Einsum("bse,ve->bsv", {x, weight});
+  graph_.Output(cap ? Unary("Tanh", logits / *cap) * *cap : logits);
 }
 
 void DecoderBuilder::Warn(std::string_view warning) {

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "frontend/hf/config.h"
+#include "frontend/hf/families.h"
 #include "frontend/model.h"
 #include "ops_info/builder.h"
 
@@ -33,8 +34,8 @@ class DecoderBuilder {
     std::string outer_;
   };
 
-  // `config` and `options` must outlive the builder.
-  DecoderBuilder(const Config& config, const ModelOptions& options, std::string_view prefix);
+  // All three must outlive the builder.
+  DecoderBuilder(const Config& config, const ModelOptions& options, const TensorNames& names);
 
   // Adds the input. A report that is given no sequence length takes one within `positions`.
   Value InputIds(int64_t positions);
@@ -45,7 +46,9 @@ class DecoderBuilder {
   // Takes [batch, sequence, heads, width] and gives [batch, sequence, heads * width].
   Value CausalAttention(Value query, Value key, Value value, double scale, double dropout);
   // Adds the output: the logits, by way of the embedding `table` itself if the head is `tied`.
-  void Head(Value x, Value table, bool tied, Initialization start);
+  // With a `cap`, they are cap * tanh(logit / cap).
+  void Head(Value x, Value table, bool tied, Initialization start,
+            std::optional<double> cap = std::nullopt);
 
   // Adds to the fingerprint what the parameters' shapes do not show.
   void Identify(std::string_view settings) { identity_.append(settings).push_back('\n'); }
@@ -59,7 +62,7 @@ class DecoderBuilder {
 
   const Config& config_;
   const ModelOptions& options_;
-  std::string prefix_;
+  const TensorNames& names_;
   Model model_;
   GraphBuilder graph_;
   std::string module_;

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "frontend/hf/decoder_builder.h"
 #include "frontend/hf/families.h"
 #include "ops_info/ops/functions.h"
 
@@ -108,6 +109,8 @@ class Gpt2 {
 
 }  // namespace
 
-void BuildGpt2(const Config& config, DecoderBuilder& builder) { Gpt2(config, builder).Build(); }
+void BuildGpt2(const Family& /*family*/, const Config& config, DecoderBuilder& builder) {
+  Gpt2(config, builder).Build();
+}
 
 }  // namespace partita::hf

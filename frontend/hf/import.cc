@@ -1,31 +1,21 @@
 #include "frontend/hf/import.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <string_view>
 #include <utility>
 
 #include "frontend/hf/config.h"
 #include "frontend/hf/decoder_builder.h"
+#include "frontend/hf/decoder_settings.h"
 #include "frontend/hf/families.h"
 #include "frontend/hf/folder_weights.h"
 #include "frontend/trainable.h"
 
 namespace partita {
 namespace {
-
-struct Family {
-  std::string_view model_type;
-  std::string_view prefix;  // Of every parameter's name but the head's.
-  std::array<std::string_view, 3> architectures;
-  void (*build)(const hf::Config&, hf::DecoderBuilder&);
-};
-
-constexpr std::array<Family, 2> kFamilies = {{
-    {"gpt2", "transformer.", {"GPT2LMHeadModel", "GPT2Model"}, hf::BuildGpt2},
-    {"llama", "model.", {"LlamaForCausalLM", "LlamaModel", "LLaMAForCausalLM"}, hf::BuildLlama},
-}};
 
 std::string ConfigPath(const std::string& path) {
   std::error_code ignored;
@@ -38,11 +28,13 @@ std::string ConfigPath(const std::string& path) {
   return file;
 }
 
-const Family& FamilyOf(const hf::Config& config) {
-  const auto family =
-      std::ranges::find(kFamilies, config.Text("model_type", ""), &Family::model_type);
-  if (family == kFamilies.end()) {
-    config.Refuse("model_type", "partita builds gpt2 and llama; export other models to ONNX");
+const hf::Family& FamilyOf(const hf::Config& config) {
+  const hf::Family* family = hf::FindFamily(config.Text("model_type", ""));
+  if (family == nullptr) {
+    std::vector<std::string_view> types;
+    for (const hf::Family& known : hf::Families()) types.push_back(known.model_type);
+    config.Refuse("model_type", fmt::format("partita builds {}; export other models to ONNX",
+                                            fmt::join(types, ", ")));
   }
   for (const std::string& architecture : config.Texts("architectures")) {
     if (std::ranges::count(family->architectures, architecture) == 0) {
@@ -70,10 +62,11 @@ void RefuseCommonSettings(const hf::Config& config) {
 
 Model LoadHuggingFace(const std::string& path, const ModelOptions& options) {
   const hf::Config config(ConfigPath(path));
-  const Family& family = FamilyOf(config);
+  const hf::Family& family = FamilyOf(config);
   RefuseCommonSettings(config);
-  hf::DecoderBuilder builder(config, options, family.prefix);
-  family.build(config, builder);
+  RefuseCommonSettings(hf::TextConfig(family, config));
+  hf::DecoderBuilder builder(config, options, family.names);
+  family.build(family, config, builder);
   Model model = std::move(builder).Finish();
   model.path = path;
   if (config.Has("auto_map")) {
@@ -82,7 +75,7 @@ Model LoadHuggingFace(const std::string& path, const ModelOptions& options) {
         config.path(), family.architectures[0]));
   }
   ApplyFreezing(options, model);
-  hf::AttachFolderWeights(config.path(), model);
+  hf::AttachFolderWeights(config.path(), family.names, model);
   return model;
 }
 

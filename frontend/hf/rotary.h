@@ -1,25 +1,38 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "frontend/hf/config.h"
+#include "frontend/hf/decoder_settings.h"
+#include "frontend/hf/families.h"
 #include "graph/array.h"
 
 namespace partita::hf {
 
 inline constexpr int64_t kMaxRotaryElements = 1 << 28;
 
-// Radians per position for each of a head's width / 2 pairs, from "rope_parameters" or the older
-// "rope_theta" and "rope_scaling". `positions` is the model's longest sequence.
-std::vector<float> RotaryFrequencies(const Config& config, int64_t width, int64_t positions);
+// The layers that one rotary embedding serves.
+enum class RotaryUse : uint8_t { kAllLayers, kFullLayers, kWindowedLayers };
 
-// Both are float32 [1, sequence, 1, width].
+struct RotaryWaves {
+  std::vector<float> frequencies;  // Radians per position, for each pair of a head that turns.
+  float amplitude = 1;
+  std::string identity;  // For the fingerprint. It is the same at every length of sequence.
+};
+
+// From "rope_parameters" or the older "rope_theta" and "rope_scaling". The types that adapt to the
+// length of the text adapt to `sequence`.
+RotaryWaves ReadRotaryWaves(const Family& family, const Config& config,
+                            const DecoderSettings& settings, RotaryUse use, int64_t sequence);
+
+// Both are float32 [1, sequence, 1, twice the pairs].
 struct RotaryTables {
   Array cosine;
   Array sine;
 };
 
-RotaryTables MakeRotaryTables(const std::vector<float>& frequencies, int64_t sequence);
+RotaryTables MakeRotaryTables(const RotaryWaves& waves, int64_t sequence);
 
 }  // namespace partita::hf

@@ -5,6 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "frontend/hf/families.h"
+#include "frontend/hf/weight_packer.h"
 #include "graph/error.h"
 #include "io/file.h"
 #include "io/glob.h"
@@ -16,9 +18,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
+using hf::kIndexFile;
+using hf::kWeightsFile;
+
 constexpr int64_t kMostConfigBytes = 1 << 30;
 constexpr const char* kConfig = "config.json";
-constexpr const char* kWeights = "model.safetensors";
 constexpr const char* kTemplateFolder = "additional_chat_templates";
 
 // The names under which transformers' tokenizers keep a vocabulary.
@@ -30,9 +34,11 @@ bool IsVocabulary(const std::string& name) {
       name);
 }
 
+// Of generation, of the tokenizer, and of a vision tower's image processor.
 bool IsSettings(const std::string& name) {
   return MatchesAnyGlob({"generation_config.json", "tokenizer_config.json", "added_tokens.json",
-                         "special_tokens_map.json", "chat_template.*"},
+                         "special_tokens_map.json", "chat_template.*", "preprocessor_config.json",
+                         "processor_config.json"},
                         name);
 }
 
@@ -60,9 +66,15 @@ std::string BytesOf(const std::string& path) {
 }
 
 // Written anew, as Python's parser takes no comments, and transformers loads in the stated type.
-std::string ConfigFor(DType dtype, const std::string& path) {
-  nlohmann::json settings = ParseJsonObject(ReadTextFile(path, kMostConfigBytes), path);
-  settings["dtype"] = settings["torch_dtype"] = NameOf(dtype);
+std::string ConfigFor(DType dtype, nlohmann::json settings, const hf::Family* family) {
+  const auto state_type = [&](nlohmann::json& section) {
+    if (section.is_object()) section["dtype"] = section["torch_dtype"] = NameOf(dtype);
+  };
+  state_type(settings);
+  if (family != nullptr && family->text_section != nullptr &&
+      settings.contains(family->text_section)) {
+    state_type(settings[family->text_section]);
+  }
   settings.erase("transformers_weights");  // It names a file in place of model.safetensors.
   return settings.dump(2) + "\n";
 }
@@ -104,9 +116,18 @@ std::vector<std::string> CompanionFiles(const std::string& folder) {
   return names;
 }
 
-FolderContents::FolderContents(const std::string& config_path, DType dtype) {
-  files_[kConfig] = ConfigFor(dtype, config_path);
+FolderContents::FolderContents(const std::string& config_path, DType dtype,
+                               int64_t most_shard_bytes) {
+  const nlohmann::json settings =
+      ParseJsonObject(ReadTextFile(config_path, kMostConfigBytes), config_path);
+  const auto type = settings.find("model_type");
+  const hf::Family* family = type != settings.end() && type->is_string()
+                                 ? hf::FindFamily(type->get<std::string>())
+                                 : nullptr;
+  files_[kConfig] = ConfigFor(dtype, settings, family);
   const fs::path source = fs::absolute(config_path).parent_path();
+  packer_ = std::make_shared<hf::WeightPacker>(
+      source, family != nullptr ? family->names : hf::TensorNames(), most_shard_bytes);
   for (const std::string& name : CompanionFiles(source)) {
     files_[name] = BytesOf(source / name);
     has_tokenizer_ |= IsVocabulary(name);
@@ -117,7 +138,7 @@ FolderContents::Changes FolderContents::ChangesTo(const std::string& folder) con
   Changes changes;
   for (const auto& [name, bytes] : files_) changes.written.push_back(name);
   for (const std::string& name : FilesIn(folder)) {
-    if (MatchesAnyGlob({"model.safetensors.index.json", "model-*-of-*.safetensors"}, name))
+    if (MatchesAnyGlob({kIndexFile, "model-*-of-*.safetensors"}, name))
       changes.old_shards.push_back(name);
   }
   // Only an earlier model's tokenizer goes, and only for another.
@@ -131,7 +152,7 @@ FolderContents::Changes FolderContents::ChangesTo(const std::string& folder) con
 
 void FolderContents::RequireWritableIn(const std::string& folder) const {
   std::vector<std::string> names = ChangesTo(folder).written;
-  names.emplace_back(kWeights);
+  names.insert(names.end(), {kWeightsFile, kIndexFile});
   for (const std::string& name : names) {
     const fs::path path = fs::path(folder) / name;
     if (fs::exists(path.parent_path()))
@@ -144,16 +165,21 @@ void FolderContents::Save(const std::string& folder,
   const Changes changes = ChangesTo(folder);
   const Draft draft(folder);
   for (const auto& [name, bytes] : files_) WriteFileAtomically(draft.PathOf(name), bytes);
-  write_weights(draft.PathOf(kWeights));
+  write_weights(draft.PathOf(kWeightsFile));
+  const std::vector<std::string> weights = packer_->Pack(draft.PathOf(kWeightsFile));
 
   // The config comes last, so a new folder is no model until it is whole.
-  draft.Publish(kWeights);
+  for (const std::string& name : weights) draft.Publish(name);
   for (const std::string& name : changes.written) {
     if (name != kConfig) draft.Publish(name);
   }
   for (const std::string& name : changes.old_companions) fs::remove(fs::path(folder) / name);
   draft.Publish(kConfig);
-  for (const std::string& name : changes.old_shards) fs::remove(fs::path(folder) / name);
+  std::vector<std::string> old_weights = changes.old_shards;
+  old_weights.insert(old_weights.begin(), kWeightsFile);
+  for (const std::string& name : old_weights) {
+    if (std::ranges::count(weights, name) == 0) fs::remove(fs::path(folder) / name);
+  }
 }
 
 }  // namespace partita

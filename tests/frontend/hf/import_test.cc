@@ -7,6 +7,9 @@
 #include <set>
 #include <tuple>
 
+#include "frontend/hf/families.h"
+#include "frontend/hf/save.h"
+#include "frontend/weight_files.h"
 #include "frontend/weights.h"
 #include "io/safetensors.h"
 #include "tests/io/scratch.h"
@@ -35,6 +38,17 @@ std::string Llama(std::string_view more = R"("use_cache": true)") {
   return fmt::format(R"({{"model_type": "llama", "vocab_size": 11, "hidden_size": 16,
       "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 4, {}}})",
                      more);
+}
+
+// The same sizes in any family.
+std::string Small(std::string_view type, std::string_view more = R"("use_cache": true)") {
+  const std::string keys = fmt::format(R"("vocab_size": 11, "hidden_size": 16, "n_inner": 12,
+      "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 4,
+      "num_key_value_heads": 2, "pad_token_id": null, "attn_logit_softcapping": null, {})",
+                                       more);
+  const char* section = hf::FindFamily(type)->text_section;
+  return fmt::format(R"({{"model_type": "{}", {}}})", type,
+                     section != nullptr ? fmt::format(R"("{}": {{{}}})", section, keys) : keys);
 }
 
 // Element k is ((7k² + 13k + s) mod 41 - 20) / 32, where s is the sum of the name's bytes.
@@ -135,6 +149,8 @@ TEST_F(HuggingFaceTest, DropoutFollowsTheConfigUnlessOverridden) {
   EXPECT_THAT(DropoutRates(Load(config, {.dropout = 0})), IsEmpty());
   EXPECT_THAT(DropoutRates(Load(config, {.training = false, .dropout = 0.5})), IsEmpty());
   EXPECT_THAT(DropoutRates(Load(Llama(), {.dropout = 0.5})), ElementsAre(0.5, 0.5));
+  EXPECT_THAT(DropoutRates(Load(Small("phi3", R"("resid_pdrop": 0.2, "attention_dropout": 0.3)"))),
+              ElementsAre(0.3, 0.2, 0.2, 0.3, 0.2, 0.2));
 }
 
 TEST_F(HuggingFaceTest, InitialisesAsTransformersDoes) {
@@ -147,6 +163,7 @@ TEST_F(HuggingFaceTest, InitialisesAsTransformersDoes) {
   EXPECT_EQ(llama.at("model.embed_tokens.weight").zero_row, 10);
   EXPECT_EQ(llama.at("lm_head.weight").zero_row, std::nullopt);
   EXPECT_EQ(llama.at("lm_head.weight").deviation, 0.02);
+  EXPECT_EQ(Load(Small("gemma2")).initializations.at("model.norm.weight").mean, 0);
 }
 
 TEST_F(HuggingFaceTest, FreezesByName) {
@@ -166,6 +183,68 @@ TEST_F(HuggingFaceTest, TheFingerprintIsOfTheArchitectureAlone) {
     EXPECT_NE(Load(Llama(change)).fingerprint, fingerprint) << change;
   }
   EXPECT_NE(Load(Gpt2(R"("n_head": 4)")).fingerprint, Load(Gpt2()).fingerprint);
+}
+
+TEST_F(HuggingFaceTest, TheFingerprintShowsFamiliesAndTheirSettingsButNotTheSequence) {
+  std::set<std::string> seen;
+  const auto expect_new = [&](const std::string& config) {
+    const std::string fingerprint = Load(config).fingerprint;
+    EXPECT_TRUE(seen.insert(fingerprint).second) << config;
+    EXPECT_EQ(Load(config, {.sequence = 2}).fingerprint, fingerprint) << config;
+  };
+  for (const hf::Family& family : hf::Families()) expect_new(Small(family.model_type));
+  for (const char* change :
+       {R"("sliding_window": 9)", R"("final_logit_softcapping": 9)",
+        R"("query_pre_attn_scalar": 9)", R"("layer_types": ["attention", "sliding_attention"])",
+        R"("rope_scaling": {"type": "yarn", "factor": 1, "attention_factor": 2})",
+        R"("max_position_embeddings": 3, "rope_scaling": {"type": "dynamic", "factor": 2})",
+        R"("max_position_embeddings": 3,
+           "rope_scaling": {"type": "longrope", "short_factor": [1, 1], "long_factor": [1, 2]})"}) {
+    expect_new(Small("gemma2", change));
+  }
+}
+
+TEST_F(HuggingFaceTest, ANullWindowIsNoneAndAnAbsentOneIsTheDefault) {
+  EXPECT_NO_THROW(Load(Small("mistral", R"("sliding_window": null)"), {.sequence = 4097}));
+  EXPECT_NO_THROW(Load(Small("mistral"), {.sequence = 4096}));
+  EXPECT_THAT([&] { Load(Small("mistral"), {.sequence = 4097}); }, IsRefusedWith("4096 or less"));
+}
+
+TEST_F(HuggingFaceTest, ALargeModelIsSavedInShardsThatReplaceTheEarlierFiles) {
+  const Model start = Load(Small("gemma3"));
+  EXPECT_THAT(start.warnings, ElementsAre(HasSubstr("no weights for the vision tower")));
+  const std::map<std::string, Array> parameters = PatternedWeights(start);
+  std::map<std::string, Array> all = parameters;
+  all["vision_tower.scale"] = Array::FromDoubles({3}, {1, 2, 3}, DType::kBFloat16);
+  WriteSafetensors(scratch_.Path("model.safetensors"), all);
+
+  // Each saves over the files that all of them took the tower from.
+  std::vector<std::pair<int64_t, FolderContents>> saves;
+  for (const int64_t most : {4000, 4000, 1000, 1'000'000}) {
+    saves.emplace_back(most, FolderContents(scratch_.Path("config.json"), DType::kFloat32, most));
+  }
+  for (const auto& [most, contents] : saves) {
+    contents.Save(scratch_.folder(),
+                  [&](const std::string& path) { WriteSafetensors(path, parameters); });
+    const StoredArrays saved = ReadWeightsFile(*FindWeightsFile(scratch_.folder()));
+    ASSERT_EQ(saved.size(), all.size());
+    std::map<std::string, std::vector<int64_t>> sizes_in_file;
+    for (const auto& [name, stored] : saved) {
+      EXPECT_EQ(stored.dtype, all.at(name).dtype()) << name;
+      EXPECT_EQ(ReadArray(stored).ToDoubles(), all.at(name).ToDoubles()) << name;
+      sizes_in_file[stored.path].push_back(all.at(name).bytes());
+    }
+    for (const auto& [path, sizes] : sizes_in_file) {
+      if (sizes.size() == 1) continue;
+      EXPECT_LE(std::reduce(sizes.begin(), sizes.end()), most) << path;
+    }
+    const int64_t files = std::ssize(sizes_in_file);
+    EXPECT_EQ(files == 1, most == 1'000'000);
+    const int64_t others = files == 1 ? 1 : 2;  // The config and the index.
+    EXPECT_EQ(std::distance(std::filesystem::directory_iterator(scratch_.folder()), {}),
+              files + others);
+    EXPECT_THAT(Load(Small("gemma3")).warnings, IsEmpty());
+  }
 }
 
 TEST_F(HuggingFaceTest, ReadsConfigsAsPeopleSaveThem) {
@@ -211,7 +290,25 @@ TEST_F(HuggingFaceTest, RefusesSettingsByName) {
       {Gpt2(R"("resid_pdrop": 1)"), "below 1"},
       {Llama(R"("num_key_value_heads": 3)"), "num_key_value_heads"},
       {Llama(R"("head_dim": 3)"), "even"},
-      {Llama(R"("rope_scaling": {"type": "yarn"})"), R"("rope_scaling.type" is "yarn")"},
+      {Llama(R"("rope_scaling": {"type": "su"})"), R"("rope_scaling.type" is "su")"},
+      {Llama(R"("rope_scaling": {"type": "longrope", "short_factor": [1]})"), "list of 2 numbers"},
+      {Llama(R"("rope_parameters": {"full_attention": {"rope_theta": 5}})"), "one set for all"},
+      {Small("gemma3_text", R"("rope_parameters": {"rope_theta": 5})"), "one set under"},
+      {Small("gemma3_text", R"("sliding_window_pattern": 2, "rope_scaling": {"type": "linear"})"),
+       R"(name it "rope_type")"},
+      {Small("gemma3", R"("use_bidirectional_attention": true)"), "text_config.use_bidirectional"},
+      {Small("gemma3", R"("is_causal": false)"), "text_config.is_causal"},
+      {R"({"model_type": "gemma2"})", "cannot cap attention's scores at 50"},
+      {Small("gemma2", R"("final_logit_softcapping": 0)"), "above 0"},
+      {Small("gemma2", R"("hidden_act": "gelu")"), R"(did you mean "hidden_activation")"},
+      {Small("gemma2", R"("sliding_window": null)"), "layer 0 is of the type sliding_attention"},
+      {Small("mistral", R"("sliding_window": 4)"), "to 4 or less"},
+      {Small("phi3", R"("sliding_windows": 4)"), R"(did you mean "sliding_window")"},
+      {Small("phi3", R"("partial_rotary_factor": 0.75)"), "an even number"},
+      {Small("qwen3", R"("layer_types": ["full_attention"])"), "each of the 2 layers"},
+      {Small("qwen3", R"("layer_types": ["attention", "mamba"])"), "not mamba"},
+      {Small("qwen2", R"("layer_types": ["full_attention", "sliding_attention"])"),
+       "use_sliding_window"},
       {Llama(R"("rope_parameters": {"rope_type": "linear"})"), "rope_parameters.factor"},
       {Llama(R"("partial_rotary_factor": 0.5)"), "partial_rotary_factor"},
       {Llama(R"("sliding_window": 4)"), "sliding_window"},
