@@ -15,7 +15,7 @@ namespace partita {
 
 // A model, and all about its training that shapes the programs.
 struct JobOptions {
-  enum class Optimizer : uint8_t { kSgd, kAdamW };
+  using Optimizer = OptimizerKind;
 
   // Makes the model, for the dimensions that the job settles. It may be called more than once.
   std::function<Model(const ModelOptions&)> load;
@@ -23,8 +23,8 @@ struct JobOptions {
   LossOptions loss;
   DType precision = DType::kFloat32;
   Optimizer optimizer = Optimizer::kAdamW;
-  double momentum = 0;
-  double clip = 0;  // The largest norm of the gradient; 0 is no limit.
+  std::optional<double> momentum;  // By default the optimizer's own.
+  double clip = 0;                 // The largest norm of the gradient; 0 is no limit.
   std::vector<std::string> no_decay;
   // As in LoweringOptions.
   bool fuse = true;
@@ -65,6 +65,9 @@ struct Job {
 // built for one of them. Throws InputError.
 Job LoadJob(const JobOptions& options, const Purpose& purpose = {},
             std::optional<int> microbatches = std::nullopt);
+
+// The one that is given, or else the optimizer's own. Throws InputError if it takes none.
+double MomentumOf(const JobOptions& options);
 
 // Throws InputError if training would change other parameters than the model's own, since an
 // exporter folded them, unless ModelOptions::as_exported accepts that.

@@ -16,7 +16,7 @@ namespace partita {
 // The optimizer's numbers, which are PyTorch's.
 struct Hyperparameters {
   LearningRate learning_rate;
-  std::optional<double> weight_decay;  // By default 0.01 for AdamW, and 0 for SGD.
+  std::optional<double> weight_decay;  // By default the optimizer's own.
   double epsilon = 1e-8;
   std::array<double, 2> betas = {0.9, 0.999};
 };

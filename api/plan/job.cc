@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -10,38 +11,35 @@
 #include "frontend/load.h"
 #include "io/glob.h"
 #include "ops_info/step/logits.h"
+#include "ops_info/step/optimizers/optimizer_info.h"
 #include "ops_info/step/own_loss.h"
 #include "ops_info/step/precision.h"
 
 namespace partita {
 namespace {
 
-LoweringOptions LoweringFor(const JobOptions& options, const StepGraph& step) {
-  const bool is_sgd = options.optimizer == JobOptions::Optimizer::kSgd;
-  if (!is_sgd && options.momentum != 0)
-    throw InputError("`momentum` is for `optimizer=sgd`; AdamW takes `betas`");
-  LoweringOptions lowering{!is_sgd                 ? OptimizerKind::kAdamW
-                           : options.momentum != 0 ? OptimizerKind::kSgdWithMomentum
-                                                   : OptimizerKind::kSgd};
-  lowering.fuse = options.fuse;
-  lowering.tf32 = options.tf32;
-  lowering.deterministic = options.deterministic;
-  for (const std::string& pattern : options.no_decay) {
-    bool matched = false;
-    for (const TensorId t : step.graph.TensorsOfKind(TensorKind::kParameter)) {
-      if (!MatchesGlob(pattern, step.tensor(t).name)) continue;
-      lowering.undecayed.insert(t);
-      matched = true;
-    }
-    if (!matched)
+void RequireNoDecayMatches(const Job& job) {
+  const std::vector<TensorId> parameters = job.step.graph.TensorsOfKind(TensorKind::kParameter);
+  for (const std::string& pattern : job.options.no_decay) {
+    const auto matches = [&](TensorId t) { return MatchesGlob(pattern, job.step.tensor(t).name); };
+    if (std::ranges::none_of(parameters, matches))
       throw InputError("`no-decay` '{}' matches no parameter; `partita inspect` lists them",
                        pattern);
   }
-  return lowering;
 }
 
 StepOptions StepOptionsOf(const Job& job, const Purpose& purpose) {
-  return {job.options.loss, job.options.precision, purpose.training, purpose.store_outputs};
+  const JobOptions& options = job.options;
+  const auto decays = [&options](const std::string& parameter) {
+    return std::ranges::none_of(options.no_decay, [&](const std::string& pattern) {
+      return MatchesGlob(pattern, parameter);
+    });
+  };
+  return {options.loss,
+          options.precision,
+          purpose.training,
+          purpose.store_outputs,
+          {options.optimizer, MomentumOf(options) != 0, decays}};
 }
 
 void BuildStep(const Purpose& purpose, Job& job) {
@@ -141,6 +139,7 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int
   if (!options.load) throw InputError("the job has no model: set JobOptions::load");
   RequirePositive("batch", options.model.batch);
   RequirePositive("sequence", options.model.sequence);
+  MomentumOf(options);  // Its refusal should not wait for the model, nor name it.
   Job job{options};
   ModelOptions model_options = options.model;
   model_options.training = purpose.training;
@@ -150,9 +149,19 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int
   job.warnings.insert(job.warnings.end(), job.model.folds.begin(), job.model.folds.end());
   if (microbatches > 1 && !job.step.row_coupling.empty())
     FitToMicrobatches(*microbatches, model_options, purpose, job);
-  job.lowering = LoweringFor(options, job.step);
-  job.lowering.store_everything = purpose.store_everything;
+  RequireNoDecayMatches(job);
+  job.lowering = {purpose.store_everything, options.fuse, options.tf32, options.deterministic};
   return job;
+}
+
+double MomentumOf(const JobOptions& options) {
+  const std::optional<double> usual = InfoOf(options.optimizer).DefaultMomentum();
+  if (usual) return options.momentum.value_or(*usual);
+  if (options.momentum.value_or(0) != 0) {
+    throw InputError("{} takes no `momentum`; leave it out, or name another `optimizer`",
+                     NameOfOptimizer(options.optimizer));
+  }
+  return 0;
 }
 
 void RequireUnfolded(const Job& job) {

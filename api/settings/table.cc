@@ -37,7 +37,7 @@ Settings OfModel(JobOptions& job) {
 }
 
 Settings OfJob(JobOptions& job) {
-  using Optimizer = JobOptions::Optimizer;
+  const std::map<std::string, OptimizerKind> optimizers = OptimizersByName();
   return {
       Field("batch", job.model.batch, "The global batch: the first dimension of every input")
           .Within(1, 1e9)
@@ -50,10 +50,12 @@ Settings OfJob(JobOptions& job) {
              Named(NameOfLoss, {LossKind::kCrossEntropy, LossKind::kMse, LossKind::kModel}),
              "Between the first output and the data's labels")
           .Kept(),
-      Choice("optimizer", job.optimizer, {{"adamw", Optimizer::kAdamW}, {"sgd", Optimizer::kSgd}},
+      Choice("optimizer", job.optimizer, {optimizers.begin(), optimizers.end()},
              "What updates the weights")
           .Kept(),
-      Field("momentum", job.momentum, "For sgd").Within(0, 1).Kept("optimizer"),
+      Field("momentum", job.momentum, "0 by default for sgd, and 0.95 for muon")
+          .Within(0, 1)
+          .Kept("optimizer"),
       Field("clip", job.clip, "The largest norm of the gradient, or 0 for no limit")
           .Within(0, kHuge)
           .Kept(),
@@ -232,7 +234,7 @@ Settings OfOptimizer(Hyperparameters& numbers) {
             "The learning rate; by default 0.001, or 2e-5 from a Hugging Face model's weights")
           .Within(0, kHuge)
           .Kept(),
-      Field("weight-decay", numbers.weight_decay, "0.01 by default for adamw, and 0 for sgd")
+      Field("weight-decay", numbers.weight_decay, "0.01 by default, but 0 for sgd")
           .Within(0, kHuge)
           .Kept(),
       Field("eps", numbers.epsilon, "For adamw").Within(0, kHuge).Kept(),

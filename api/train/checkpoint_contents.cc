@@ -1,19 +1,19 @@
 #include "api/train/checkpoint_contents.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <stdexcept>
 
 #include "io/safetensors.h"
+#include "ops_info/step/optimizers/optimizer_info.h"
+#include "ops_info/step/update_kind.h"
 #include "runtime/checkpoint/tiling.h"
 
 namespace partita {
 namespace {
 
-std::string NameOf(OptimizerKind kind) {
-  constexpr std::array kNames = {"sgd", "sgd with momentum", "adamw"};
-  return kNames[static_cast<int>(kind)];
+std::string OptimizerOf(const Job& job) {
+  return InfoOf(job.options.optimizer).StoredName(MomentumOf(job.options) != 0);
 }
 
 std::vector<TensorId> ParametersOf(const Job& job) {
@@ -23,7 +23,7 @@ std::vector<TensorId> ParametersOf(const Job& job) {
 bool Trains(const Job& job, TensorId t) { return job.step.uses[t].has_gradient; }
 
 int SlotsOf(const Job& job, TensorId t) {
-  return 1 + (Trains(job, t) ? MomentsOf(job.lowering.optimizer) : 0);
+  return 1 + (Trains(job, t) ? job.step.UpdateOf(t).moments() : 0);
 }
 
 bool IsFinite(const Array& values) {
@@ -79,7 +79,7 @@ Manifest DescribeJob(const Session& session, const OwnShards& own) {
   }
   manifest.set_model(job.model.path);
   manifest.set_model_fingerprint(job.model.fingerprint);
-  manifest.set_optimizer(NameOf(job.lowering.optimizer));
+  manifest.set_optimizer(OptimizerOf(job));
   manifest.set_batch(job.batch);
   std::map<std::string, int> known;
   for (size_t p = 0; p < parameters.size(); ++p) {
@@ -150,9 +150,8 @@ void RequireSameJob(const Job& job, const Manifest& manifest, const std::string&
     refuse(fmt::format("{}, which also has '{}'", another, stored.begin()->first));
   if (manifest.model_fingerprint() != job.model.fingerprint)
     refuse(another + ", which has the same parameters but other operators or settings");
-  if (manifest.optimizer() != NameOf(job.lowering.optimizer)) {
-    refuse(fmt::format("for the optimizer {}, not {}", manifest.optimizer(),
-                       NameOf(job.lowering.optimizer)));
+  if (manifest.optimizer() != OptimizerOf(job)) {
+    refuse(fmt::format("for the optimizer {}, not {}", manifest.optimizer(), OptimizerOf(job)));
   }
 }
 

@@ -15,6 +15,7 @@
 #include "api/train/metrics_file.h"
 #include "api/train/rescue.h"
 #include "io/file.h"
+#include "ops_info/step/parameter_groups.h"
 
 namespace partita {
 namespace {
@@ -158,6 +159,7 @@ class TrainingRun {
     ranks_.Say(fmt::format("Training on {} rows; each rank: {}", data_.rows(),
                            session_.backend().Description()));
     ranks_.Say(session_.executor().recording_notice());
+    ranks_.Say(DescribeDelegation(session_.job().step, session_.job().options.optimizer));
     const char* origin = options_.hyperparameters.learning_rate.peak ? ""
                          : IsFineTuning(session_) ? " (the default for fine-tuning; see `lr`)"
                                                   : " (the default; see `lr`)";

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "frontend/model_files.h"
+#include "ops_info/step/optimizers/optimizer_info.h"
 
 namespace partita {
 namespace {
@@ -85,11 +86,11 @@ Trainer::Trainer(Session& session, Hyperparameters hyperparameters, int64_t tota
 
 Executor::Settings Trainer::SettingsOfNextStep() const {
   const JobOptions& job = session_.job().options;
-  const bool is_adamw = job.optimizer == JobOptions::Optimizer::kAdamW;
   Executor::Settings settings{};
   settings[kLearningRate] = hyperparameters_.learning_rate.At(state_.steps + 1, total_steps_);
-  settings[kWeightDecay] = hyperparameters_.weight_decay.value_or(is_adamw ? 0.01 : 0);
-  settings[kMomentum] = job.momentum;
+  settings[kWeightDecay] =
+      hyperparameters_.weight_decay.value_or(InfoOf(job.optimizer).DefaultWeightDecay());
+  settings[kMomentum] = MomentumOf(job);
   settings[kBeta1] = hyperparameters_.betas[0];
   settings[kBeta2] = hyperparameters_.betas[1];
   settings[kEpsilon] = hyperparameters_.epsilon;

@@ -9,8 +9,10 @@
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
 #include "ops_info/step/channels_last.h"
+#include "ops_info/step/parameter_groups.h"
 #include "ops_info/step/precision.h"
 #include "ops_info/step/roles.h"
+#include "ops_info/step/update_kind.h"
 
 namespace partita {
 namespace {
@@ -127,6 +129,7 @@ StepGraph MakeStepGraph(const Graph& model, const StepOptions& options) {
         "is fixed, and `unfreeze` overrules it");
   }
   AssignBlocks(step);
+  AssignUpdates(options, step);
   return step;
 }
 
@@ -145,6 +148,15 @@ std::string ToString(const StepGraph& step) {
     const OperatorKind& kind = *step.kinds[k];
     text += fmt::format("\n{}#{} splits along ({}); with its gradient:\n{}", kind.node().op, k,
                         fmt::join(kind.factors().names, " "), ToString(kind.graph));
+  }
+  std::vector<std::vector<std::string>> updated(step.update_kinds.size());
+  for (TensorId t = 0; t < std::ssize(step.uses); ++t) {
+    if (step.uses[t].update != kNone) updated[step.uses[t].update].push_back(step.tensor(t).name);
+  }
+  for (size_t k = 0; k < updated.size(); ++k) {
+    const UpdateKind& kind = *step.update_kinds[k];
+    text += fmt::format("\n{} updates {}:\n{}", NameOfOptimizer(kind.group.optimizer),
+                        fmt::join(updated[k], ", "), ToString(kind));
   }
   return text;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -8,8 +9,11 @@
 #include "graph/layout.h"
 #include "ops_info/step/loss.h"
 #include "ops_info/step/operator_kind.h"
+#include "ops_info/step/optimizers/registry.h"
 
 namespace partita {
+
+struct UpdateKind;
 
 using OperatorId = int32_t;  // An index into StepGraph::operators.
 
@@ -33,6 +37,7 @@ struct TensorUse {
   Operand producer;
   std::vector<Operand> readers;
   bool has_gradient = false;
+  int update = kNone;  // Of a parameter that trains: an index into StepGraph::update_kinds.
 };
 
 // One step of training or evaluation as the planner and the lowering see it: the operators of the
@@ -48,7 +53,11 @@ struct StepGraph : LossGraph {
   std::vector<TensorUse> uses;
   // Empty if micro-batches leave the result as it is; otherwise the node that forbids them.
   std::string row_coupling;
+  std::vector<std::shared_ptr<const UpdateKind>> update_kinds;
+  // The parameters whose updates have a whole part, dearest first.
+  std::vector<TensorId> updated_whole;
 
+  const UpdateKind& UpdateOf(TensorId t) const { return *update_kinds[uses[t].update]; }
   const OperatorKind& KindOf(OperatorId op) const { return *kinds[operators[op].kind]; }
   const Tensor& tensor(TensorId t) const { return graph.tensors[t]; }
   bool IsParameter(TensorId t) const { return tensor(t).kind == TensorKind::kParameter; }
@@ -58,17 +67,25 @@ struct StepGraph : LossGraph {
   bool IsFree(TensorId t) const { return uses[t].producer.op == kNone && !IsParameter(t); }
 };
 
+struct OptimizerOptions {
+  OptimizerKind kind = OptimizerKind::kAdamW;
+  bool has_momentum = false;
+  std::function<bool(const std::string& parameter)> decays = [](const auto&) { return true; };
+};
+
 struct StepOptions {
   LossOptions loss;
   DType precision = DType::kFloat32;
   bool training = true;
   bool keep_outputs = false;
+  OptimizerOptions optimizer;
 };
 
-// Adds the loss to a float32 model, finds the factors, and differentiates in reverse.
+// Adds the loss to a float32 model, finds the factors, differentiates in reverse, and writes the
+// parameters' updates.
 StepGraph MakeStepGraph(const Graph& model, const StepOptions& options);
 
-// The operators with their factored types, then the gradient of each kind.
+// The operators with their factored types, the gradient of each kind, and each kind of update.
 std::string ToString(const StepGraph& step);
 
 }  // namespace partita

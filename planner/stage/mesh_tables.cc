@@ -5,6 +5,7 @@
 
 #include "cost_model/kernel_cost.h"
 #include "ops_info/op_info.h"
+#include "ops_info/step/update_kind.h"
 
 namespace partita {
 namespace {
@@ -28,6 +29,7 @@ MeshTables::MeshTables(const PieceCatalog& catalog, Resharder& resharder,
                                  : std::make_shared<Restrictions>(DefaultRestrictions(
                                        catalog.step(), resharder.links().mesh))),
       setting_(setting),
+      updates_(catalog.step(), resharder, setting.fuse),
       shardings_{restrictions_->sharding.value_or(Sharding())} {
   for (int level = 1; level <= 3 && !restrictions_->sharding && mesh().axes() > 0; ++level) {
     shardings_.push_back({level, mesh().all_axes()});
@@ -232,8 +234,9 @@ Cost MeshTables::ParameterCost(const TensorClass& tensor, const ParameterLayouts
   const double sum = LocalBytes(wide, layouts.gradient, site);
   const double state = LocalBytes(wide, layouts.state, site);
   const bool has_master = type != wide || layouts.state != layouts.storage;
+  const int moments = catalog_.step().update_kinds[tensor.update]->moments();
   Cost cost{.seconds = Exposed(traffic, cover),
-            .bytes = stored + sum + (setting_.moments + (has_master ? 1 : 0)) * state};
+            .bytes = stored + sum + (moments + (has_master ? 1 : 0)) * state};
   if (deposited != type) {
     cost.seconds += MemorySeconds(
         device, LocalBytes(type, layouts.use, site) + LocalBytes(wide, layouts.use, site));
@@ -244,18 +247,13 @@ Cost MeshTables::ParameterCost(const TensorClass& tensor, const ParameterLayouts
   } else if (deposited != wide) {
     cost.seconds += MemorySeconds(device, part + sum);
   }
-  const Work update{.flops = 5 * (1 + setting_.moments) * state / SizeOf(wide.dtype),
-                    .bytes = (3 + 2 * setting_.moments) * state};
   // Only the last backward pass, two thirds of a micro-batch, hides the reduction, and only the
   // first forward pass the gathering of the new weights.
   cost.once_seconds +=
       Exposed(BucketedSeconds(wide, layouts.gradient, layouts.state), cover * 2 / 3) +
-      MemorySeconds(device, state, "AddSquares") +
-      WorkSeconds(device, "AdamWUpdate", wide.dtype, update) +
+      updates_.Seconds(tensor.update, layouts, type.dtype) +
       Exposed(BucketedSeconds(type, layouts.state, layouts.storage),
               layouts.IsGatheredForUse() ? 0 : cover / 3);
-  if (type != wide)
-    cost.once_seconds += MemorySeconds(device, state + LocalBytes(type, layouts.state, site));
   return cost;
 }
 

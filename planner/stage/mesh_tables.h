@@ -9,6 +9,7 @@
 #include "planner/stage/cost_table.h"
 #include "planner/stage/piece.h"
 #include "planner/stage/restrictions.h"
+#include "planner/stage/update_costs.h"
 
 namespace partita {
 
@@ -17,7 +18,7 @@ namespace partita {
 class MeshTables {
  public:
   struct Setting {
-    int moments = 2;
+    bool fuse = true;
     bool accumulates = false;  // There are several micro-batches.
     // The compute of one micro-batch for each element of a parameter, which hides its traffic.
     double cover_seconds = 0;
@@ -57,6 +58,7 @@ class MeshTables {
   Resharder& resharder_;
   const std::shared_ptr<const Restrictions> restrictions_;
   const Setting setting_;
+  UpdateCosts updates_;
   std::vector<Sharding> shardings_;
   std::map<Variable, std::vector<Layout>> layouts_;
   std::map<Variable, std::vector<OperatorCost>> operator_costs_;

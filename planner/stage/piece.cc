@@ -199,8 +199,9 @@ PieceCatalog::PieceCatalog(const StepGraph& step, const std::map<OperatorId, Cut
   }
   for (TensorId t = 0; t < std::ssize(step.types); ++t) {
     if (step.root[t] != t || step.IsFree(t)) continue;
-    class_of_tensor_[t] = Intern({step.types[t], step.uses[t].has_gradient, step.IsParameter(t)},
-                                 tensor_ids, tensor_classes_);
+    class_of_tensor_[t] =
+        Intern({step.types[t], step.uses[t].has_gradient, step.IsParameter(t), step.uses[t].update},
+               tensor_ids, tensor_classes_);
   }
 }
 

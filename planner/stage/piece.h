@@ -40,6 +40,7 @@ struct TensorClass {
   FactoredType type;
   bool has_gradient = false;
   bool is_parameter = false;
+  int update = kNone;  // As in TensorUse.
 
   auto operator<=>(const TensorClass&) const = default;
 };

@@ -152,7 +152,7 @@ MeshTables& SearchSpace::TablesFor(const std::vector<int>& ranks, const MeshOpti
         PrefixFor(resharder->links().device, rows).work_seconds.back() / ranks.size();
     tables = std::make_unique<MeshTables>(
         pieces_, *resharder, option.restrictions,
-        MeshTables::Setting{MomentsOf(request_.lowering.optimizer), microbatches > 1,
+        MeshTables::Setting{request_.lowering.fuse, microbatches > 1,
                             work / std::max(parameter_elements_, 1.0)});
   }
   return *tables;

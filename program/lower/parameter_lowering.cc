@@ -1,6 +1,8 @@
 #include "program/lower/parameter_lowering.h"
 
+#include "ops_info/step/update_kind.h"
 #include "program/lower/passage_lowering.h"
+#include "program/lower/update_lowering.h"
 
 namespace partita {
 
@@ -60,7 +62,7 @@ void ParameterLowering::AddEntry(TensorId parameter, const ParameterLayouts& lay
       return builder_.NewPersistent(LocalBytes(entry.wide, state, site), MemoryKind::kOptimizer);
     };
     if (buffers.master == kNone) buffers.master = new_state();
-    for (int i = 0; i < MomentsOf(context_.options.optimizer); ++i)
+    for (int i = 0; i < context_.step.UpdateOf(parameter).moments(); ++i)
       buffers.moments.push_back(new_state());
   }
   builder_.program().parameters.push_back(buffers);
@@ -156,19 +158,20 @@ void ParameterLowering::AddAcrossStages(TensorId parameter, Entry& entry) {
   entry.gradient->buffer = sum;
 }
 
-void ParameterLowering::Optimize(TensorId parameter, const Entry& entry) {
-  const DType wide = entry.wide.dtype;
-  std::vector<ProgramBuilder::Flat> state = {{entry.buffers.master, wide}};
-  for (const BufferId moment : entry.buffers.moments) state.push_back({moment, wide});
-  std::vector<ProgramBuilder::Flat> inputs = state;
-  inputs.insert(inputs.end(), {{entry.gradient->buffer, wide},
-                               {builder_.program().settings, DType::kFloat64},
-                               {builder_.program().totals, DType::kFloat64}});
-  const OptimizerKind kind = context_.options.optimizer;
-  Attributes attributes = {{"decay", int64_t{!context_.options.undecayed.contains(parameter)}}};
-  if (kind == OptimizerKind::kSgdWithMomentum) attributes.Set("has_velocity", 1);
-  builder_.FlatKernel(kind == OptimizerKind::kAdamW ? "AdamWUpdate" : "SgdUpdate", attributes,
-                      inputs, state);
+// Passes the new master weights on to the copy that operators read.
+void ParameterLowering::RenewStorage(TensorId parameter, ReshardQueue& gathers) {
+  const Entry& entry = entries_.at(parameter);
+  const ParameterBuffers& buffers = entry.buffers;
+  if (buffers.master == buffers.storage || IsGatheredByNextStep(parameter)) return;
+  const FactoredType& type = context_.step.types[parameter];
+  const ProgramBuilder::Flat master{buffers.master, entry.wide.dtype};
+  if (entry.layouts.state == entry.layouts.storage) {
+    builder_.Cast(master, {buffers.storage, type.dtype});
+  } else {
+    const Held updated{builder_.CastTo(master, type.dtype), entry.layouts.state};
+    gathers.Push(reshard_.MakeJob(type, updated, entry.layouts.storage, buffers.storage),
+                 [](Held) {});
+  }
 }
 
 void ParameterLowering::Update(TotalsLowering& totals) {
@@ -191,22 +194,16 @@ void ParameterLowering::Update(TotalsLowering& totals) {
   }
   totals.Reduce(context_.plan.ranks);
 
-  ReshardQueue gathers(reshard_);
+  std::map<TensorId, UpdateShards> trained;
   for (const auto& [parameter, entry] : entries_) {
     if (!Trains(parameter)) continue;
-    Optimize(parameter, entry);
-    const ParameterBuffers& buffers = entry.buffers;
-    if (buffers.master == buffers.storage || IsGatheredByNextStep(parameter)) continue;
-    const FactoredType& type = context_.step.types[parameter];
-    const ProgramBuilder::Flat master{buffers.master, entry.wide.dtype};
-    if (entry.layouts.state == entry.layouts.storage) {
-      builder_.Cast(master, {buffers.storage, type.dtype});
-    } else {
-      const Held updated{builder_.CastTo(master, type.dtype), entry.layouts.state};
-      gathers.Push(reshard_.MakeJob(type, updated, entry.layouts.storage, buffers.storage),
-                   [](Held) {});
-    }
+    std::vector<BufferId> updated = entry.buffers.moments;
+    updated.insert(updated.begin(), entry.buffers.master);
+    trained[parameter] = {entry.layouts.state, std::move(updated), entry.gradient->buffer,
+                          StagesWith(parameter).size() > 1};
   }
+  ReshardQueue gathers(reshard_);
+  LowerUpdates(context_, trained, [&](TensorId parameter) { RenewStorage(parameter, gathers); });
   gathers.Drain();
 }
 

@@ -43,7 +43,7 @@ class ParameterLowering {
   void AddEntry(TensorId parameter, const ParameterLayouts& layouts);
   void Accumulate(TensorId parameter, Held gradient, DType dtype);
   void AddAcrossStages(TensorId parameter, Entry& entry);
-  void Optimize(TensorId parameter, const Entry& entry);
+  void RenewStorage(TensorId parameter, ReshardQueue& gathers);
   bool Trains(TensorId parameter) const;
   bool IsGatheredByNextStep(TensorId parameter) const;
   std::vector<int> StagesWith(TensorId parameter) const;

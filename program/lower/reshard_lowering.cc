@@ -27,12 +27,6 @@ StridedCopy PackingCopy(const Shard& part, const Shard& shard, int64_t offset) {
   return copy;
 }
 
-StridedCopy Reversed(StridedCopy copy) {
-  std::swap(copy.source_offset, copy.target_offset);
-  std::swap(copy.source_strides, copy.target_strides);
-  return copy;
-}
-
 bool MovesNothing(const StridedCopy& copy) {
   return copy.source_offset == copy.target_offset && copy.source_strides == Shape{1} &&
          copy.target_strides == Shape{1};
@@ -44,6 +38,12 @@ bool IsLocal(std::span<const Move> path) {
 }
 
 }  // namespace
+
+StridedCopy Reversed(StridedCopy copy) {
+  std::swap(copy.source_offset, copy.target_offset);
+  std::swap(copy.source_strides, copy.target_strides);
+  return copy;
+}
 
 ReshardLowering::ReshardLowering(ProgramBuilder& builder, Resharder& resharder, const Stage& stage,
                                  int member, bool overlap)

@@ -103,7 +103,8 @@ TEST(Arena, NeverOverlapsLiveBuffers) {
 
 constexpr int kLayers = 12;
 
-StepGraph Chain(int64_t width, DType precision = DType::kFloat32) {
+StepGraph Chain(int64_t width, DType precision = DType::kFloat32,
+                OptimizerKind optimizer = OptimizerKind::kAdamW) {
   GraphBuilder b;
   Value x = b.Input("x", DType::kFloat32, {16, width});
   for (int layer = 0; layer < kLayers; ++layer) {
@@ -111,7 +112,8 @@ StepGraph Chain(int64_t width, DType precision = DType::kFloat32) {
     x = Unary("Tanh", MatMul(x, b.Parameter(fmt::format("w{}", layer), {width, width})));
   }
   b.Output(x);
-  return MakeStepGraph(b.graph(), {.loss = {LossKind::kMse}, .precision = precision});
+  return MakeStepGraph(
+      b.graph(), {.loss = {LossKind::kMse}, .precision = precision, .optimizer = {optimizer}});
 }
 
 // For each collective of a kind within the stage: the matrix products between its start and wait.
@@ -137,12 +139,12 @@ std::vector<int> ProductsBeside(const Program& program, TrafficKind kind) {
 
 TEST(Lowering, GathersShardedWeightsAheadOfTheirUseAndDropsThemAfterIt) {
   constexpr int64_t kWidth = 2048;
-  const StepGraph step = Chain(kWidth);
+  const StepGraph step = Chain(kWidth, DType::kFloat32, OptimizerKind::kSgd);
   Plan plan = Place(step, {{LineOf(8)}});
   for (auto& [t, layouts] : plan.layouts[0].parameters)
     layouts.storage = layouts.gradient = layouts.state = Layout().With(0, 0);
   Cluster cluster = *FindPreset("h100");
-  const Program program = Lower(step, plan, cluster, {OptimizerKind::kSgd}, {0})[0];
+  const Program program = Lower(step, plan, cluster, {}, {0})[0];
   const std::vector<int> beside = ProductsBeside(program, TrafficKind::kAllGather);
   EXPECT_GE(beside.size(), 2 * kLayers - 1);
   // Only the first of each pass has nothing to hide behind.
