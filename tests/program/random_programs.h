@@ -15,11 +15,14 @@ struct RandomPrograms {
   std::vector<Program> programs;  // Of every rank.
 };
 
-// The seed draws the model, the plan, the kind of device and whether the step trains.
+// The seed draws the model, the plan, the optimizer, the kind of device and whether the step
+// trains.
 inline RandomPrograms LowerRandomPlan(int ranks, int seed) {
   GraphBuilder builder;
   BuildRandomModel(builder, seed);
-  const StepGraph step = MakeStepGraph(builder.graph(), {.training = seed % 7 != 0});
+  const auto optimizer = static_cast<OptimizerKind>(seed / 3 % OptimizersByName().size());
+  const StepGraph step =
+      MakeStepGraph(builder.graph(), {.training = seed % 7 != 0, .optimizer = {optimizer}});
   Cluster cluster = *FindPreset(seed % 3 == 0 ? "cpu" : "h100");
   cluster.devices = ranks;
   const Plan plan =

@@ -112,17 +112,22 @@ TEST_F(Checkpointing, ResumesBitForBitOnTheSamePlanInEveryPrecision) {
   }
 }
 
-TEST_F(Checkpointing, ResumesOnAnyRanksAndPlan) {
+TEST_F(Checkpointing, EveryOptimizerResumesOnAnyRanksAndPlan) {
   run_.job.precision = DType::kFloat64;
-  const Arrays expected = Unbroken(10, 1);
-  int steps = 0;
-  Arrays weights;
-  for (const auto& [ranks, strategy] :
-       {std::pair(4, "random:1"), {3, "random:2"}, {2, "grid:pp=2"}, {4, "fsdp"}, {1, "auto"}}) {
-    weights = TrainTo(steps += 2, ranks, strategy);
-    EXPECT_EQ(result_.steps_taken, 2);
+  for (const auto& [name, optimizer] : OptimizersByName()) {
+    SCOPED_TRACE(name);
+    run_.job.optimizer = optimizer;
+    const Arrays expected = Unbroken(10, 1);
+    fs::remove_all(scratch_.Path("saved"));
+    int steps = 0;
+    Arrays weights;
+    for (const auto& [ranks, strategy] :
+         {std::pair(4, "random:1"), {3, "random:2"}, {2, "grid:pp=2"}, {4, "fsdp"}, {1, "auto"}}) {
+      weights = TrainTo(steps += 2, ranks, strategy);
+      EXPECT_EQ(result_.steps_taken, 2);
+    }
+    ExpectNear(weights, expected, 1e-6);  // They are saved as float32.
   }
-  ExpectNear(weights, expected, 1e-6);  // They are saved as float32.
 }
 
 TEST_F(Checkpointing, StoresEachElementOnce) {

@@ -30,6 +30,15 @@ ranks_share_the_gpu() {
   follows_the_cpu 1e-4
 }
 
+muon_follows_the_cpu() {
+  steps=4
+  on_the_cpu --optimizer muon
+  train 0 1 --device cuda --optimizer muon
+  follows_the_cpu 1e-4
+  train 0 2 --device cuda --optimizer muon --precision bf16 --strategy fsdp
+  follows_the_cpu 3e-2
+}
+
 a_card_without_a_preset_is_named() {
   SIMULATED_GPUS=L steps=1 train 0 1
   said 'NVIDIA L40S has no preset of its own, .* a100-40gb with 142 multiprocessors'
@@ -62,5 +71,5 @@ what_is_missing_is_named() {
   said 'libcudnn.so.0: .* Install cuDNN and put its libraries on LD_LIBRARY_PATH'
 }
 
-cases float32_follows_the_cpu gpt2_learns_text_in_bf16 ranks_share_the_gpu \
+cases float32_follows_the_cpu gpt2_learns_text_in_bf16 ranks_share_the_gpu muon_follows_the_cpu \
   a_card_without_a_preset_is_named the_plan_counts_what_others_hold what_is_missing_is_named

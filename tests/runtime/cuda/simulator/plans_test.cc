@@ -57,6 +57,21 @@ TEST(SimulatedPlans, RandomOnesNeverHangAndLearnWhatOneDeviceDoes) {
   }
 }
 
+TEST(SimulatedPlans, MuonsMatricesReachTheirRanksAndComeBack) {
+  for (int seed = 0; seed < 12; ++seed) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    Scenario scenario([seed](GraphBuilder& builder) { BuildRandomModel(builder, 4000 + seed); });
+    scenario.run.job.precision = DType::kFloat32;
+    scenario.run.job.optimizer = OptimizerKind::kMuon;
+    scenario.hyperparameters = {.learning_rate = {0.05}, .epsilon = 1e-2};
+    scenario.steps = 2;
+    const Outcome alone = TrainAlone(scenario);
+    UseNccl(scenario);
+    scenario.run.planning.search = RandomSearchOptions(simulator::kGpus, seed);
+    EXPECT_TRUE(Agree(TrainOn(scenario, simulator::kGpus), alone, 1e-4));
+  }
+}
+
 // Each rank has one of the terms 256, 1, 1 and 1. In bfloat16, a ring would lose each 1.
 TEST(SimulatedPlans, GradientsAreSummedWideUnderEveryZeroLevel) {
   Scenario scenario(
