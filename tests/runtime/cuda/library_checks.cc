@@ -106,7 +106,7 @@ TEST_P(KernelConformance, AttentionInSeveralRoundsAndBlocks) {
                                     {by_heads, DType::kBFloat16},
                                     {by_items, DType::kFloat16}}) {
     for (const bool backward : {false, true}) {
-      const AttentionBlocks blocks({form.Op(backward), form.ToCall(backward, dtype)});
+      const AttentionBlocks blocks(AttentionDescription(form.ToCall(backward, dtype)));
       EXPECT_GT(blocks.Blocks(), 1);
       EXPECT_GT(blocks.Rounds(), form.key_heads == 1 ? 1 : form.batch);
       Check(*backend_, form.Op(backward), form.ToSample(backward), dtype, random);
