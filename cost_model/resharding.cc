@@ -8,6 +8,7 @@
 #include <boost/property_map/function_property_map.hpp>
 #include <boost/range/iterator_range.hpp>
 #include <limits>
+#include <map>
 #include <unordered_map>
 #include <utility>
 
@@ -85,10 +86,59 @@ Move Permutation(Layout from, Layout to) {
 // Whether the pieces that `axis` cuts lie one after another in the uncut shard.
 bool PiecesAreContiguous(const FactoredType& type, Layout split, AxisSet axis, const Site& site) {
   const int factor = split.At(std::countr_zero(axis));
-  const FactoredType outer{
-      DType::kBool, type.rank, {type.factors.begin(), type.factors.begin() + factor}};
-  return LocalBytes(outer, split, site) == 1;
+  for (int f = 0; f < factor; ++f) {
+    const auto [extent, dim, role] = type.factors[f];
+    if ((role == Role::kBatch ? std::min(extent, site.rows) : extent) > CutsOf(split, f, site.mesh))
+      return false;
+  }
+  return true;
 }
+
+// The layouts that split only some factors, and the moves between them. It serves tensors of any
+// size and type.
+struct MoveGraph {
+  using Edges = boost::compressed_sparse_row_graph<boost::directedS, boost::no_property, Move>;
+
+  MoveGraph(const Mesh& mesh, uint32_t allowed_factors) {
+    std::vector<int> factors;
+    for (int f = 0; f < Layout::kMaxFactors; ++f) {
+      if (allowed_factors & (1U << f)) factors.push_back(f);
+    }
+    // Every layout can be reached from the one that is partial everywhere.
+    Layout all_partial;
+    for (int axis = 0; axis < mesh.axes(); ++axis)
+      all_partial = all_partial.With(axis, Layout::kPartial);
+    layouts = {all_partial};
+    index[all_partial.bits()] = 0;
+    std::vector<Move> moves;
+    std::map<std::vector<int>, std::vector<Layout>> cut_alike;
+    for (size_t i = 0; i < layouts.size(); ++i) {
+      const Layout from = layouts[i];
+      pieces.push_back(mesh.SizeAlong(from.SplitAxes()));
+      for (const Move& move : MovesFrom(from, mesh, factors)) {
+        if (index.try_emplace(move.to.bits(), layouts.size()).second) layouts.push_back(move.to);
+        moves.push_back(move);
+      }
+      std::vector<int> cuts = {static_cast<int>(from.PartialAxes())};
+      for (const int f : factors) cuts.push_back(CutsOf(from, f, mesh));
+      std::vector<Layout>& alike = cut_alike[cuts];
+      for (const Layout other : alike)
+        moves.insert(moves.end(), {Permutation(from, other), Permutation(other, from)});
+      alike.push_back(from);
+    }
+    std::vector<std::pair<int, int>> ends;
+    for (const Move& move : moves) ends.emplace_back(IndexOf(move.from), IndexOf(move.to));
+    edges = Edges(boost::edges_are_unsorted_multi_pass, ends.begin(), ends.end(), moves.begin(),
+                  layouts.size());
+  }
+
+  int IndexOf(Layout layout) const { return index.at(layout.bits()); }
+
+  std::vector<Layout> layouts;
+  std::unordered_map<uint64_t, int> index;
+  std::vector<int> pieces;  // For each layout, how many different shards it has.
+  Edges edges;
+};
 
 }  // namespace
 
@@ -103,102 +153,66 @@ std::optional<TrafficKind> TrafficOf(MoveKind kind) {
   }
 }
 
+// The cheapest paths of one type of tensor.
 class Resharder::Routes {
  public:
-  Routes(const Resharder& resharder, const FactoredType& type, uint32_t allowed_factors) {
-    const Mesh& mesh = resharder.links().mesh;
-    std::vector<int> factors;
-    for (int f = 0; f < std::ssize(type.factors); ++f) {
-      if (allowed_factors & (1U << f)) factors.push_back(f);
+  Routes(const Resharder& resharder, const FactoredType& type, const MoveGraph& moves)
+      : moves_(moves), seconds_(moves.layouts.size()) {
+    std::vector<double> bytes;
+    bytes.reserve(moves.layouts.size());
+    for (const Layout layout : moves.layouts)
+      bytes.push_back(LocalBytes(type, layout, resharder.site()));
+    const MoveGraph::Edges& graph = moves.edges;
+    move_seconds_.resize(num_edges(graph));
+    for (const EdgeId edge : boost::make_iterator_range(edges(graph))) {
+      move_seconds_[edge.idx] =
+          kMoveToll + resharder.Seconds(type, graph[edge], bytes[source(edge, graph)],
+                                        bytes[target(edge, graph)]);
     }
-    // Every layout can be reached from the one that is partial everywhere.
-    Layout all_partial;
-    for (int axis = 0; axis < mesh.axes(); ++axis)
-      all_partial = all_partial.With(axis, Layout::kPartial);
-    std::vector<Layout> layouts = {all_partial};
-    index_[all_partial.bits()] = 0;
-    std::vector<Move> moves;
-    std::map<std::vector<int>, std::vector<Layout>> cut_alike;
-    for (size_t i = 0; i < layouts.size(); ++i) {
-      const Layout from = layouts[i];
-      pieces_.push_back(mesh.SizeAlong(from.SplitAxes()));
-      for (const Move& move : MovesFrom(from, mesh, factors)) {
-        if (index_.emplace(move.to.bits(), layouts.size()).second) layouts.push_back(move.to);
-        moves.push_back(move);
-      }
-      std::vector<int> cuts = {static_cast<int>(from.PartialAxes())};
-      for (const int f : factors) cuts.push_back(CutsOf(from, f, mesh));
-      for (const Layout other : cut_alike[cuts]) {
-        moves.insert(moves.end(), {Permutation(from, other), Permutation(other, from)});
-      }
-      cut_alike[cuts].push_back(from);
-    }
-    std::vector<std::pair<int, int>> ends;
-    std::vector<Edge> edges;
-    for (const Move& move : moves) {
-      ends.emplace_back(IndexOf(move.from), IndexOf(move.to));
-      edges.push_back({move, resharder.Seconds(type, move) + kMoveToll});
-    }
-    graph_ = MoveGraph(boost::edges_are_unsorted_multi_pass, ends.begin(), ends.end(),
-                       edges.begin(), layouts.size());
-    trees_.resize(layouts.size());
-    seconds_.resize(layouts.size());
   }
 
-  int IndexOf(Layout layout) const { return index_.at(layout.bits()); }
+  int IndexOf(Layout layout) const { return moves_.IndexOf(layout); }
 
   double Seconds(Layout from, Layout to) { return Seconds(IndexOf(from), IndexOf(to)); }
   double Seconds(int from, int to) {
-    seconds_[from].resize(pieces_.size(), -1);
-    double& known = seconds_[from][to];
-    return known >= 0 ? known : known = TreeFor(from, to).seconds[to];
+    std::vector<double>& known = seconds_[from];
+    if (known.empty()) known.assign(seconds_.size(), -1);
+    if (known[to] >= 0) return known[to];
+    const Tree tree = Search(from, FewestPieces(from, to));
+    for (int other = 0; other < std::ssize(known); ++other) {
+      if (FewestPieces(from, other) == FewestPieces(from, to) && tree.seconds[other] < kNever)
+        known[other] = tree.seconds[other];
+    }
+    return known[to] >= 0 ? known[to] : known[to] = Search(from, 1).seconds[to];
   }
 
-  std::vector<Move> Path(Layout from, Layout to) {
-    const Tree& tree = TreeFor(IndexOf(from), IndexOf(to));
-    std::vector<Move> path;
-    for (size_t at = IndexOf(to); tree.previous[at] != at; at = tree.previous[at]) {
-      const Edge* cheapest = nullptr;
-      for (const auto edge : boost::make_iterator_range(out_edges(tree.previous[at], graph_))) {
-        if (target(edge, graph_) != at) continue;
-        if (cheapest == nullptr || graph_[edge].seconds < cheapest->seconds)
-          cheapest = &graph_[edge];
-      }
-      PARTITA_CHECK(cheapest != nullptr);
-      path.insert(path.begin(), cheapest->move);
-    }
-    return path;
+  const std::vector<Move>& Path(Layout from, Layout to) {
+    const auto [entry, is_new] = paths_.try_emplace({from, to});
+    if (is_new) entry->second = FindPath(IndexOf(from), IndexOf(to));
+    return entry->second;
   }
 
  private:
-  struct Edge {
-    Move move;
-    double seconds = 0;
-  };
-  using MoveGraph = boost::compressed_sparse_row_graph<boost::directedS, boost::no_property, Edge>;
+  using EdgeId = MoveGraph::Edges::edge_descriptor;
 
-  // The cheapest paths from one layout, through layouts of at least `fewest_pieces`.
+  // The cheapest paths from one layout.
   struct Tree {
-    int fewest_pieces = 1;
     std::vector<double> seconds;
     std::vector<size_t> previous;
   };
 
-  const Tree& TreeFor(int from, int to) {
-    const Tree& bounded = Search(from, std::min(pieces_[from], pieces_[to]));
-    return bounded.seconds[to] < kNever ? bounded : Search(from, 1);
+  // Through layouts of so many pieces, no step holds more than the larger of the two ends.
+  int FewestPieces(int from, int to) const {
+    return std::min(moves_.pieces[from], moves_.pieces[to]);
   }
 
-  const Tree& Search(int from, int fewest_pieces) {
-    const auto known = std::ranges::find(trees_[from], fewest_pieces, &Tree::fewest_pieces);
-    if (known != trees_[from].end()) return *known;
-    Tree& tree = trees_[from].emplace_back(fewest_pieces, std::vector<double>(pieces_.size()),
-                                           std::vector<size_t>(pieces_.size()));
-    using EdgeId = MoveGraph::edge_descriptor;
+  Tree Search(int from, int fewest_pieces) const {
+    Tree tree{std::vector<double>(seconds_.size()), std::vector<size_t>(seconds_.size())};
     const auto weights = boost::make_function_property_map<EdgeId, double>([&](EdgeId edge) {
-      return pieces_[target(edge, graph_)] < fewest_pieces ? kNever : graph_[edge].seconds;
+      return moves_.pieces[target(edge, moves_.edges)] < fewest_pieces ? kNever
+                                                                       : move_seconds_[edge.idx];
     });
-    boost::dijkstra_shortest_paths_no_color_map(graph_, from,
+    boost::dijkstra_shortest_paths_no_color_map(moves_.edges, from,
                                                 boost::weight_map(weights)
                                                     .distance_map(tree.seconds.data())
                                                     .predecessor_map(tree.previous.data())
@@ -206,24 +220,49 @@ class Resharder::Routes {
     return tree;
   }
 
-  std::unordered_map<uint64_t, int> index_;
-  std::vector<int> pieces_;  // For each layout, how many different shards it has.
-  MoveGraph graph_;
-  std::vector<std::vector<Tree>> trees_;
-  std::vector<std::vector<double>> seconds_;  // From and to; negative until it is asked for.
+  std::vector<Move> FindPath(int from, int to) const {
+    Tree tree = Search(from, FewestPieces(from, to));
+    if (tree.seconds[to] == kNever) tree = Search(from, 1);
+    const MoveGraph::Edges& graph = moves_.edges;
+    std::vector<Move> path;
+    for (size_t at = to; tree.previous[at] != at; at = tree.previous[at]) {
+      std::optional<EdgeId> cheapest;
+      for (const EdgeId edge : boost::make_iterator_range(out_edges(tree.previous[at], graph))) {
+        if (target(edge, graph) != at) continue;
+        if (!cheapest || move_seconds_[edge.idx] < move_seconds_[cheapest->idx]) cheapest = edge;
+      }
+      PARTITA_CHECK(cheapest.has_value());
+      path.insert(path.begin(), graph[*cheapest]);
+    }
+    return path;
+  }
+
+  const MoveGraph& moves_;
+  std::vector<double> move_seconds_;
+  std::vector<std::vector<double>> seconds_;  // From and to; negative until it is found.
+  std::map<std::pair<Layout, Layout>, std::vector<Move>> paths_;
+};
+
+// Both go by the set of factors that paths may split.
+struct Resharder::Known {
+  std::map<uint32_t, MoveGraph> graphs;
+  // Also by type, and by the rows if it has any.
+  std::map<FactoredType, std::map<std::pair<uint32_t, int64_t>, Routes>> routes;
 };
 
 Resharder::Resharder(const Cluster& cluster, MeshLinks links, int64_t rows)
-    : cluster_(cluster), links_(std::move(links)), rows_(rows) {}
+    : cluster_(cluster), links_(std::move(links)), rows_(rows), known_(std::make_shared<Known>()) {}
 
-Resharder::~Resharder() = default;
+Resharder::Resharder(const Resharder& sibling, int64_t rows)
+    : cluster_(sibling.cluster_), links_(sibling.links_), rows_(rows), known_(sibling.known_) {}
 
 Resharder::Routes& Resharder::RoutesOf(const FactoredType& type, Layout from, Layout to) {
-  const uint32_t factors =
-      HasFewLayouts(type, links_.mesh) ? ~0U : SplitFactors(from) | SplitFactors(to);
-  std::unique_ptr<Routes>& routes = routes_[type][factors];
-  if (!routes) routes = std::make_unique<Routes>(*this, type, factors);
-  return *routes;
+  const uint32_t factors = HasFewLayouts(type, links_.mesh) ? (1U << type.factors.size()) - 1
+                                                            : SplitFactors(from) | SplitFactors(to);
+  const MoveGraph& moves = known_->graphs.try_emplace(factors, links_.mesh, factors).first->second;
+  return known_->routes[type]
+      .try_emplace({factors, type.Has(Role::kBatch) ? rows_ : 0}, *this, type, moves)
+      .first->second;
 }
 
 std::vector<Move> Resharder::Path(const FactoredType& type, Layout from, Layout to) {
@@ -280,8 +319,12 @@ DType Resharder::CarriedType(const FactoredType& type, const Move& move) const {
 }
 
 double Resharder::Seconds(const FactoredType& type, const Move& move) const {
-  const double before = LocalBytes(type, move.from, site());
-  const double after = LocalBytes(type, move.to, site());
+  return Seconds(type, move, LocalBytes(type, move.from, site()),
+                 LocalBytes(type, move.to, site()));
+}
+
+double Resharder::Seconds(const FactoredType& type, const Move& move, double before,
+                          double after) const {
   const auto copy = [&](double bytes) { return MemorySeconds(links_.device, 2 * bytes); };
   const std::optional<TrafficKind> traffic = TrafficOf(move.kind);
   if (!traffic) return copy(after);

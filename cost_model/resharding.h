@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -41,11 +40,10 @@ inline constexpr double kBucketLatencies = 12;
 // cluster must outlive it.
 class Resharder {
  public:
-  // The paths of one type of tensor.
-  class Routes;
-
   Resharder(const Cluster& cluster, MeshLinks links, int64_t rows);
-  ~Resharder();
+  // For micro-batches of another size. The two share what does not depend on that, such as the
+  // paths of weights, so they are for one thread between them.
+  Resharder(const Resharder& sibling, int64_t rows);
 
   const Cluster& cluster() const { return cluster_; }
   const MeshLinks& links() const { return links_; }
@@ -68,13 +66,17 @@ class Resharder {
   double LatencySeconds(const std::vector<Move>& path) const;
 
  private:
+  class Routes;
+  struct Known;
+
   Routes& RoutesOf(const FactoredType& type, Layout from, Layout to);
+  // With the local bytes at the move's two ends.
+  double Seconds(const FactoredType& type, const Move& move, double before, double after) const;
 
   const Cluster& cluster_;
   const MeshLinks links_;
   const int64_t rows_;
-  // By type, and by the set of its factors that paths may split.
-  std::map<FactoredType, std::map<uint32_t, std::unique_ptr<Routes>>> routes_;
+  const std::shared_ptr<Known> known_;
 };
 
 }  // namespace partita
