@@ -1,6 +1,5 @@
 #include "frontend/load.h"
 
-#include <filesystem>
 #include <string_view>
 
 #include "frontend/hf/import.h"
@@ -10,10 +9,7 @@
 namespace partita {
 
 Model LoadModel(const std::string& path, const ModelOptions& options) {
-  std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored) || HasExtension(path, ".json")) {
-    return LoadHuggingFace(path, options);
-  }
+  if (HuggingFaceConfigOf(path)) return LoadHuggingFace(path, options);
   for (const std::string_view extension : {".safetensors", ".bin", ".pt", ".pth", ".gguf"}) {
     if (HasExtension(path, extension)) {
       throw InputError(

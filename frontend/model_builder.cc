@@ -6,7 +6,6 @@
 
 #include "frontend/stable_hash.h"
 #include "frontend/trainable.h"
-#include "ops_info/ops/functions.h"
 
 namespace partita {
 
@@ -25,12 +24,6 @@ Value ModelBuilder::Parameter(const std::string& name, Shape shape, Initializati
   model_.initializations[name] = start;
   model_.stored.push_back({name, std::move(shape), trainable, "as the model was built"});
   return parameter;
-}
-
-Value ModelBuilder::Dropout(Value x, double rate) {
-  const int64_t stream = dropout_streams_++;
-  rate = options_.training ? options_.dropout.value_or(rate) : 0;
-  return rate > 0 ? partita::Dropout(x, rate, stream) : x;
 }
 
 Model ModelBuilder::FinishModel() && {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "frontend/dropouts.h"
 #include "frontend/model.h"
 #include "ops_info/builder.h"
 
@@ -22,14 +23,14 @@ class ModelBuilder : public GraphBuilder {
   Value Parameter(const std::string& name, Shape shape, Initialization start,
                   bool trainable = true);
   // Follows the job: its rate may be overridden, and in evaluation it returns `x`.
-  Value Dropout(Value x, double rate);
+  Value Dropout(Value x, double rate) { return dropouts_.Apply(x, rate); }
 
   Model FinishModel() &&;
 
  private:
   const ModelOptions options_;
   Model model_;
-  int64_t dropout_streams_ = 0;
+  Dropouts dropouts_{options_};
 };
 
 }  // namespace partita

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "frontend/hf/import.h"
 #include "frontend/hf/save.h"
 #include "frontend/onnx/proto_file.h"
 #include "frontend/weight_files.h"
@@ -66,8 +67,7 @@ bool IsFolder(const std::string& path) {
 }  // namespace
 
 std::optional<std::string> ConfigPathOf(const Model& model) {
-  if (IsFolder(model.path)) return fs::path(model.path) / "config.json";
-  return HasExtension(model.path, ".json") ? std::optional(model.path) : std::nullopt;
+  return HuggingFaceConfigOf(model.path);
 }
 
 std::vector<ModelPartFile> FilesOfModel(const Model& model) {

@@ -15,7 +15,7 @@ struct Compiled::Parts {
   std::vector<TensorType> inputs;
   Graph graph;
   std::vector<BufferId> leaves;
-  std::vector<BufferId> results;
+  std::vector<GraphProgram::Result> results;
   Executor executor;
 };
 
@@ -54,8 +54,6 @@ std::vector<Tensor> Compiled::Run(const std::vector<Tensor>& inputs, int64_t see
       throw InputError("input {} is {}, but the function was compiled for {}", i,
                        ToString(inputs[i].type()), ToString(types[i]));
   }
-  std::vector<TensorId> wanted = graph.outputs;
-  for (const StateUpdate& update : graph.updates) wanted.push_back(update.value);
   std::vector<Tensor> outputs;
   {
     const Operands operands(inputs, device_.state());
@@ -65,10 +63,10 @@ std::vector<Tensor> Compiled::Run(const std::vector<Tensor>& inputs, int64_t see
                    inputs[i].bytes());
     if (leaves.size() > inputs.size()) executor.Write(leaves.back(), RandomKeyOf(seed));
     executor.Run({}, 0, {});
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      const Tensor& output = outputs.emplace_back(NewTensor(
-          device_.state(), std::make_shared<const TensorType>(graph.tensors[wanted[i]].type())));
-      CopyOnDevice(backend, {executor.AddressOf(results[i])}, AddressOf(output), output.bytes());
+    for (const auto& [buffer, type] : results) {
+      const Tensor& output = outputs.emplace_back(
+          NewTensor(device_.state(), std::make_shared<const TensorType>(type)));
+      CopyOnDevice(backend, {executor.AddressOf(buffer)}, AddressOf(output), output.bytes());
     }
   }
   for (size_t i = 0; i < graph.updates.size(); ++i)

@@ -27,7 +27,6 @@ Facts FactsOf(const Job& job, const RunOptions& run) {
 }
 
 void RequireAgreement(const Ranks& ranks, const Facts& facts) {
-  if (ranks.world().size() == 1) return;
   std::string mine;
   for (const auto& [name, value] : facts) mine += value + '\0';
   const std::string of_first = ranks.OnFirst([&] { return mine; });

@@ -82,6 +82,7 @@ void Session::Start(const Session* lender) {
                                            job_.step.types[job_.step.loss_sum].dtype, loan);
   });
   executor_->Join(ranks_.world(), std::move(connections));
+  if (lender == nullptr) return;
   for (const std::string& of_rank : ranks_.world().Exchange(unshared)) {
     std::istringstream ids(of_rank);
     for (TensorId t = 0; ids >> t;) unshared_.insert(job_.step.tensor(t).name);
@@ -199,7 +200,7 @@ Executor::Totals Session::Run(const Batch& batch, const Executor::Settings& sett
       FeedBatch(*next, &next->data == &batch.data && std::ranges::equal(next->rows, batch.rows));
       fed_ = key_of(*next);
     } catch (const InputError&) {
-      fed_.reset();  // Its own step reads it again, and all ranks then report the error.
+      return;  // Its own step reads it again, and all ranks then report the error.
     }
   };
   stored_.clear();

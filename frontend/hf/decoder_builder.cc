@@ -72,11 +72,6 @@ Value DecoderBuilder::Parameter(std::string_view name, Shape shape, Initializati
   return AddParameter(names_.prefix + bare_name, std::move(shape), start);
 }
 
-Value DecoderBuilder::Dropout(Value x, double rate) {
-  const int64_t stream = dropout_streams_++;
-  return DropoutRate(rate) > 0 ? partita::Dropout(x, DropoutRate(rate), stream) : x;
-}
-
 Value DecoderBuilder::CausalAttention(Value query, Value key, Value value, double scale,
                                       double dropout) {
   const Shape shape = query.shape();
@@ -86,8 +81,8 @@ Value DecoderBuilder::CausalAttention(Value query, Value key, Value value, doubl
   }
   const AttentionOptions attention{.scale = scale,
                                    .causal = true,
-                                   .dropout = DropoutRate(dropout),
-                                   .dropout_stream = dropout_streams_++};
+                                   .dropout = dropouts_.RateFor(dropout),
+                                   .dropout_stream = dropouts_.NextStream()};
   const Value heads = options_.fuse_attention ? Attention(query, key, value, attention)
                                               : UnfusedAttention(query, key, value, attention);
   return Reshape(heads, {shape[0], shape[1], shape[2] * shape[3]});
@@ -139,10 +134,6 @@ Value DecoderBuilder::AddParameter(const std::string& name, Shape shape, Initial
   model_.stored.push_back({name, shape, true, "a parameter of the architecture"});
   model_.initializations[name] = start;
   return graph_.Parameter(name, std::move(shape));
-}
-
-double DecoderBuilder::DropoutRate(double configured) const {
-  return options_.training ? options_.dropout.value_or(configured) : 0;
 }
 
 }  // namespace partita::hf

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "frontend/dropouts.h"
 #include "frontend/hf/config.h"
 #include "frontend/hf/families.h"
 #include "frontend/model.h"
@@ -42,7 +43,7 @@ class DecoderBuilder {
   Value Parameter(std::string_view name, Shape shape, Initialization start);
   Value Constant(Array value) { return graph_.Constant(std::move(value)); }
   // `rate` is the config's, which the job may override.
-  Value Dropout(Value x, double rate);
+  Value Dropout(Value x, double rate) { return dropouts_.Apply(x, rate); }
   // Takes [batch, sequence, heads, width] and gives [batch, sequence, heads * width].
   Value CausalAttention(Value query, Value key, Value value, double scale, double dropout);
   // Adds the output: the logits, by way of the embedding `table` itself if the head is `tied`.
@@ -58,7 +59,6 @@ class DecoderBuilder {
  private:
   void Enter(const std::string& module);
   Value AddParameter(const std::string& name, Shape shape, Initialization start);
-  double DropoutRate(double configured) const;
 
   const Config& config_;
   const ModelOptions& options_;
@@ -68,7 +68,7 @@ class DecoderBuilder {
   std::string module_;
   std::optional<GraphBuilder::Scope> scope_;
   std::string identity_;
-  int64_t dropout_streams_ = 0;
+  Dropouts dropouts_{options_};
 };
 
 }  // namespace partita::hf

@@ -13,15 +13,15 @@
 #include "frontend/hf/families.h"
 #include "frontend/hf/folder_weights.h"
 #include "frontend/trainable.h"
+#include "io/file.h"
 
 namespace partita {
 namespace {
 
 std::string ConfigPath(const std::string& path) {
+  std::string file = HuggingFaceConfigOf(path).value_or(path);
   std::error_code ignored;
-  if (!std::filesystem::is_directory(path, ignored)) return path;
-  const std::filesystem::path file = std::filesystem::path(path) / "config.json";
-  if (!std::filesystem::exists(file, ignored)) {
+  if (file != path && !std::filesystem::exists(file, ignored)) {
     throw InputError("{}: is a folder with no config.json; name a Hugging Face folder or ONNX file",
                      path);
   }
@@ -59,6 +59,13 @@ void RefuseCommonSettings(const hf::Config& config) {
 }
 
 }  // namespace
+
+std::optional<std::string> HuggingFaceConfigOf(const std::string& path) {
+  std::error_code ignored;
+  if (std::filesystem::is_directory(path, ignored))
+    return std::filesystem::path(path) / "config.json";
+  return HasExtension(path, ".json") ? std::optional(path) : std::nullopt;
+}
 
 Model LoadHuggingFace(const std::string& path, const ModelOptions& options) {
   const hf::Config config(ConfigPath(path));

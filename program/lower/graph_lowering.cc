@@ -83,8 +83,8 @@ GraphProgram LowerGraph(const Graph& graph) {
   for (const StateUpdate& update : graph.updates) results.push_back(update.value);
   for (const TensorId t : results) {
     const TensorType type = graph.tensors[t].type();
-    builder.CopyAll({buffers[t], type.dtype},
-                    lowered.results.emplace_back(new_persistent(BytesOf(type))));
+    lowered.results.push_back({new_persistent(BytesOf(type)), type});
+    builder.CopyAll({buffers[t], type.dtype}, lowered.results.back().buffer);
   }
 
   Fuse(program, {});

@@ -16,11 +16,16 @@ namespace partita {
 Program LowerCall(Call call);
 
 struct GraphProgram {
+  struct Result {
+    BufferId buffer = kNone;
+    TensorType type;
+  };
+
   Program program;
   // Persistent buffers: for each parameter and the random key, in the order of their ids; and for
   // each output, then each update's value.
   std::vector<BufferId> leaves;
-  std::vector<BufferId> results;
+  std::vector<Result> results;
 };
 
 // A graph without inputs, fused and laid out in an arena as a training step is.
