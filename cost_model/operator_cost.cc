@@ -8,7 +8,8 @@
 
 namespace partita {
 
-OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& resharder) {
+OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& resharder,
+                    const NodePrice& price) {
   const Graph& graph = kind.graph;
   OperatorCost cost;
   // The layouts in which each tensor is at hand, first the one that it was made in.
@@ -38,8 +39,9 @@ OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& reshar
     for (int i = 0; i < std::ssize(node.outputs); ++i) {
       held[node.outputs[i]] = {kind.factoring.nodes[n].OutputLayout(own, i)};
     }
-    const double seconds = KernelSeconds(resharder.links().device, node.op,
-                                         LocalTypes(kind, n, own, resharder.site()));
+    const OpTypes types = LocalTypes(kind, n, own, resharder.site());
+    const double seconds =
+        price ? price(n, types) : KernelSeconds(resharder.links().device, node.op, types);
     (n == 0 ? cost.forward_seconds : cost.backward_seconds) += seconds;
     if (kind.for_weights[n]) cost.weight_seconds += seconds;
   }
@@ -78,6 +80,9 @@ std::vector<StrategyCost> ListStrategyCosts(const OperatorKind& kind, const Clus
         reshard(kind.InputType(i), *cost.input_gradients[i], cost.inputs[i]);
     }
   }
+  std::ranges::stable_sort(listed, {}, [](const StrategyCost& cost) {
+    return cost.compute_seconds + cost.traffic_seconds;
+  });
   return listed;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -24,7 +25,12 @@ struct OperatorCost {
   double inner_traffic_seconds = 0;  // Between the nodes of the gradient.
 };
 
-OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& resharder);
+// The time of one of a kind's nodes, on operands of these local types.
+using NodePrice = std::function<double(NodeId, const OpTypes&)>;
+
+// Without a `price`, each node is a kernel of its own.
+OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& resharder,
+                    const NodePrice& price = nullptr);
 
 // A strategy's costs when the operator stands alone: its partial outputs and gradients are reduced.
 struct StrategyCost {
@@ -36,7 +42,7 @@ struct StrategyCost {
   double traffic_bytes = 0;  // Sent by one rank.
 };
 
-// Every strategy of an operator on these ranks.
+// Every strategy of an operator on these ranks, the cheapest first.
 std::vector<StrategyCost> ListStrategyCosts(const OperatorKind& kind, const Cluster& cluster,
                                             const std::vector<int>& ranks, int64_t rows);
 

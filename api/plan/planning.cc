@@ -119,12 +119,8 @@ std::vector<StrategyCost> StrategiesOf(const Job& job, const std::string& name,
   const auto op = std::ranges::find(job.step.operators, name, &Operator::name);
   if (op == job.step.operators.end())
     throw InputError("{} has no operator '{}'; Inspect lists them", job.model.path, name);
-  std::vector<StrategyCost> costs = ListStrategyCosts(*job.step.kinds[op->kind], cluster,
-                                                      RankRange(cluster.devices), job.step.batch);
-  std::ranges::stable_sort(costs, {}, [](const StrategyCost& cost) {
-    return cost.compute_seconds + cost.traffic_seconds;
-  });
-  return costs;
+  return ListStrategyCosts(*job.step.kinds[op->kind], cluster, RankRange(cluster.devices),
+                           job.step.batch);
 }
 
 std::string PlanText(const Job& job, const Plan& plan) {

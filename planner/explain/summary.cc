@@ -162,11 +162,8 @@ std::string Explain(const PlanRequest& request, const Plan& plan, const std::str
     const OperatorKind& kind = step.KindOf(id);
     const Stage& stage = plan.devices.stages()[plan.StageOf(id)];
     const Cuts chosen = CutsOfInputs(kind, plan.operators[id].strategy, stage.mesh);
-    std::vector<StrategyCost> costs =
+    const std::vector<StrategyCost> costs =
         ListStrategyCosts(kind, request.cluster, stage.ranks, plan.RowsOf(0));
-    std::ranges::stable_sort(costs, {}, [](const StrategyCost& cost) {
-      return cost.compute_seconds + cost.traffic_seconds;
-    });
     text += fmt::format(
         "{}: {} {}\n  The plan cuts it {}. Alone, with its gradient, for one micro-batch:\n",
         op.name, kind.node().op,

@@ -57,13 +57,13 @@ std::vector<Outline> AllOutlines(SearchSpace& space) {
 
 class AutoSearch {
  public:
-  explicit AutoSearch(SearchSpace& space) : space_(space) {}
+  AutoSearch(SearchSpace& space, double to_beat) : space_(space), best_(to_beat) {}
 
-  Shortlist Run() {
+  Shortlist Run(std::vector<Outline> outlines) {
     // Best first. An outline's bound is at first its bare compute, and then its optimum with
     // unlimited memory, which is far quicker to find than the real one.
     std::multimap<double, Open> open;
-    for (Outline& outline : AllOutlines(space_)) {
+    for (Outline& outline : outlines) {
       outline.minds_memory = false;
       const double least = PipelineSolver(space_, outline).LeastSeconds();
       open.emplace(least, Open{std::move(outline), least});
@@ -173,13 +173,21 @@ class AutoSearch {
   }
 
   SearchSpace& space_;
-  double best_ = kInfeasible;
+  double best_;
   Shortlist list_;
 };
 
 }  // namespace
 
-Shortlist SearchAll(SearchSpace& space) { return AutoSearch(space).Run(); }
+Shortlist SearchAll(SearchSpace& space) {
+  return AutoSearch(space, kInfeasible).Run(AllOutlines(space));
+}
+
+std::vector<Candidate> SearchOneStage(SearchSpace& space, double seconds) {
+  std::vector<Outline> outlines = AllOutlines(space);
+  std::erase_if(outlines, [](const Outline& outline) { return outline.stages.size() > 1; });
+  return AutoSearch(space, seconds).Run(std::move(outlines)).candidates;
+}
 
 std::vector<Candidate> SmallestCandidates(SearchSpace& space) {
   std::vector<Outline> outlines = AllOutlines(space);

@@ -15,6 +15,9 @@ struct Shortlist {
 // together.
 Shortlist SearchAll(SearchSpace& space);
 
+// The same among plans of one stage, for those that the tables put below `seconds`.
+std::vector<Candidate> SearchOneStage(SearchSpace& space, double seconds);
+
 // Candidates that hold as little as they can.
 std::vector<Candidate> SmallestCandidates(SearchSpace& space);
 

@@ -14,6 +14,23 @@ namespace {
 
 // Candidates this much slower than the best, by the tables, are not worth simulating.
 constexpr double kFarBehind = 1.15;
+// The tables are seldom off by more than this.
+constexpr double kMisleading = 1.1;
+
+double SecondsOf(const Assessment& entrant) {
+  return entrant.fits ? entrant.prediction.step_seconds : kInfeasible;
+}
+
+// The tables price a pipeline by its slowest stage. That flatters one whose stages are slow at
+// different times, as where one computes and another updates large embeddings. So if the simulator
+// finds all entrants far behind the tables' promise, the best plan without a pipeline joins them.
+void AddOneStageIfMisled(SearchSpace& space, double promised, std::vector<Assessment>& entrants) {
+  double best = kInfeasible;
+  for (const Assessment& entrant : entrants) best = std::min(best, SecondsOf(entrant));
+  if (best <= kMisleading * promised || best == kInfeasible) return;
+  std::vector<Candidate> candidates = SearchOneStage(space, best);
+  if (!candidates.empty()) entrants.push_back(Realize(space, std::move(candidates[0])));
+}
 
 }  // namespace
 
@@ -30,6 +47,7 @@ PlanResult HoldContest(const PlanRequest& request) {
   std::erase_if(candidates, [&](const Candidate& candidate) {
     return candidate.solved.seconds > kFarBehind * table_seconds;
   });
+  const bool favours_pipeline = !candidates.empty() && candidates[0].outline.stages.size() > 1;
   std::vector<Assessment> entrants(candidates.size());
   std::atomic<size_t> next = 0;
   const auto realize = [&](SearchSpace& own) {
@@ -53,10 +71,10 @@ PlanResult HoldContest(const PlanRequest& request) {
     }
     table_seconds = std::min(table_seconds, grid.table_seconds);
   }
+  if (favours_pipeline) AddOneStageIfMisled(space, table_seconds, entrants);
   std::erase_if(entrants, [](const Assessment& entrant) { return !entrant.fits; });
   if (entrants.empty()) entrants.push_back(SmallestThatFits(space));
-  Assessment& winner = *std::ranges::min_element(
-      entrants, {}, [](const Assessment& entrant) { return entrant.prediction.step_seconds; });
+  Assessment& winner = *std::ranges::min_element(entrants, {}, SecondsOf);
   result.plan = std::move(winner.plan);
   result.prediction = std::move(winner.prediction);
   result.fits = true;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 
 #include "graph/arithmetic.h"
@@ -15,14 +16,39 @@ namespace {
 // Fixed, so that the result does not depend on the number of cores.
 constexpr size_t kMeshesAtOnce = 8;
 
+// As in StageLoad.
+struct Passes {
+  double all = 0;
+  double spared = 0;
+
+  // Weight gradients are about a third of a micro-batch.
+  double Usual() const { return all - spared / 3; }
+};
+
+// The longer of two paths through a step: a stage's own micro-batches and its bubble, or with few
+// of them, the way of the first through all stages and of the others behind it.
+Passes PassesOf(ScheduleKind schedule, int stages, int rounds, int microbatches) {
+  const double bubble = (stages - 1.0) / rounds;
+  const double followers = (microbatches - 1.0) / rounds;
+  Passes own{microbatches + bubble};
+  Passes through_all{stages + followers * 2 / 3};  // They follow at the backward passes' pace.
+  if (schedule == ScheduleKind::kZeroBubble && stages > 1) {
+    // Weight gradients leave the filling and draining, and also fill what remains of it. Of the
+    // way through all stages, they keep only the first chunk's place at the very end.
+    own.spared = 2 * bubble;
+    through_all = {stages + followers, stages + followers - 1.0 / rounds};
+  }
+  return own.Usual() >= through_all.Usual() ? own : through_all;
+}
+
 }  // namespace
 
 Outline RoundRobin(const std::vector<int>& stage_sizes, int rounds, int microbatches,
                    ScheduleKind schedule) {
   Outline outline{.microbatches = microbatches, .schedule = schedule};
-  int first = 0;
-  for (const int size : stage_sizes)
-    outline.stages.push_back({RankRange(size, std::exchange(first, first + size))});
+  const DeviceManager devices = DeviceManager::Divide(
+      RankRange(std::reduce(stage_sizes.begin(), stage_sizes.end())), stage_sizes);
+  for (const Stage& stage : devices.stages()) outline.stages.push_back({stage.ranks});
   for (size_t chunk = 0; chunk < rounds * stage_sizes.size(); ++chunk)
     outline.chunk_stages.push_back(chunk % stage_sizes.size());
   return outline;
@@ -50,14 +76,8 @@ StageLoad PipelineSolver::LoadOf(int stage) const {
   const int stages = stages_.size();
   const int microbatches = outline_.microbatches;
   const Device& device = stages_[stage].device;
-  // With few micro-batches, the time that one takes through all stages is what counts. Zero-bubble
-  // takes the weight gradients, a third, off that path, but for those of the first chunk.
-  const double through_all =
-      outline_.schedule == ScheduleKind::kZeroBubble ? (2.0 * stages + 1.0 / rounds_) / 3 : stages;
-  const double passes =
-      std::max(microbatches + BubbleMicrobatches(outline_.schedule, stages, rounds_),
-               through_all + (microbatches - 1.0) * 2 / 3 / rounds_);
-  if (!outline_.minds_memory) return {passes};
+  const auto [passes, spared_passes] = PassesOf(outline_.schedule, stages, rounds_, microbatches);
+  if (!outline_.minds_memory) return {.passes = passes, .spared_passes = spared_passes};
   // Deep pipelines count in steps of up to an eighth, upwards, so that their stages share
   // solutions.
   const double in_flight =
@@ -70,27 +90,46 @@ StageLoad PipelineSolver::LoadOf(int stage) const {
                  : has_several * device.communicator_bytes;
   return {passes, std::ceil(in_flight / step) * step,
           space_.request().MemoryLimit(device) - device.reserved_bytes - communicators -
-              (outline_.headroom.empty() ? 0 : outline_.headroom[stage])};
+              (outline_.headroom.empty() ? 0 : outline_.headroom[stage]),
+          spared_passes};
 }
 
 double PipelineSolver::CutSeconds(int stage, OperatorId place) const {
   const double bytes = space_.PassingBytes(place, rows_);
-  if (bytes == 0 || place == std::ssize(space_.step().operators)) return 0;
+  if (bytes == 0 || stages_.size() == 1 || place == std::ssize(space_.step().operators)) return 0;
   const Cluster& cluster = space_.request().cluster;
-  const Spread pair{cluster.devices > cluster.devices_per_node ? 2 : 1, 2};
-  const double seconds = 2 * TrafficSeconds(cluster, TrafficKind::kSend, pair,
-                                            bytes / 2 / outline_.stages[stage].ranks.size());
-  // Messages that overlap compute still delay the pipeline as it fills and drains.
-  const double passes = LoadOf(stage).passes;
-  return seconds *
-         (cluster.overlaps ? (stages_.size() - 1.0) / rounds_ + HidingCost(cluster) * passes
-                           : passes) /
-         2;
+  const int stages = stages_.size();
+  const auto both_ways = [&](int nodes) {
+    return 2 * TrafficSeconds(cluster, TrafficKind::kSend, {nodes, 2},
+                              bytes / 2 / outline_.stages[stage].ranks.size());
+  };
+  const int later_nodes = cluster.NodeOf(outline_.stages.back().ranks.back());
+  const double slowest = both_ways(later_nodes > 0 ? 2 : 1);
+  const double mean = std::lerp(both_ways(1), slowest, std::min(later_nodes / (stages - 1.0), 1.0));
+  const double passes = PassesOf(outline_.schedule, stages, rounds_, outline_.microbatches).Usual();
+  if (!cluster.overlaps) return mean * passes / 2;
+
+  // The first micro-batch waits for every message on its way there and back. The others do not in
+  // interleaved 1F1B, whose receives start a pass ahead. Elsewhere each pass waits for its own, and
+  // the slowest link sets the pace of the two stages that take turns on it.
+  double seconds = mean * (stages - 1);
+  if (outline_.schedule != ScheduleKind::k1F1B || rounds_ == 1) {
+    const double chunks = outline_.chunk_stages.size();
+    seconds +=
+        (outline_.microbatches - 1) * rounds_ * std::max(mean * (1 - 1 / chunks), slowest / 2);
+  }
+  const int ends = 2 * rounds_ - (stage == 0 ? 1 : 0) - (stage == stages - 1 ? 1 : 0);
+  const double busy_share = WidestLink(cluster, {later_nodes > 0 ? 2 : 1, 2}).busy_share;
+  return seconds / ends + busy_share * mean * passes / 2;
 }
 
 double PipelineSolver::LeastSeconds(int stage, OperatorRange range) const {
-  return LoadOf(stage).passes * space_.LeastSeconds(range, stages_[stage].device,
-                                                    outline_.stages[stage].ranks.size(), rows_);
+  const auto [passes, spared] =
+      PassesOf(outline_.schedule, stages_.size(), rounds_, outline_.microbatches);
+  const Device& device = stages_[stage].device;
+  const int ranks = outline_.stages[stage].ranks.size();
+  return passes * space_.LeastSeconds(range, device, ranks, rows_, 1 - spared / passes) +
+         space_.LeastUpdateSeconds(range, device, ranks);
 }
 
 // The stages together do no more work in a second than each does alone, added up.

@@ -7,15 +7,23 @@
 namespace partita {
 namespace {
 
-constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>, 5> kFields = {{
+constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>, 7> kFields = {{
     {&Cost::seconds, &CostTable::seconds},
     {&Cost::redo_seconds, &CostTable::redo_seconds},
+    {&Cost::weight_seconds, &CostTable::weight_seconds},
+    {&Cost::hidden_seconds, &CostTable::hidden_seconds},
     {&Cost::once_seconds, &CostTable::once_seconds},
     {&Cost::bytes, &CostTable::bytes},
     {&Cost::saved_bytes, &CostTable::saved_bytes},
 }};
 
 }  // namespace
+
+double Weighed(const Cost& cost, const Cost& weights) {
+  double sum = 0;
+  for (const auto& [field, column] : kFields) sum += cost.*field * weights.*field;
+  return sum;
+}
 
 CostTable CostTable::Of(const std::vector<Cost>& costs) {
   CostTable table{costs.size()};

@@ -19,17 +19,28 @@ std::vector<int> FreeUses(const std::vector<int64_t>& extents, int axis_size) {
   return uses;
 }
 
+// Whether the change only touches axes along which every rank has the whole.
+bool IsLocalChange(Layout from, Layout to, const Mesh& mesh) {
+  for (int axis = 0; axis < mesh.axes(); ++axis) {
+    if (from.At(axis) != Layout::kReplicated && from.At(axis) != to.At(axis)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
-MeshTables::MeshTables(const PieceCatalog& catalog, Resharder& resharder,
-                       std::shared_ptr<const Restrictions> restrictions, Setting setting)
+MeshTables::MeshTables(const PieceCatalog& catalog, const FusionSurvey& fusion,
+                       Resharder& resharder, std::shared_ptr<const Restrictions> restrictions,
+                       Setting setting)
     : catalog_(catalog),
+      fusion_(fusion),
       resharder_(resharder),
       restrictions_(restrictions ? std::move(restrictions)
                                  : std::make_shared<Restrictions>(DefaultRestrictions(
                                        catalog.step(), resharder.links().mesh))),
-      setting_(setting),
-      updates_(catalog.step(), resharder, setting.fuse),
+      setting_(std::move(setting)),
+      hidden_share_(resharder.cluster().overlaps ? 1 - HidingCost(resharder.cluster()) : 0),
+      updates_(catalog.step(), resharder, setting_.fuse),
       shardings_{restrictions_->sharding.value_or(Sharding())} {
   for (int level = 1; level <= 3 && !restrictions_->sharding && mesh().axes() > 0; ++level) {
     shardings_.push_back({level, mesh().all_axes()});
@@ -95,8 +106,17 @@ const OperatorKind& MeshTables::KindOf(Variable variable) const {
 const std::vector<OperatorCost>& MeshTables::CostsOf(Variable variable) {
   const auto [entry, is_new] = operator_costs_.try_emplace(variable);
   if (!is_new) return entry->second;
-  for (const Layout strategy : LayoutsOf(variable))
-    entry->second.push_back(CostOf(KindOf(variable), strategy, resharder_));
+  const int id = catalog_.operator_class(variable.of).kind;
+  const OperatorKind& kind = KindOf(variable);
+  entry->second.reserve(LayoutsOf(variable).size());
+  for (const Layout strategy : LayoutsOf(variable)) {
+    const bool is_parted = kind.factors().OutputLayout(strategy, 0).PartialAxes() != 0;
+    const auto price = [&](NodeId n, const OpTypes& types) {
+      return fusion_.NodeSeconds(id, n, types, resharder_.links().device, is_parted,
+                                 setting_.accumulates);
+    };
+    entry->second.push_back(CostOf(kind, strategy, resharder_, std::cref(price)));
+  }
   return entry->second;
 }
 
@@ -113,27 +133,38 @@ std::vector<Cost> MeshTables::MakeTable(const TableKey& key) {
     for (const OperatorCost& cost : CostsOf(key.from.variable)) {
       table.push_back(
           {.seconds = cost.forward_seconds + cost.backward_seconds + cost.inner_traffic_seconds,
-           .redo_seconds = cost.forward_seconds});
+           .redo_seconds = cost.forward_seconds,
+           .weight_seconds = cost.weight_seconds});
     }
     return table;
   }
   const TensorClass& tensor = catalog_.tensor_class(key.tensor_class);
   const EdgeEnd end = EndOf(key.from, /*is_source=*/true, tensor);
+  const Device& device = resharder_.links().device;
+  const Remains& sum = fusion_.tensor(key.tensor_class).gradient_sum;
   for (size_t i = 0; i < end.values.size(); ++i) {
     const double bytes = LocalBytes(tensor.type, end.values[i], resharder_.site());
     const Layout shared = end.gradients.empty() ? end.values[i] : end.gradients[i];
     switch (key.kind) {
       case TableKey::Kind::kGradientSum:
         table.push_back(
-            {.seconds = (key.count - 1) * MemorySeconds(resharder_.links().device, 3 * bytes)});
+            {.seconds = (key.count - 1) * sum.Seconds(device, MemorySeconds(device, 3 * bytes))});
         break;
       case TableKey::Kind::kEntry:
         table.push_back({.seconds = resharder_.Seconds(tensor.type, shared, end.values[i])});
         break;
+      case TableKey::Kind::kExchange:
+        for (const Sharding sharding : shardings_) {
+          const Layout state =
+              ShardParameter(tensor.type, shared, sharding, resharder_.site()).state;
+          table.push_back({.once_seconds = ExchangeSeconds(tensor.type, state)});
+        }
+        break;
       case TableKey::Kind::kParameter:
         for (const Sharding sharding : shardings_) {
           table.push_back(ParameterCost(
-              tensor, ShardParameter(tensor.type, shared, sharding, resharder_.site()), key.count));
+              key.tensor_class, ShardParameter(tensor.type, shared, sharding, resharder_.site()),
+              key.count));
         }
         break;
       default: table.push_back({.saved_bytes = bytes});
@@ -154,7 +185,10 @@ MeshTables::EdgeEnd MeshTables::EndOf(const TableKey::End& end, bool is_source,
   }
   const OperatorKind& kind = KindOf(end.variable);
   result.saves = is_source ? kind.SavesOutput(end.operand) : kind.SavesInput(end.operand);
+  const FusionSurvey::OfKind& fused = fusion_.kind(catalog_.operator_class(end.variable.of).kind);
+  result.fused = (is_source ? fused.outputs : fused.inputs)[end.operand];
   for (const OperatorCost& cost : CostsOf(end.variable)) {
+    result.weight_seconds.push_back(cost.weight_seconds);
     result.values.push_back((is_source ? cost.outputs : cost.inputs)[end.operand]);
     if (is_source && tensor.has_gradient)
       result.gradients.push_back(result.values.back().WithoutPartial());
@@ -168,35 +202,90 @@ CostTable MeshTables::EdgeTable(const TableKey& key) {
   const TensorClass& tensor = catalog_.tensor_class(key.tensor_class);
   const EdgeEnd from = EndOf(key.from, /*is_source=*/true, tensor);
   const EdgeEnd to = EndOf(key.to, /*is_source=*/false, tensor);
+  const EdgeEnd& of_operator = key.to.variable.kind == Variable::Kind::kShared ? from : to;
   CostTable table{from.values.size() * to.values.size()};
-  table.seconds = table.redo_seconds = resharder_.Seconds(tensor.type, from.values, to.values);
-  const std::vector<double> backward =
-      resharder_.Seconds(tensor.type, to.gradients, from.gradients);
-  for (size_t i = 0; i < from.values.size() && !backward.empty(); ++i) {
-    for (size_t j = 0; j < to.values.size(); ++j)
-      table.seconds[i * to.values.size() + j] += backward[j * from.values.size() + i];
-  }
-  if (!from.saves && !to.saves) return table;
+  table.seconds = resharder_.Seconds(tensor.type, from.values, to.values);
+  AddPartedKernels(tensor.type, from.values, to.values, of_operator.fused.value, table.seconds);
+  table.redo_seconds = table.seconds;
+  if (!from.gradients.empty() && !to.gradients.empty()) AddGradientTraffic(key, from, to, table);
+  if (from.saves || to.saves) table.saved_bytes = SavedBytes(key, from, to);
+  return table;
+}
 
+// Where its layout changes, a tensor that a fused kernel would have kept to itself is written and
+// read after all, by one kernel more.
+void MeshTables::AddPartedKernels(const FactoredType& type, const std::vector<Layout>& from,
+                                  const std::vector<Layout>& to, double share,
+                                  std::vector<double>& seconds) {
+  if (share == 0) return;
+  const auto halves = [&](const std::vector<Layout>& layouts) {
+    std::vector<double> half_seconds;
+    for (const Layout layout : layouts) {
+      const double bytes = 2.0 * LocalBytes(type, layout, resharder_.site());
+      half_seconds.push_back(share * MemorySeconds(resharder_.links().device, bytes) / 2);
+    }
+    return half_seconds;
+  };
+  const std::vector<double> writing = halves(from);
+  const std::vector<double> reading = halves(to);
+  for (size_t i = 0; i < from.size(); ++i) {
+    for (size_t j = 0; j < to.size(); ++j)
+      seconds[i * to.size() + j] += from[i] == to[j] ? 0 : writing[i] + reading[j];
+  }
+}
+
+// A gradient leaves its reader before that computes its weights' gradients, which hide its traffic.
+// So does a shared tensor's sum of unreduced parts, beside the weights of its first reader.
+void MeshTables::AddGradientTraffic(const TableKey& key, const EdgeEnd& from, const EdgeEnd& to,
+                                    CostTable& table) {
+  const TensorClass& tensor = catalog_.tensor_class(key.tensor_class);
+  const bool is_shared = key.to.variable.kind == Variable::Kind::kShared;
+  const std::vector<double> traffic = resharder_.Seconds(tensor.type, to.gradients, from.gradients);
+  std::vector<double> seconds = traffic;
+  AddPartedKernels(tensor.type, to.gradients, from.gradients,
+                   (is_shared ? from : to).fused.gradient, seconds);
+  const size_t rows = from.gradients.size(), columns = to.gradients.size();
+  for (size_t j = 0; j < columns; ++j) {
+    for (size_t i = 0; i < rows; ++i) table.seconds[i * columns + j] += seconds[j * rows + i];
+    const double cover = tensor.is_parameter ? 0
+                         : !is_shared        ? to.weight_seconds[j]
+                         : to.gradients[j].PartialAxes() != 0
+                             ? setting_.cover_seconds[key.tensor_class]
+                             : 0;
+    if (cover == 0 || hidden_share_ == 0) continue;
+    table.hidden_seconds.resize(table.entries);
+    for (size_t i = 0; i < rows; ++i) {
+      // A slice is a copy, which nothing hides.
+      if (IsLocalChange(to.gradients[j], from.gradients[i], mesh())) continue;
+      const double hidden = hidden_share_ * std::min(traffic[j * rows + i], cover);
+      table.hidden_seconds[i * columns + j] = hidden;
+      table.seconds[i * columns + j] -= hidden;
+    }
+  }
+}
+
+std::vector<double> MeshTables::SavedBytes(const TableKey& key, const EdgeEnd& from,
+                                           const EdgeEnd& to) {
+  const FactoredType& type = catalog_.tensor_class(key.tensor_class).type;
   const auto saved_bytes = [&](const EdgeEnd& end) {
     std::vector<double> bytes;
     for (const Layout layout : end.values)
-      bytes.push_back(end.saves ? LocalBytes(tensor.type, layout, resharder_.site()) : 0);
+      bytes.push_back(end.saves ? LocalBytes(type, layout, resharder_.site()) : 0);
     return bytes;
   };
   const std::vector<double> saved_from = saved_bytes(from);
   const std::vector<double> saved_to = saved_bytes(to);
   // Where both ends hold one copy it counts once, and a shared copy has a table of its own.
   const bool direct = key.from.variable.kind == key.to.variable.kind;
-  table.saved_bytes.reserve(table.entries);
+  std::vector<double> bytes;
+  bytes.reserve(from.values.size() * to.values.size());
   for (size_t i = 0; i < from.values.size(); ++i) {
     for (size_t j = 0; j < to.values.size(); ++j) {
       const double one_copy = direct ? std::max(saved_from[i], saved_to[j]) : 0;
-      table.saved_bytes.push_back(from.values[i] == to.values[j] ? one_copy
-                                                                 : saved_from[i] + saved_to[j]);
+      bytes.push_back(from.values[i] == to.values[j] ? one_copy : saved_from[i] + saved_to[j]);
     }
   }
-  return table;
+  return bytes;
 }
 
 double MeshTables::BucketedSeconds(const FactoredType& type, Layout from, Layout to) {
@@ -209,18 +298,53 @@ double MeshTables::BucketedSeconds(const FactoredType& type, Layout from, Layout
 }
 
 double MeshTables::Exposed(double seconds, double cover) const {
-  const Cluster& cluster = resharder_.cluster();
-  const double hidden = cluster.overlaps ? std::min(seconds, cover) : 0;
-  return seconds - hidden * (1 - HidingCost(cluster));
+  return seconds - hidden_share_ * std::min(seconds, cover);
 }
 
-Cost MeshTables::ParameterCost(const TensorClass& tensor, const ParameterLayouts& layouts,
-                               int gathers) {
+// The stages that share a parameter are mostly the first and the last, which lie farthest apart.
+double MeshTables::ExchangeSeconds(const FactoredType& type, Layout state) const {
+  const Cluster& cluster = resharder_.cluster();
+  const double bytes = LocalBytes(type.As(AccumulatorOf(type.dtype)), state, resharder_.site());
+  const Spread pair{cluster.devices > cluster.devices_per_node ? 2 : 1, 2};
+  return TrafficSeconds(cluster, TrafficKind::kSend, pair, bytes) +
+         MemorySeconds(resharder_.links().device, 3 * bytes);
+}
+
+// The kernels that take a micro-batch's gradient, which travels as `deposited`, to its wide sum.
+double MeshTables::DepositSeconds(int tensor_class, const ParameterLayouts& layouts,
+                                  const FactoredType& deposited) const {
+  const FactoredType& type = catalog_.tensor_class(tensor_class).type;
+  const FusionSurvey::OfTensor& fused = fusion_.tensor(tensor_class);
+  const Device& device = resharder_.links().device;
+  const auto bytes = [&](DType dtype, Layout layout) -> double {
+    return LocalBytes(type, layout, resharder_.site()) / SizeOf(type.dtype) * SizeOf(dtype);
+  };
+  const DType wide = AccumulatorOf(type.dtype);
+  const double made = bytes(type.dtype, layouts.use);
+  const double part = bytes(deposited.dtype, layouts.gradient);
+  const double sum = bytes(wide, layouts.gradient);
+  const bool stays = layouts.use == layouts.gradient;
+  const double adding = setting_.accumulates ? MemorySeconds(device, part + 2 * sum, "AddInto") : 0;
+  if (setting_.accumulates && stays) return (1 - fused.in_product - fused.scattered) * adding;
+
+  double seconds = adding + fused.scattered * MemorySeconds(device, made);
+  if (deposited != type) {
+    seconds += (1 - fused.in_product) * MemorySeconds(device, made + bytes(wide, layouts.use));
+  } else if (!setting_.accumulates && type.dtype != wide) {
+    // A fused update reads a 16-bit gradient as it is, unless that must first be reduced.
+    if (setting_.fuse && layouts.gradient == layouts.state) return seconds;
+    seconds += (stays ? 1 - fused.in_product : 1) * MemorySeconds(device, part + sum);
+  }
+  return seconds;
+}
+
+Cost MeshTables::ParameterCost(int tensor_class, const ParameterLayouts& layouts, int gathers) {
+  const TensorClass& tensor = catalog_.tensor_class(tensor_class);
   const FactoredType& type = tensor.type;
   const FactoredType wide = type.As(AccumulatorOf(type.dtype));
   const Site site = resharder_.site();
   const Device& device = resharder_.links().device;
-  const double cover = setting_.cover_seconds * LocalBytes(type.As(DType::kBool), {}, site);
+  const double cover = setting_.cover_seconds[tensor_class];
   const double stored = LocalBytes(type, layouts.storage, site);
   double traffic =
       gathers * resharder_.Seconds(type, layouts.storage, layouts.use.WithoutPartial());
@@ -230,23 +354,14 @@ Cost MeshTables::ParameterCost(const TensorClass& tensor, const ParameterLayouts
   const bool sums = (layouts.use.PartialAxes() & ~layouts.gradient.PartialAxes()) != 0;
   const FactoredType& deposited = sums ? wide : type;
   traffic += BucketedSeconds(deposited, layouts.use, layouts.gradient);
-  const double part = LocalBytes(deposited, layouts.gradient, site);
   const double sum = LocalBytes(wide, layouts.gradient, site);
   const double state = LocalBytes(wide, layouts.state, site);
   const bool has_master = type != wide || layouts.state != layouts.storage;
   const int moments = catalog_.step().update_kinds[tensor.update]->moments();
   Cost cost{.seconds = Exposed(traffic, cover),
             .bytes = stored + sum + (moments + (has_master ? 1 : 0)) * state};
-  if (deposited != type) {
-    cost.seconds += MemorySeconds(
-        device, LocalBytes(type, layouts.use, site) + LocalBytes(wide, layouts.use, site));
-  }
-  if (setting_.accumulates) {
-    cost.seconds += MemorySeconds(device, part + 2 * sum, "AddInto");
-    cost.once_seconds += MemorySeconds(device, sum, kFillOp);
-  } else if (deposited != wide) {
-    cost.seconds += MemorySeconds(device, part + sum);
-  }
+  cost.seconds += DepositSeconds(tensor_class, layouts, deposited);
+  if (setting_.accumulates) cost.once_seconds += MemorySeconds(device, sum, kFillOp);
   // Only the last backward pass, two thirds of a micro-batch, hides the reduction, and only the
   // first forward pass the gathering of the new weights.
   cost.once_seconds +=

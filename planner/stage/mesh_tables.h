@@ -7,6 +7,7 @@
 #include "cost_model/operator_cost.h"
 #include "cost_model/resharding.h"
 #include "planner/stage/cost_table.h"
+#include "planner/stage/fusion_survey.h"
 #include "planner/stage/piece.h"
 #include "planner/stage/restrictions.h"
 #include "planner/stage/update_costs.h"
@@ -20,11 +21,12 @@ class MeshTables {
   struct Setting {
     bool fuse = true;
     bool accumulates = false;  // There are several micro-batches.
-    // The compute of one micro-batch for each element of a parameter, which hides its traffic.
-    double cover_seconds = 0;
+    // For each class of tensor, the compute of one micro-batch that can hide its traffic: that of
+    // a parameter, or the reduction of a shared tensor's gradient.
+    std::vector<double> cover_seconds;
   };
 
-  MeshTables(const PieceCatalog& catalog, Resharder& resharder,
+  MeshTables(const PieceCatalog& catalog, const FusionSurvey& fusion, Resharder& resharder,
              std::shared_ptr<const Restrictions> restrictions, Setting setting);
 
   const Mesh& mesh() const { return resharder_.links().mesh; }
@@ -41,6 +43,8 @@ class MeshTables {
     std::vector<Layout> values;
     std::vector<Layout> gradients;  // Empty if none flows.
     bool saves = false;
+    FusionSurvey::OfOperand fused;
+    std::vector<double> weight_seconds;  // Of a reader.
   };
 
   std::vector<Layout> ListStrategies(const OperatorClass& own) const;
@@ -50,14 +54,24 @@ class MeshTables {
   EdgeEnd EndOf(const TableKey::End& end, bool is_source, const TensorClass& tensor);
   std::vector<Cost> MakeTable(const TableKey& key);
   CostTable EdgeTable(const TableKey& key);
-  Cost ParameterCost(const TensorClass& tensor, const ParameterLayouts& layouts, int gathers);
+  void AddPartedKernels(const FactoredType& type, const std::vector<Layout>& from,
+                        const std::vector<Layout>& to, double share, std::vector<double>& seconds);
+  void AddGradientTraffic(const TableKey& key, const EdgeEnd& from, const EdgeEnd& to,
+                          CostTable& table);
+  std::vector<double> SavedBytes(const TableKey& key, const EdgeEnd& from, const EdgeEnd& to);
+  double ExchangeSeconds(const FactoredType& type, Layout state) const;
+  double DepositSeconds(int tensor_class, const ParameterLayouts& layouts,
+                        const FactoredType& deposited) const;
+  Cost ParameterCost(int tensor_class, const ParameterLayouts& layouts, int gathers);
   double BucketedSeconds(const FactoredType& type, Layout from, Layout to);
   double Exposed(double seconds, double cover) const;
 
   const PieceCatalog& catalog_;
+  const FusionSurvey& fusion_;
   Resharder& resharder_;
   const std::shared_ptr<const Restrictions> restrictions_;
   const Setting setting_;
+  const double hidden_share_;  // Of the traffic that runs beside compute.
   UpdateCosts updates_;
   std::vector<Sharding> shardings_;
   std::map<Variable, std::vector<Layout>> layouts_;

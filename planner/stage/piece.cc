@@ -43,8 +43,10 @@ class PieceBuilder {
     }
     for (OperatorId id = range_.first; id < range_.last; ++id) {
       const Operator& op = step_.operators[id];
-      piece_.terms.push_back(
-          {{TableKey::Kind::kOperator, EndOf({id, 0})}, {VariableOf(id)}, Reruns(id)});
+      piece_.terms.push_back({.key = {TableKey::Kind::kOperator, EndOf({id, 0})},
+                              .scope = {VariableOf(id)},
+                              .redone = Reruns(id),
+                              .deferrable = Deferrable(id)});
       for (int i = 0; i < std::ssize(op.inputs); ++i) AddInput({id, i}, op.inputs[i]);
       for (int i = 0; i < std::ssize(op.outputs); ++i) AddOutput({id, i}, op.outputs[i]);
     }
@@ -75,6 +77,10 @@ class PieceBuilder {
   bool IsRecomputed(OperatorId op, int mode) const {
     return range_.Contains(op) &&
            RecomputeOf(static_cast<BlockMode>(mode), step_.operators[op]) != Recompute::kNone;
+  }
+
+  PerMode Deferrable(OperatorId op) const {
+    return ForModes([&](int mode) { return !IsRecomputed(op, mode); });
   }
 
   bool IsInside(TensorId t) const {
@@ -134,7 +140,8 @@ class PieceBuilder {
                             }),
                             ForModes([&](int mode) {
                               return held(mode) && !(IsShared(t) && IsRecomputed(reader.op, mode));
-                            })});
+                            }),
+                            Deferrable(reader.op)});
 
     const Operand first = step_.uses[t].readers[0];
     if (!IsShared(t) || step_.IsParameter(t) || first.op != reader.op ||
@@ -161,7 +168,8 @@ class PieceBuilder {
     piece_.terms.push_back({{TableKey::Kind::kEdge, EndOf(producer), end, tensor_class},
                             {VariableOf(producer.op), shared},
                             Reruns(producer.op),
-                            held});
+                            held,
+                            Deferrable(producer.op)});
     const int parts = std::ranges::count_if(step_.uses[t].readers, [&](Operand reader) {
       return step_.KindOf(reader.op).input_gradients[reader.index] != kNone;
     });

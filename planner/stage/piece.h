@@ -69,6 +69,7 @@ struct TableKey {
     kSavedShared,
     kGradientSum,  // Adding `count` parts of a shared tensor's gradient.
     kEntry,        // Reducing the gradient of a tensor that came from another stage.
+    kExchange,     // Adding up the gradients of a parameter that another stage holds too.
     kParameter,    // All that a parameter costs, gathered `count` times.
   };
   struct End {
@@ -93,6 +94,8 @@ struct Term {
   // For each block mode: whether the table's forward time is paid twice, and its saved bytes held.
   std::array<bool, kBlockModes> redone{};
   std::array<bool, kBlockModes> held{true, true, true, true};
+  // And whether its operator's weight gradients can be put off, which recomputed ones cannot.
+  std::array<bool, kBlockModes> deferrable{};
 
   auto operator<=>(const Term&) const = default;
 };
@@ -125,6 +128,7 @@ class PieceCatalog {
   const StepGraph& step() const { return step_; }
   const OperatorClass& operator_class(int id) const { return operator_classes_[id]; }
   const TensorClass& tensor_class(int id) const { return tensor_classes_[id]; }
+  int tensor_classes() const { return tensor_classes_.size(); }
   const Piece& piece(int id) const { return *pieces_[id]; }
   int ClassOfOperator(OperatorId op) const { return class_of_operator_[op]; }
   int ClassOfTensor(TensorId tensor) const { return class_of_tensor_[tensor]; }

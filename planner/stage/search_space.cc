@@ -1,17 +1,22 @@
 #include "planner/stage/search_space.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
+#include <optional>
 #include <set>
 
 #include "cost_model/kernel_cost.h"
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
+#include "ops_info/step/update_kind.h"
 
 namespace partita {
 namespace {
 
 constexpr size_t kMostOperatorsOfSmallGraph = 32;
+// The share of a micro-batch that hides latencies, in the gaps between large transfers.
+constexpr double kShareInGaps = 0.2;
 
 ModeList ModesFor(const PlanRequest& request) {
   if (!request.step.training) return {BlockMode::kNone};
@@ -32,11 +37,13 @@ SearchSpace::SearchSpace(const PlanRequest& request)
                 std::chrono::duration_cast<std::chrono::nanoseconds>(
                     std::chrono::duration<double>(request.options.time_limit_seconds))),
       pieces_(request.step, request.pins.cuts),
+      fusion_(pieces_, request),
       stages_(pieces_),
       modes_(ModesFor(request)),
       can_cut_(request.step.operators.size() + 1, true),
       passing_for_row_(can_cut_.size()),
-      passing_fixed_(can_cut_.size()) {
+      passing_fixed_(can_cut_.size()),
+      update_bytes_(can_cut_.size()) {
   const StepGraph& step = request.step;
   for (const auto& [parameter, value] : step.graph.updates) {
     const std::vector<TensorUse::Operand>& readers = step.uses[parameter].readers;
@@ -49,7 +56,12 @@ SearchSpace::SearchSpace(const PlanRequest& request)
   for (TensorId t = 0; t < std::ssize(step.uses); ++t) {
     const TensorUse& use = step.uses[t];
     const double elements = NumElements(step.tensor(t).shape);
-    if (step.IsParameter(t)) parameter_elements_ += elements;
+    if (step.IsParameter(t) && use.has_gradient && !use.readers.empty()) {
+      // The gradient is read for its norm and for the update, and all state is read and written.
+      const int passes = 2 + 2 * (1 + step.UpdateOf(t).moments());
+      update_bytes_[use.readers[0].op + 1] +=
+          passes * elements * SizeOf(AccumulatorOf(step.types[t].dtype));
+    }
     if (use.producer.op == kNone || use.readers.empty()) continue;
     const bool has_rows = step.types[t].Has(Role::kBatch);
     const double bytes = elements * SizeOf(step.types[t].dtype) * (use.has_gradient ? 2 : 1) /
@@ -58,9 +70,9 @@ SearchSpace::SearchSpace(const PlanRequest& request)
     passing[use.producer.op + 1] += bytes;
     passing[use.readers.back().op + 1] -= bytes;
   }
-  for (std::vector<double>* passing : {&passing_for_row_, &passing_fixed_}) {
-    std::partial_sum(passing->begin(), passing->end(), passing->begin());
-  }
+  for (std::vector<double>* bytes : {&passing_for_row_, &passing_fixed_, &update_bytes_})
+    std::partial_sum(bytes->begin(), bytes->end(), bytes->begin());
+  cover_shares_ = CoverShares();
 }
 
 bool SearchSpace::IsSmall() const { return step().operators.size() <= kMostOperatorsOfSmallGraph; }
@@ -87,32 +99,98 @@ double SearchSpace::PassingBytes(OperatorId place, int64_t rows) const {
   return std::max(passing_for_row_[place] * rows + passing_fixed_[place], 0.0);
 }
 
-const SearchSpace::Prefix& SearchSpace::PrefixFor(const Device& device, int64_t rows) {
-  const auto [entry, is_new] = prefixes_.try_emplace({device, rows}, Prefix{{0}, {0}});
-  if (!is_new) return entry->second;
+SearchSpace::Prefix SearchSpace::LeastOfKind(int id, const Device& device, int64_t rows) const {
+  const OperatorKind& kind = *step().kinds[id];
   const Mesh alone;
-  std::vector<std::pair<double, double>> of_kind;
-  for (const auto& kind : step().kinds) {
-    auto& [work, launch] = of_kind.emplace_back();
-    for (NodeId n = 0; n < std::ssize(kind->graph.nodes); ++n) {
-      const std::string& op = kind->graph.nodes[n].op;
-      if (InfoOf(op).IsView()) continue;
-      work += LeastWorkSeconds(device, op, LocalTypes(*kind, n, {}, {alone, 0, rows}));
-      launch += device.kernel_seconds;
-    }
+  // A strategy takes one of the two, so the lesser of each sum is a bound.
+  Prefix joined, parted;
+  for (NodeId n = 0; n < std::ssize(kind.graph.nodes); ++n) {
+    const std::string& op = kind.graph.nodes[n].op;
+    if (InfoOf(op).IsView()) continue;
+    const double work = LeastWorkSeconds(device, op, LocalTypes(kind, n, {}, {alone, 0, rows}));
+    const auto add = [&](const Remains& remains, Prefix& sums) {
+      Least& least = kind.for_weights[n] ? sums.of_weights : sums.urgent;
+      least.work_seconds += remains.work * work;
+      least.launch_seconds += remains.launches * device.kernel_seconds;
+    };
+    add(fusion_.kind(id).nodes[n].joined, joined);
+    add(fusion_.kind(id).nodes[n].parted, parted);
   }
-  Prefix& prefix = entry->second;
-  for (const Operator& op : step().operators) {
-    prefix.work_seconds.push_back(prefix.work_seconds.back() + of_kind[op.kind].first);
-    prefix.launch_seconds.push_back(prefix.launch_seconds.back() + of_kind[op.kind].second);
-  }
-  return prefix;
+  const auto lesser = [&](const Least& a, const Least& b) {
+    return Least{std::min(a.work_seconds, b.work_seconds),
+                 std::min(a.launch_seconds, b.launch_seconds)};
+  };
+  return {lesser(joined.urgent, parted.urgent), lesser(joined.of_weights, parted.of_weights)};
 }
 
-double SearchSpace::LeastSeconds(OperatorRange range, const Device& device, int ranks,
-                                 int64_t rows) {
-  const auto& [work, launch] = PrefixFor(device, rows);
-  return (work[range.last] - work[range.first]) / ranks + launch[range.last] - launch[range.first];
+const std::vector<SearchSpace::Prefix>& SearchSpace::PrefixesFor(const Device& device,
+                                                                 int64_t rows) {
+  const auto [entry, is_new] = prefixes_.try_emplace({device, rows}, 1);
+  std::vector<Prefix>& prefixes = entry->second;
+  if (!is_new) return prefixes;
+  const auto sum = [](const Least& a, const Least& b) {
+    return Least{a.work_seconds + b.work_seconds, a.launch_seconds + b.launch_seconds};
+  };
+  std::vector<std::optional<Prefix>> of_kind(step().kinds.size());
+  for (OperatorId op = 0; op < std::ssize(step().operators); ++op) {
+    const int kind = pieces_.operator_class(pieces_.ClassOfOperator(op)).kind;
+    std::optional<Prefix>& own = of_kind[kind];
+    if (!own) own = LeastOfKind(kind, device, rows);
+    prefixes.push_back({sum(prefixes.back().urgent, own->urgent),
+                        sum(prefixes.back().of_weights, own->of_weights)});
+  }
+  return prefixes;
+}
+
+double SearchSpace::LeastSeconds(OperatorRange range, const Device& device, int ranks, int64_t rows,
+                                 double share_of_weights) {
+  const std::vector<Prefix>& prefixes = PrefixesFor(device, rows);
+  const auto between = [&](const Least& first, const Least& last) {
+    return (last.work_seconds - first.work_seconds) / ranks + last.launch_seconds -
+           first.launch_seconds;
+  };
+  const Prefix &first = prefixes[range.first], &last = prefixes[range.last];
+  return between(first.urgent, last.urgent) +
+         share_of_weights * between(first.of_weights, last.of_weights);
+}
+
+double SearchSpace::LeastUpdateSeconds(OperatorRange range, const Device& device, int ranks) const {
+  double factor = 1;
+  for (const auto& [name, speed] : device.operators) factor = std::max(factor, speed.memory);
+  const double bandwidth = factor * std::max(device.memory_bandwidth, device.cache_bandwidth);
+  return (update_bytes_[range.last] - update_bytes_[range.first]) / ranks / bandwidth;
+}
+
+// MeshTables::Setting::cover_seconds, as shares of a micro-batch's work.
+std::vector<double> SearchSpace::CoverShares() {
+  const std::vector<Prefix>& prefixes = PrefixesFor(request_.cluster.device, request_.batch);
+  const double all_work =
+      std::max(prefixes.back().WorkSeconds(), std::numeric_limits<double>::min());
+  const std::vector<TensorId> parameters = step().graph.TensorsOfKind(TensorKind::kParameter);
+  double all_elements = 1;
+  for (const TensorId t : parameters) all_elements += NumElements(step().tensor(t).shape);
+
+  std::vector<double> shares(pieces_.tensor_classes());
+  std::vector<int> counts(shares.size());
+  for (TensorId t = 0; t < std::ssize(step().uses); ++t) {
+    const std::vector<TensorUse::Operand>& readers = step().uses[t].readers;
+    if (readers.empty() || pieces_.ClassOfTensor(t) == kNone) continue;
+    const Prefix &before = prefixes[readers[0].op], &after = prefixes[readers[0].op + 1];
+    double share = (after.of_weights.work_seconds - before.of_weights.work_seconds) / all_work;
+    if (step().IsParameter(t)) {
+      // Parameters share the work by size, and each has an equal part of the gaps.
+      // But only the operators before it run beside its traffic, and an embedding has none.
+      share = std::min(
+          NumElements(step().tensor(t).shape) / all_elements + kShareInGaps / parameters.size(),
+          before.WorkSeconds() / all_work);
+    } else if (readers.size() == 1) {
+      continue;
+    }
+    shares[pieces_.ClassOfTensor(t)] += share;
+    ++counts[pieces_.ClassOfTensor(t)];
+  }
+  for (size_t c = 0; c < shares.size(); ++c) shares[c] /= std::max(counts[c], 1);
+  return shares;
 }
 
 std::vector<MeshOption> SearchSpace::FreeMeshes(int ranks) const {
@@ -142,18 +220,21 @@ int64_t SearchSpace::Work() const {
 MeshTables& SearchSpace::TablesFor(const std::vector<int>& ranks, const MeshOption& option,
                                    int microbatches) {
   const int64_t rows = RowsOf(request_.batch, microbatches);
-  MeshLinks links = MeshLinks::Of(request_.cluster, {ranks, option.mesh});
-  std::unique_ptr<Resharder>& resharder = resharders_[{links, rows}];
-  if (!resharder) resharder = std::make_unique<Resharder>(request_.cluster, std::move(links), rows);
-  std::unique_ptr<MeshTables>& tables =
-      tables_[{resharder.get(), option.restrictions, microbatches > 1}];
+  const MeshLinks links = MeshLinks::Of(request_.cluster, {ranks, option.mesh});
+  std::map<int64_t, Resharder>& by_rows = resharders_[links];
+  Resharder* const resharder =
+      &(by_rows.empty() ? by_rows.try_emplace(rows, request_.cluster, links, rows)
+                        : by_rows.try_emplace(rows, by_rows.begin()->second, rows))
+           .first->second;
+  std::unique_ptr<MeshTables>& tables = tables_[{resharder, option.restrictions, microbatches > 1}];
   if (!tables) {
-    const double work =
-        PrefixFor(resharder->links().device, rows).work_seconds.back() / ranks.size();
+    const OperatorRange all{0, static_cast<OperatorId>(step().operators.size())};
+    const double seconds = LeastSeconds(all, resharder->links().device, ranks.size(), rows);
+    std::vector<double> covers = cover_shares_;
+    for (double& cover : covers) cover *= seconds;
     tables = std::make_unique<MeshTables>(
-        pieces_, *resharder, option.restrictions,
-        MeshTables::Setting{request_.lowering.fuse, microbatches > 1,
-                            work / std::max(parameter_elements_, 1.0)});
+        pieces_, fusion_, *resharder, option.restrictions,
+        MeshTables::Setting{request_.lowering.fuse, microbatches > 1, std::move(covers)});
   }
   return *tables;
 }

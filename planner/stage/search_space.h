@@ -36,8 +36,12 @@ class SearchSpace {
   // The bytes of activations and gradients that pass a place, for micro-batches of `rows`.
   double PassingBytes(OperatorId place, int64_t rows) const;
 
-  // What no choices for these operators can beat on one micro-batch.
-  double LeastSeconds(OperatorRange range, const Device& device, int ranks, int64_t rows);
+  // What no choices for these operators can beat on one micro-batch. The weights' gradients count
+  // with a share of their time.
+  double LeastSeconds(OperatorRange range, const Device& device, int ranks, int64_t rows,
+                      double share_of_weights = 1);
+  // The same for the update of the parameters that they are the first to read.
+  double LeastUpdateSeconds(OperatorRange range, const Device& device, int ranks) const;
 
   // Every mesh of one or two axes, and those that pinned strategies call for.
   std::vector<MeshOption> FreeMeshes(int ranks) const;
@@ -46,25 +50,36 @@ class SearchSpace {
   int64_t Work() const;
 
  private:
-  // Sums over the operators before each place.
+  // The least time of some nodes on one device.
+  struct Least {
+    double work_seconds = 0;
+    double launch_seconds = 0;
+  };
+  // Sums over the operators before one place.
   struct Prefix {
-    std::vector<double> work_seconds;
-    std::vector<double> launch_seconds;
+    Least urgent;
+    Least of_weights;  // What only the gradients of parameters need.
+
+    double WorkSeconds() const { return urgent.work_seconds + of_weights.work_seconds; }
   };
 
-  const Prefix& PrefixFor(const Device& device, int64_t rows);
+  Prefix LeastOfKind(int kind, const Device& device, int64_t rows) const;
+  const std::vector<Prefix>& PrefixesFor(const Device& device, int64_t rows);
+  std::vector<double> CoverShares();
 
   const PlanRequest& request_;
   const std::chrono::steady_clock::time_point deadline_;
   PieceCatalog pieces_;
+  const FusionSurvey fusion_;
   StageCatalog stages_;
   ModeList modes_;
   std::vector<bool> can_cut_;
   std::vector<double> passing_for_row_;
   std::vector<double> passing_fixed_;
-  double parameter_elements_ = 0;
-  std::map<std::pair<Device, int64_t>, Prefix> prefixes_;
-  std::map<std::pair<MeshLinks, int64_t>, std::unique_ptr<Resharder>> resharders_;
+  std::vector<double> update_bytes_;  // Summed over the operators before each place.
+  std::map<std::pair<Device, int64_t>, std::vector<Prefix>> prefixes_;
+  std::vector<double> cover_shares_;
+  std::map<MeshLinks, std::map<int64_t, Resharder>> resharders_;  // Then by rows.
   std::map<std::tuple<const Resharder*, std::shared_ptr<const Restrictions>, bool>,
            std::unique_ptr<MeshTables>>
       tables_;

@@ -16,16 +16,21 @@ const PlacedStage& StageCatalog::Place(const std::vector<OperatorRange>& chunks)
     stage.subjects.push_back(t);
     return static_cast<int>(shape.variables.size()) - 1;
   };
+  const auto is_here = [&](OperatorId op) {
+    return std::ranges::any_of(chunks, [&](const auto& chunk) { return chunk.Contains(op); });
+  };
   std::map<TensorId, int> shared;
   const auto variable_of = [&](TensorId t) {
     if (shared.contains(t)) return shared[t];
     const int variable = shared[t] = add_variable(Variable::Kind::kShared, t);
-    const OperatorId producer = step.uses[t].producer.op;
     if (step.IsParameter(t)) {
-      shape.terms.push_back(
-          pieces_.ParameterTerm(t, variable, add_variable(Variable::Kind::kSharding, t)));
-    } else if (std::ranges::none_of(chunks,
-                                    [&](const auto& chunk) { return chunk.Contains(producer); })) {
+      Term term = pieces_.ParameterTerm(t, variable, add_variable(Variable::Kind::kSharding, t));
+      shape.terms.push_back(term);
+      term.key.kind = TableKey::Kind::kExchange;
+      if (step.uses[t].has_gradient &&
+          !std::ranges::all_of(step.uses[t].readers, is_here, &TensorUse::Operand::op))
+        shape.terms.push_back(term);
+    } else if (!is_here(step.uses[t].producer.op)) {
       shape.terms.push_back(
           {{TableKey::Kind::kEntry, {shape.variables[variable]}, {}, pieces_.ClassOfTensor(t)},
            {variable}});

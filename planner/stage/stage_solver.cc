@@ -30,7 +30,7 @@ Table Renamed(Table table, const std::vector<int>& names) {
 }  // namespace
 
 struct StageSolver::Weights {
-  double time = 1;
+  bool time = true;
   double memory = 0;
 };
 
@@ -94,25 +94,36 @@ std::vector<int> StageSolver::SizesOf(const std::vector<Variable>& variables, si
   return sizes;
 }
 
+// How often a step pays each of a table's times.
+Cost StageSolver::SecondsWeights(const Term& term, BlockMode mode) const {
+  const int m = static_cast<int>(mode);
+  const bool is_put_off = load_.spared_passes > 0 && term.deferrable[m];
+  return {.seconds = load_.passes,
+          .redo_seconds = term.redone[m] ? load_.passes : 0,
+          .weight_seconds = is_put_off ? -load_.spared_passes : 0,
+          .hidden_seconds = is_put_off ? load_.passes : 0,
+          .once_seconds = 1};
+}
+
 Table StageSolver::Price(const Term& term, const std::vector<int>& sizes, const ModeList& modes,
                          const Weights& weights) {
   const CostTable& costs = tables_.TableOf(term.key);
+  const bool minds_putting_off =
+      load_.spared_passes > 0 && !(costs.weight_seconds.empty() && costs.hidden_seconds.empty());
   const auto paid = [&](BlockMode mode) {
     const int m = static_cast<int>(mode);
-    return std::pair(term.redone[m], term.held[m] && !costs.saved_bytes.empty());
+    return std::tuple(term.redone[m], term.held[m] && !costs.saved_bytes.empty(),
+                      term.deferrable[m] && minds_putting_off);
   };
   const bool by_mode =
       std::ranges::any_of(modes, [&](BlockMode mode) { return paid(mode) != paid(modes[0]); });
   const size_t count = by_mode ? modes.size() : 1;
   auto values = std::make_shared<std::vector<double>>(costs.entries * count);
   for (size_t m = 0; m < count; ++m) {
-    const auto [redone, held] = paid(modes[m]);
-    costs.Weigh({.seconds = weights.time * load_.passes,
-                 .redo_seconds = redone ? weights.time * load_.passes : 0,
-                 .once_seconds = weights.time,
-                 .bytes = weights.memory,
-                 .saved_bytes = held ? weights.memory * load_.in_flight : 0},
-                values->data() + m * costs.entries);
+    Cost own = weights.time ? SecondsWeights(term, modes[m]) : Cost();
+    own.bytes = weights.memory;
+    own.saved_bytes = term.held[static_cast<int>(modes[m])] ? weights.memory * load_.in_flight : 0;
+    costs.Weigh(own, values->data() + m * costs.entries);
   }
   std::vector<int> scope = term.scope;
   if (by_mode) scope.insert(scope.begin(), Piece::kModeVariable);
@@ -124,8 +135,7 @@ Cost StageSolver::CostOf(const std::vector<Term>& terms, const std::vector<int>&
   Cost sum;
   for (const Term& term : terms) {
     const Cost cost = tables_.TableOf(term.key).At(IndexIn(term.scope, sizes, choices));
-    sum.seconds += cost.seconds + (term.redone[static_cast<int>(mode)] ? cost.redo_seconds : 0);
-    sum.once_seconds += cost.once_seconds;
+    sum.once_seconds += Weighed(cost, SecondsWeights(term, mode));
     sum.bytes += cost.bytes;
     sum.saved_bytes += term.held[static_cast<int>(mode)] ? cost.saved_bytes : 0;
   }
@@ -133,7 +143,7 @@ Cost StageSolver::CostOf(const std::vector<Term>& terms, const std::vector<int>&
 }
 
 void StageSolver::Add(const Cost& cost, StageSolution& total) const {
-  total.seconds += load_.passes * cost.seconds + cost.once_seconds;
+  total.seconds += cost.once_seconds;
   total.bytes += cost.bytes + load_.in_flight * cost.saved_bytes;
 }
 
@@ -145,7 +155,7 @@ StageSolver::ReducedPiece& StageSolver::Reduce(int id, double price) {
   if (price == 0) modes.resize(1);
   CostGraph graph{SizesOf(piece.variables, modes.size())};
   for (const Term& term : piece.terms)
-    graph.tables.push_back(Price(term, graph.sizes, modes, {1, price}));
+    graph.tables.push_back(Price(term, graph.sizes, modes, {true, price}));
   std::vector<bool> settled(graph.sizes.size());
   for (const int v : piece.outer) settled[v] = true;
   const EliminationOrder order = FindOrder(graph, &settled);
@@ -165,7 +175,7 @@ StageSolver::Priced StageSolver::SolveAt(const StageShape& shape, double price) 
   Priced priced{.price = price};
   CostGraph graph{SizesOf(shape.variables, 1)};
   for (const Term& term : shape.terms)
-    graph.tables.push_back(Price(term, graph.sizes, {BlockMode::kNone}, {1, price}));
+    graph.tables.push_back(Price(term, graph.sizes, {BlockMode::kNone}, {true, price}));
   for (const StageShape::Member& member : shape.members) {
     const ReducedPiece& reduced = Reduce(member.piece, price);
     std::vector<int>& places = priced.kept.emplace_back(member.outer);
@@ -323,8 +333,8 @@ StageSolver::Flat StageSolver::Flatten(const StageShape& shape) {
   std::vector<int> sizes = SizesOf(shape.variables, 1);
   const auto add = [&](const Term& term, const std::vector<int>& own_sizes, const ModeList& modes,
                        const std::vector<int>& names) {
-    flat.seconds.tables.push_back(Renamed(Price(term, own_sizes, modes, {1, 0}), names));
-    flat.bytes.tables.push_back(Renamed(Price(term, own_sizes, modes, {0, 1}), names));
+    flat.seconds.tables.push_back(Renamed(Price(term, own_sizes, modes, {true, 0}), names));
+    flat.bytes.tables.push_back(Renamed(Price(term, own_sizes, modes, {false, 1}), names));
   };
   for (const Term& term : shape.terms)
     add(term, sizes, {BlockMode::kNone}, RankRange(sizes.size()));

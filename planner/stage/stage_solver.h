@@ -15,6 +15,8 @@ struct StageLoad {
   double passes = 1;     // The micro-batches, and the bubble as so many more.
   double in_flight = 1;  // The micro-batches whose activations it holds at once.
   double memory_limit = kInfeasible;
+  // The passes that weight gradients are spared, as they fill the bubble. 0 if none is put off.
+  double spared_passes = 0;
 
   auto operator<=>(const StageLoad&) const = default;
 };
@@ -50,8 +52,8 @@ class StageSolver {
     std::vector<std::vector<int>> variables_of_piece;
   };
 
-  // It shares work with a `sibling`, which must have the same tables, modes and passes, and must
-  // not run at the same time.
+  // It shares work with a `sibling`, which must have the same tables, modes and both counts of
+  // passes, and must not run at the same time.
   StageSolver(const PieceCatalog& catalog, MeshTables& tables, ModeList modes, StageLoad load,
               const StageSolver* sibling = nullptr);
 
@@ -80,6 +82,8 @@ class StageSolver {
   std::vector<int> SizesOf(const std::vector<Variable>& variables, size_t modes);
   Table Price(const Term& term, const std::vector<int>& sizes, const ModeList& modes,
               const Weights& weights);
+  Cost SecondsWeights(const Term& term, BlockMode mode) const;
+  // With the seconds of a whole step in `once_seconds`.
   Cost CostOf(const std::vector<Term>& terms, const std::vector<int>& sizes,
               const Assignment& choices, BlockMode mode);
   void Add(const Cost& cost, StageSolution& total) const;

@@ -193,8 +193,4 @@ double MicrobatchesInFlight(ScheduleKind kind, int stage, int stages, int rounds
   return std::min<double>(microbatches, (WarmUp(stage, stages, rounds) + 1.0 + lag) / rounds);
 }
 
-double BubbleMicrobatches(ScheduleKind kind, int stages, int rounds) {
-  return (stages - 1.0) / rounds / (kind == ScheduleKind::kZeroBubble ? 3 : 1);
-}
-
 }  // namespace partita

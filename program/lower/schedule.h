@@ -27,7 +27,4 @@ std::vector<std::vector<Task>> MakeSchedules(const Plan& plan,
 // the stages `rounds` times. A chunk's count as that share of its stage's.
 double MicrobatchesInFlight(ScheduleKind kind, int stage, int stages, int rounds, int microbatches);
 
-// The pipeline's idle time, in one stage's times for one micro-batch.
-double BubbleMicrobatches(ScheduleKind kind, int stages, int rounds);
-
 }  // namespace partita

@@ -205,6 +205,33 @@ TEST(Auto, IsNoSlowerForAFewOddDevices) {
   }
 }
 
+// Here the search's own shortlist falls behind, and it takes the baselines on fewer devices.
+TEST(Auto, IsBehindNoGridThatLeavesOddDevicesIdle) {
+  const StepGraph step = Transformer({.layers = 4, .batch = 64, .sequence = 512, .width = 512});
+  const double seconds =
+      PlanWith(RequestFor(step, "a100-40gb", 19), "auto").prediction.step_seconds;
+  const PlanResult on_sixteen = PlanWith(RequestFor(step, "a100-40gb", 16), "auto");
+  ASSERT_FALSE(on_sixteen.baselines.empty());
+  for (const auto& baseline : on_sixteen.baselines)
+    EXPECT_LE(seconds, 1.02 * baseline.prediction.step_seconds);
+}
+
+// In a pipeline, one stage updates the embedding only after the other has done its products.
+TEST(Auto, IsNotMisledByStagesThatAreSlowAtDifferentTimes) {
+  GraphBuilder builder;
+  const Value ids = builder.Input("ids", DType::kInt64, {512});
+  Value x = Gather(builder.Parameter("table", {50'000, 128}), ids, 0);
+  for (int i = 0; i < 3; ++i) x = Unary("Relu", Dense(x, fmt::format("top{}", i), 512));
+  const StepGraph step = StepOf(builder, Dense(x, "head", 2), LossKind::kCrossEntropy);
+  PlanRequest request = RequestFor(step, "cpu", 2);
+  request.cluster.inside_node.bandwidth /= 72;
+  const PlanResult free = PlanWith(request, "auto");
+  request.options.stages = 1;
+  const PlanResult one_stage = PlanWith(request, "auto");
+  EXPECT_LT(*free.table_seconds, *one_stage.table_seconds) << "the tables must favour a pipeline";
+  EXPECT_LE(free.prediction.step_seconds, one_stage.prediction.step_seconds);
+}
+
 TEST(Auto, IsBehindNoZeroStageOfASmallModel) {
   const StepGraph step = Transformer({.layers = 12,
                                       .sequence = 1024,

@@ -1,0 +1,161 @@
+// The tables are a second model of the lowering. This holds them to the first, over random plans.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+#include <random>
+
+#include "frontend/load.h"
+#include "planner/baselines/grid.h"
+#include "planner/search/candidate.h"
+#include "planner/search/cut_search.h"
+#include "tests/planner/models.h"
+
+namespace partita {
+namespace {
+
+constexpr int kPlans = 60;
+constexpr int64_t kBatch = 256;
+
+// How the strategies and layouts of a plan's stages come about.
+enum class Choices : uint8_t {
+  kGrid,       // Megatron's, where nearly all kernels fuse.
+  kSearched,   // The tables' own best on a random mesh, which seeks out whatever they underprice.
+  kDisturbed,  // The same around a few random ones, whose traffic parts fused kernels.
+};
+
+StepGraph StepOfConfig(const std::string& name, int64_t sequence) {
+  const Model model = LoadModel("configs/models/" + name, {.batch = kBatch, .sequence = sequence});
+  return MakeStepGraph(model.graph, {.precision = DType::kBFloat16});
+}
+
+const std::vector<StepGraph>& Models() {
+  static const std::vector<StepGraph> models = {StepOfConfig("gpt2-124m", 1024),
+                                                StepOfConfig("llama3-8b", 2048),
+                                                Transformer({.layers = 8,
+                                                             .batch = kBatch,
+                                                             .sequence = 512,
+                                                             .width = 1024,
+                                                             .vocabulary = 8192,
+                                                             .fused_attention = false,
+                                                             .dropout = 0.1})};
+  return models;
+}
+
+class RandomJob {
+ public:
+  explicit RandomJob(int seed) : engine_(seed) {}
+
+  // The table cost over the simulated time, less 1.
+  double Difference(Choices choices) {
+    const StepGraph& step = Models()[Below(Models().size())];
+    const int stages = step.row_coupling.empty() ? OneOf({1, 2, 4}) : 1;
+    const int ranks = OneOf({2, 4, 8, 16});
+    PlanRequest request =
+        RequestFor(step, OneOf({"h100", "a100-80gb", "a100-40gb"}), stages * ranks);
+    request.options.recompute = OneOf({RecomputePolicy::kNone, RecomputePolicy::kNone,
+                                       RecomputePolicy::kAttention, RecomputePolicy::kBlocks});
+    EXPECT_TRUE(request.cluster.overlaps);
+    SearchSpace space(request);
+
+    const int rounds = stages > 1 ? OneOf({1, 1, 2}) : 1;
+    const int microbatches = step.row_coupling.empty() ? stages * OneOf({1, 2, 4}) : 1;
+    const ScheduleKind schedule =
+        stages > 1 ? OneOf({ScheduleKind::k1F1B, ScheduleKind::kZeroBubble, ScheduleKind::kGPipe})
+                   : ScheduleKind::k1F1B;
+    Outline outline = RoundRobin(std::vector(stages, ranks), rounds, microbatches, schedule);
+    outline.minds_memory = false;
+    outline.bounds = BalancedCuts(space, outline);
+    const std::vector<MeshOption> meshes = MeshesFor(space, ranks, choices);
+    for (Outline::Group& group : outline.stages) group.meshes = meshes;
+
+    const PipelineSolver::Solved solved = SolveOutline(space, outline, kInfeasible).value().solved;
+    EXPECT_LE(PipelineSolver(space, outline).LeastSeconds(), solved.seconds);
+    const Prediction prediction = Assess(request, solved.plan).prediction;
+    return solved.seconds / prediction.step_seconds - 1;
+  }
+
+ private:
+  int Below(size_t count) { return engine_() % count; }
+
+  template <typename T>
+  T OneOf(std::initializer_list<T> values) {
+    return values.begin()[Below(values.size())];
+  }
+
+  std::vector<MeshOption> MeshesFor(const SearchSpace& space, int ranks, Choices choices) {
+    const StepGraph& step = space.step();
+    if (choices == Choices::kGrid) {
+      const int tp = std::min(ranks, OneOf({1, 1, 2, 4}));
+      return GridMeshes(step, {.dp = ranks / tp, .tp = tp, .zero = Below(4), .sp = Below(2) == 0});
+    }
+    const std::vector<MeshOption> free = space.FreeMeshes(ranks);
+    const Mesh mesh = free[Below(free.size())].mesh;
+    if (choices == Choices::kSearched) return {{mesh}};
+
+    constexpr int kOneIn = 6;
+    std::map<std::pair<int, int>, int> forced;  // By kind and axis.
+    for (int kind = 0; kind < std::ssize(step.kinds); ++kind) {
+      for (int axis = 0; axis < mesh.axes(); ++axis) {
+        if (Below(kOneIn) > 0) continue;
+        forced[{kind, axis}] = Layout::kReplicated + Below(step.kinds[kind]->factors().size() + 1);
+      }
+    }
+    const auto uses = [forced](int kind, int axis) -> std::optional<std::vector<int>> {
+      if (!forced.contains({kind, axis})) return std::nullopt;
+      return std::vector{forced.at({kind, axis})};
+    };
+    const Sharding sharding{Below(4), mesh.all_axes()};
+    return {{mesh, std::make_shared<Restrictions>(uses, nullptr, sharding)}};
+  }
+
+  std::mt19937_64 engine_;
+};
+
+void ExpectNearTheSimulator(Choices choices) {
+  std::vector<double> differences;
+  for (int seed = 0; seed < kPlans; ++seed) {
+    RandomJob job(static_cast<int>(choices) * kPlans + seed);
+    differences.push_back(std::abs(job.Difference(choices)));
+  }
+  std::ranges::sort(differences);
+  const double median = differences[kPlans / 2];
+  const double ninth_decile = differences[kPlans * 9 / 10];
+  fmt::print(
+      "The median difference is {:.1f}%, the ninth decile {:.1f}% and the largest {:.1f}%.\n",
+      100 * median, 100 * ninth_decile, 100 * differences.back());
+  EXPECT_LE(median, 0.05);
+  EXPECT_LE(ninth_decile, 0.15);
+}
+
+TEST(Tables, PriceGridsAsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kGrid); }
+TEST(Tables, PriceTheirOwnBestAsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kSearched); }
+TEST(Tables, PricePoorPlansAsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kDisturbed); }
+
+// No traffic and no bubble blur this one.
+TEST(Tables, FollowWhetherKernelsAreFused) {
+  for (const StepGraph& step : Models()) {
+    for (const bool fuse : {true, false}) {
+      for (const int microbatches : {1, 32}) {
+        PlanRequest request = RequestFor(step, "h100", 1);
+        request.lowering.fuse = fuse;
+        SearchSpace space(request);
+        Outline outline = RoundRobin({1}, 1, microbatches, ScheduleKind::k1F1B);
+        outline.minds_memory = false;
+        outline.bounds = BalancedCuts(space, outline);
+        outline.stages[0].meshes = space.FreeMeshes(1);
+        const PipelineSolver::Solved solved =
+            SolveOutline(space, outline, kInfeasible).value().solved;
+        EXPECT_NEAR(solved.seconds / Assess(request, solved.plan).prediction.step_seconds, 1, 0.02)
+            << "model " << &step - Models().data() << ", fused " << fuse << ", " << microbatches
+            << " micro-batches";
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace partita
