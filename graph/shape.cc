@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <numeric>
+
 #include "graph/error.h"
 
 namespace partita {
@@ -10,6 +12,12 @@ int64_t NumElements(std::span<const int64_t> shape) {
   int64_t count = 1;
   for (const int64_t extent : shape) count *= extent;
   return count;
+}
+
+Shape Ascending(int64_t count, int64_t first) {
+  Shape values(count);
+  std::iota(values.begin(), values.end(), first);
+  return values;
 }
 
 Shape RowMajorStrides(const Shape& shape) {

@@ -21,6 +21,9 @@ struct TensorType {
 // The product of the extents; 1 for none.
 int64_t NumElements(std::span<const int64_t> shape);
 
+// `count` integers that rise by one from `first`, such as all the axes of a tensor.
+Shape Ascending(int64_t count, int64_t first = 0);
+
 // Strides of a dense row-major array, in elements.
 Shape RowMajorStrides(const Shape& shape);
 

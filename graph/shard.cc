@@ -94,9 +94,7 @@ Array ExtractShard(const Array& whole, const Shard& shard) {
 
 void InsertShard(const Array& local, const Shard& shard, const Array& whole) {
   PARTITA_CHECK(local.dtype() == whole.dtype());
-  StridedCopy copy = CopyOut(shard);
-  std::swap(copy.source_offset, copy.target_offset);
-  std::swap(copy.source_strides, copy.target_strides);
+  StridedCopy copy = Reversed(CopyOut(shard));
   CopyOnHost(copy, SizeOf(whole.dtype()), local.data(), whole.data());
 }
 

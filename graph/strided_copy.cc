@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstring>
+#include <utility>
 
 namespace partita {
 
@@ -25,6 +26,12 @@ StridedCopy Simplify(const StridedCopy& copy) {
   }
   if (result.extents.empty()) result.extents = result.source_strides = result.target_strides = {1};
   return result;
+}
+
+StridedCopy Reversed(StridedCopy copy) {
+  std::swap(copy.source_offset, copy.target_offset);
+  std::swap(copy.source_strides, copy.target_strides);
+  return copy;
 }
 
 void CopyOnHost(const StridedCopy& copy, int64_t element_size, const void* source, void* target) {

@@ -19,6 +19,9 @@ struct StridedCopy {
 // The same copy with as few dimensions as possible, but at least one.
 StridedCopy Simplify(const StridedCopy& copy);
 
+// The copy that takes each element back.
+StridedCopy Reversed(StridedCopy copy);
+
 // Runs `copy` on host memory, on the calling thread.
 void CopyOnHost(const StridedCopy& copy, int64_t element_size, const void* source, void* target);
 

@@ -169,7 +169,8 @@ struct Program {
   BufferId totals = kNone;
 
   int64_t arena_bytes = 0;
-  MemoryByKind memory{};  // When the most is live. What the arena loses to gaps is temporary.
+  int64_t scratch_offset = 0;  // The persistent buffers lie before it, and all others from it on.
+  MemoryByKind memory{};       // When the most is live. What the arena loses to gaps is temporary.
 
   // Whether the launch of this traffic, in this entry's segment, goes on in the next step.
   bool JoinsNext(const ScheduleEntry& entry, const Step& traffic) const;

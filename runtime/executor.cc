@@ -49,16 +49,15 @@ Executor::Executor(Program program, Backend& backend, DType seed_type, const Loa
   feed_ = backend.MakeFeed(load_bytes);
 }
 
-// The arena holds the persistent buffers one after the other, and then the rest.
+// Only what is not lent is allocated: the persistent buffers one after the other, then the scratch.
 void Executor::PlaceBuffers(const Loan& loan) {
-  int64_t scratch_offset = 0;
+  const int64_t scratch_offset = program_.scratch_offset;
   int64_t own_bytes = 0;
   std::vector<int64_t> own_offsets(program_.buffers.size());
   for (BufferId b = 0; b < std::ssize(program_.buffers); ++b) {
-    if (!program_.buffers[b].persistent) continue;
-    const int64_t bytes = RoundUp(program_.buffers[b].bytes, kArenaAlignment);
-    scratch_offset += bytes;
-    if (!loan.persistent.contains(b)) own_offsets[b] = std::exchange(own_bytes, own_bytes + bytes);
+    if (!program_.buffers[b].persistent || loan.persistent.contains(b)) continue;
+    own_offsets[b] = own_bytes;
+    own_bytes += RoundUp(program_.buffers[b].bytes, kArenaAlignment);
   }
   const int64_t scratch_bytes = program_.arena_bytes - scratch_offset;
   const bool borrows = std::ssize(loan.scratch) >= std::max<int64_t>(scratch_bytes, 1);

@@ -59,8 +59,7 @@ class Timer {
     // Ranks leave each of these together.
     ranks_.Together([&] {
       session.emplace(alone_, run, Purpose(), device_);
-      rows.resize(session->job().batch);
-      std::iota(rows.begin(), rows.end(), 0);
+      rows = Ascending(session->job().batch);
       data = Dataset::Synthetic(DataFieldsOf(session->job()), rows.size(), run.seed);
       trainer.emplace(*session, Hyperparameters{.learning_rate = {1e-5}}, 1);
       step();

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "api/check/check_branches.h"
@@ -78,8 +77,7 @@ Truth FindTruth(RunOptions run, const DataFiles& files, int batches) {
   const Job& job = session.job();
 
   Truth truth;
-  std::vector<int64_t> rows(job.step.batch);
-  std::iota(rows.begin(), rows.end(), 0);
+  std::vector<int64_t> rows = Ascending(job.step.batch);
   for (TensorId t = 0; t < std::ssize(job.step.types); ++t) {
     const Tensor& tensor = job.step.tensor(t);
     if (tensor.kind == TensorKind::kParameter) truth.leaves[t] = *session.Parameter(tensor.name);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
 #include "runtime/loss_scale.h"
@@ -14,8 +13,7 @@ namespace {
 void TakeStep(Session& session, const WeightReader& weights, const Dataset& data,
               Recording& recording) {
   const Job& job = session.job();
-  std::vector<int64_t> rows(job.batch);
-  std::iota(rows.begin(), rows.end(), 0);
+  std::vector<int64_t> rows = Ascending(job.batch);
   const bool scales = job.options.precision == DType::kFloat16;
   Executor::Settings settings{};
   settings[kEpsilon] = 1;

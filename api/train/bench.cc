@@ -1,7 +1,6 @@
 #include "api/bench.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "api/data.h"
 #include "api/plan/option_checks.h"
@@ -43,8 +42,7 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
   const int64_t total = 1 + steps * (options.profile ? 2 : 1) + (traces ? 1 : 0);
   // Drawing a batch of images would take the host longer than a GPU takes to train on it.
   const Dataset data = Dataset::Synthetic(DataFieldsOf(job), job.batch, run.seed);
-  std::vector<int64_t> rows(job.batch);
-  std::iota(rows.begin(), rows.end(), 0);
+  std::vector<int64_t> rows = Ascending(job.batch);
   constexpr double kGentleRate = 1e-5;  // Noise must not drive the weights to where they overflow.
   Trainer trainer(session, {.learning_rate = {kGentleRate}}, total);
   const auto take_step = [&] {

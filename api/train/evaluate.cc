@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "api/session/agreement.h"
 #include "api/session/run_files.h"
@@ -68,8 +67,7 @@ class Tally {
  public:
   // Evaluates `count` rows from `first` on.
   void Add(Session& session, const Dataset& data, int64_t first, int64_t count) {
-    std::vector<int64_t> rows(count);
-    std::iota(rows.begin(), rows.end(), first);
+    std::vector<int64_t> rows = Ascending(count, first);
     const Executor::Totals totals = session.Run({data, rows});
     loss_ = session.job().options.loss.kind;
     // A model's own loss is taken to be a mean over its rows, unless it has a count of its own.

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "frontend/passes/rules.h"
@@ -71,8 +70,7 @@ struct Recipe {
 };
 
 Recipe RecipeFor(const Loops& loops) {
-  std::vector<int64_t> by_stride(loops.size());
-  std::iota(by_stride.begin(), by_stride.end(), 0);
+  std::vector<int64_t> by_stride = Ascending(loops.size());
   std::ranges::stable_sort(by_stride, std::greater(), [&](int64_t i) { return loops[i].stride; });
   Recipe recipe{.permutation = by_stride};
   for (size_t d = 0; d < loops.size(); ++d) {

@@ -5,7 +5,6 @@
 // so do weights.
 
 #include <algorithm>
-#include <numeric>
 #include <vector>
 
 #include "ops_info/ops/functions.h"
@@ -25,11 +24,7 @@ std::vector<T> ChannelsFirst(std::vector<T> dims) {
 }
 inline TensorType ChannelsFirst(const TensorType& x) { return {x.dtype, ChannelsFirst(x.shape)}; }
 
-inline Shape AllAxesOf(Value x) {
-  Shape axes(x.rank());
-  std::iota(axes.begin(), axes.end(), 0);
-  return axes;
-}
+inline Shape AllAxesOf(Value x) { return Ascending(x.rank()); }
 
 // These add a Transpose, which ops_info/step/channels_last.h cancels against its neighbours.
 inline Value ChannelsLast(Value x) { return Transpose(x, ChannelsLast(AllAxesOf(x))); }

@@ -146,8 +146,7 @@ class SplitInfo : public OpInfo {
         ConcatMovement(call.outputs, call.inputs[0].shape, call.attributes.Int("axis"));
     for (auto& [input, output, copy] : movement.parts) {
       std::swap(input, output);
-      std::swap(copy.source_offset, copy.target_offset);
-      std::swap(copy.source_strides, copy.target_strides);
+      copy = Reversed(copy);
     }
     return movement;
   }

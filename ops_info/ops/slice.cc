@@ -151,9 +151,7 @@ class UnsliceInfo : public OpInfo {
     const Shape& part = call.inputs[0].shape;
     const int64_t start =
         LocalStart(call.attributes, call.input_shards[0].GlobalShape()[axis], part[axis]);
-    StridedCopy copy = SliceCopy(call.attributes, start, call.outputs[0].shape, part);
-    std::swap(copy.source_offset, copy.target_offset);
-    std::swap(copy.source_strides, copy.target_strides);
+    StridedCopy copy = Reversed(SliceCopy(call.attributes, start, call.outputs[0].shape, part));
     // A copy may read backwards, but never writes so.
     if (copy.target_strides[axis] < 0) {
       copy.source_offset += (part[axis] - 1) * copy.source_strides[axis];

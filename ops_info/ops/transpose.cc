@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 
 #include "ops_info/op_info.h"
 #include "ops_info/op_names.h"
@@ -10,12 +9,6 @@
 
 namespace partita {
 namespace {
-
-std::vector<int64_t> InOrder(size_t rank) {
-  std::vector<int64_t> axes(rank);
-  std::iota(axes.begin(), axes.end(), 0);
-  return axes;
-}
 
 template <typename T>
 std::vector<T> Permuted(const std::vector<T>& values, const Attributes& attributes) {
@@ -32,7 +25,7 @@ class TransposeInfo : public OpInfo {
                                 const std::vector<TensorType>& inputs) const override {
     ExpectCount(inputs, 1);
     const std::vector<int64_t>& permutation = attributes.Ints("perm");
-    if (!std::ranges::is_permutation(permutation, InOrder(inputs[0].shape.size()))) {
+    if (!std::ranges::is_permutation(permutation, Ascending(inputs[0].shape.size()))) {
       throw InputError("{} is not a permutation of the axes of {}", ToString(permutation),
                        ToString(inputs[0]));
     }
@@ -81,7 +74,7 @@ const bool kRegistered = RegisterOp(ops::kTranspose, std::make_unique<TransposeI
 
 Value Transpose(Value x, std::vector<int64_t> permutation) {
   for (int64_t& axis : permutation) axis = NormalizeAxis(axis, x.rank());
-  if (permutation == InOrder(x.rank())) return x;
+  if (permutation == Ascending(x.rank())) return x;
   return x.builder().Apply("Transpose", {x}, {{"perm", std::move(permutation)}});
 }
 

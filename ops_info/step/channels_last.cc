@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <ranges>
 #include <string_view>
 #include <utility>
@@ -15,12 +14,6 @@ namespace partita {
 namespace {
 
 using Permutation = std::vector<int64_t>;
-
-Permutation InOrder(size_t rank) {
-  Permutation axes(rank);
-  std::iota(axes.begin(), axes.end(), 0);
-  return axes;
-}
 
 Shape Permuted(const Shape& values, const Permutation& order) {
   Shape result;
@@ -62,7 +55,7 @@ class Rebuilder {
  public:
   explicit Rebuilder(const Graph& graph) : graph_(graph), builder_(Leaves(graph)) {
     for (TensorId t = 0; t < std::ssize(graph.tensors); ++t) {
-      held_.push_back({builder_.ValueOf(t), InOrder(graph.tensors[t].shape.size())});
+      held_.push_back({builder_.ValueOf(t), Ascending(graph.tensors[t].shape.size())});
     }
   }
 
@@ -110,7 +103,7 @@ class Rebuilder {
     const std::vector<Value> outputs = builder_.ApplyLike(node, inputs);
     for (size_t i = 0; i < outputs.size(); ++i) {
       held_[node.outputs[i]] = leader != nullptr ? Held{outputs[i], leader->order, true}
-                                                 : Held{outputs[i], InOrder(outputs[i].rank()),
+                                                 : Held{outputs[i], Ascending(outputs[i].rank()),
                                                         MakesImage(graph_, node)};
     }
   }
@@ -130,7 +123,7 @@ class Rebuilder {
     return leader;
   }
 
-  Value Plain(TensorId t) { return StoredAs(t, InOrder(held_[t].order.size())); }
+  Value Plain(TensorId t) { return StoredAs(t, Ascending(held_[t].order.size())); }
 
   // The value whose Transpose by `order` is `t`, with leading dimensions of 1 if it lacks any.
   Value StoredAs(TensorId t, const Permutation& order) {

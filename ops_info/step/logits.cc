@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 #include <map>
-#include <numeric>
 #include <ranges>
 #include <string_view>
 #include <utility>
@@ -83,8 +82,7 @@ Value Rearranged(Value x, const Ending& ending) {
 }
 
 Value ClassesLast(Value x, int axis) {
-  std::vector<int64_t> order(x.rank());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int64_t> order = Ascending(x.rank());
   std::rotate(order.begin() + axis, order.begin() + axis + 1, order.end());
   return Transpose(x, order);
 }

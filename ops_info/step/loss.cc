@@ -1,6 +1,5 @@
 #include "ops_info/step/loss.h"
 
-#include <numeric>
 #include <utility>
 
 #include "ops_info/ops/functions.h"
@@ -16,11 +15,7 @@ struct Totals {
   int64_t slots = 1;
 };
 
-Value SumOfAll(Value x) {
-  std::vector<int64_t> axes(x.rank());
-  std::iota(axes.begin(), axes.end(), 0);
-  return ReduceSum(x, axes);
-}
+Value SumOfAll(Value x) { return ReduceSum(x, Ascending(x.rank())); }
 
 Value CountOfTrue(Value flags) { return SumOfAll(Cast(flags, DType::kInt64)); }
 

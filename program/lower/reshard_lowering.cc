@@ -39,12 +39,6 @@ bool IsLocal(std::span<const Move> path) {
 
 }  // namespace
 
-StridedCopy Reversed(StridedCopy copy) {
-  std::swap(copy.source_offset, copy.target_offset);
-  std::swap(copy.source_strides, copy.target_strides);
-  return copy;
-}
-
 ReshardLowering::ReshardLowering(ProgramBuilder& builder, Resharder& resharder, const Stage& stage,
                                  int member, bool overlap)
     : builder_(builder), resharder_(resharder), stage_(stage), member_(member), overlap_(overlap) {}

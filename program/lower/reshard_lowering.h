@@ -21,9 +21,6 @@ struct Held {
   Reduction reduction = Reduction::kSum;  // Of its partial axes.
 };
 
-// The copy that puts back what `copy` took.
-StridedCopy Reversed(StridedCopy copy);
-
 // Turns resharding paths into one rank's steps. All members of a stage must make the same calls.
 class ReshardLowering {
  public:

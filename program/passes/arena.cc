@@ -81,6 +81,7 @@ class ArenaLayout {
     }
     for (const auto& [passes, region] : regions_) AddRegion(passes, region);
 
+    program_.scratch_offset = persistent;
     program_.arena_bytes = persistent + PackBlocks(blocks_);
     for (size_t i = 0; i < blocks_.size(); ++i) {
       for (const BufferId b : members_[i])

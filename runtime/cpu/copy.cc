@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cstdlib>
-#include <numeric>
 
 #include "graph/arithmetic.h"
 #include "graph/array.h"
@@ -17,8 +16,7 @@ constexpr int64_t kTileSide = 64;
 
 // The same copy, in the order that writes the target from front to back.
 StridedCopy InTargetOrder(const StridedCopy& copy) {
-  Shape order(copy.extents.size());
-  std::iota(order.begin(), order.end(), 0);
+  Shape order = Ascending(copy.extents.size());
   std::ranges::stable_sort(order, std::greater(),
                            [&](int64_t d) { return std::abs(copy.target_strides[d]); });
   StridedCopy sorted = copy;

@@ -57,10 +57,7 @@ std::optional<Restaging> RestagingOf(const std::optional<ConvolutionLayout::Stag
                                      DType dtype, bool is_result) {
   if (!staged) return std::nullopt;
   StridedCopy copy = staged->copy;
-  if (is_result) {
-    std::swap(copy.source_offset, copy.target_offset);
-    std::swap(copy.source_strides, copy.target_strides);
-  }
+  if (is_result) copy = Reversed(copy);
   const bool clears = !is_result && staged->elements > NumElements(copy.extents);
   return Restaging{PlanCopy(copy, dtype), staged->offset, clears ? staged->elements : 0, is_result};
 }

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cstdlib>
-#include <numeric>
 
 #include "frontend/onnx/lowerings/lowering.h"
 
@@ -9,8 +8,7 @@ namespace {
 
 // The axes that an optional input names, or else the first `count`.
 std::vector<int64_t> AxesOrFirst(const NodeContext& node, int input, size_t count) {
-  std::vector<int64_t> axes(count);
-  std::iota(axes.begin(), axes.end(), 0);
+  std::vector<int64_t> axes = Ascending(count);
   if (node.Has(input)) axes = node.KnownInts(input);
   if (axes.size() != count) throw InputError("it has {} axes for {} bounds", axes.size(), count);
   return NormalizeAxes(axes, node.In(0).rank());

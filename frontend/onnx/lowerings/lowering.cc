@@ -128,9 +128,7 @@ Value NodeContext::Filled(Shape shape, double value, DType dtype) const {
 
 Value NodeContext::Iota(int64_t count, int axis, int rank) const {
   RequireTableSize(count);
-  std::vector<int64_t> values(count);
-  std::iota(values.begin(), values.end(), 0);
-  return IntConstant(WithExtent(Shape(rank, 1), axis, count), values);
+  return IntConstant(WithExtent(Shape(rank, 1), axis, count), Ascending(count));
 }
 
 void RequireTableSize(double count) {

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <limits>
-#include <numeric>
 
 #include "frontend/onnx/lowerings/lowering.h"
 
@@ -58,10 +57,7 @@ Value Product(Value x, const Axes& axes) {
 Values LowerReduction(const NodeContext& node, Reducer reduce, double of_nothing) {
   const Value x = node.In(0);
   Axes axes = NormalizeAxes(node.IntsFrom(1, "axes"), x.rank());
-  if (axes.empty() && node.Int("noop_with_empty_axes", 0) == 0) {
-    axes.resize(x.rank());
-    std::iota(axes.begin(), axes.end(), 0);
-  }
+  if (axes.empty() && node.Int("noop_with_empty_axes", 0) == 0) axes = Ascending(x.rank());
   Shape shape;
   for (int d = 0; d < x.rank(); ++d) {
     if (std::ranges::count(axes, d) == 0) {

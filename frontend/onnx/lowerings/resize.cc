@@ -112,9 +112,7 @@ Value ResizeAxis(const NodeContext& node, Value x, const AxisResize& resize) {
 
 std::vector<AxisResize> ReadResizes(const NodeContext& node) {
   const Value x = node.In(0);
-  Shape axes(x.rank());
-  std::iota(axes.begin(), axes.end(), 0);
-  axes = NormalizeAxes(node.Ints("axes", axes), x.rank());
+  const Shape axes = NormalizeAxes(node.Ints("axes", Ascending(x.rank())), x.rank());
   const bool by_size = node.Has(3) && SizeOf(node.In(3)) > 0;
   const std::vector<double> targets = node.Known(by_size ? 3 : 2).ToDoubles();
   if (targets.size() != axes.size() || SizeOf(x) == 0) {

@@ -1,7 +1,6 @@
 // Convolution and pooling.
 
 #include <algorithm>
-#include <numeric>
 
 #include "frontend/onnx/lowerings/lowering.h"
 
@@ -215,11 +214,7 @@ Values LowerMaxPool(NodeContext& node) {
   return {y, MaximumIndices(node, geometry, y)};
 }
 
-Shape SpatialAxes(const NodeContext& node) {
-  Shape axes(node.InOfRank(0, 2).rank() - 2);
-  std::iota(axes.begin(), axes.end(), 2);
-  return axes;
-}
+Shape SpatialAxes(const NodeContext& node) { return Ascending(node.InOfRank(0, 2).rank() - 2, 2); }
 
 }  // namespace
 

@@ -23,10 +23,7 @@ bool CopiesPart(const Step& step, const Call& attention, int part, bool packs) {
                                  {query_columns + 2 * key_columns, 1},
                                  0,
                                  {columns, 1}});
-  if (packs) {
-    std::swap(wanted.source_offset, wanted.target_offset);
-    std::swap(wanted.source_strides, wanted.target_strides);
-  }
+  if (packs) wanted = Reversed(wanted);
   const StridedCopy& copy = found->copy;
   return copy.extents == wanted.extents && copy.source_offset == wanted.source_offset &&
          copy.target_offset == wanted.target_offset &&
