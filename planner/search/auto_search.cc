@@ -17,6 +17,10 @@ constexpr double kMargin = 1.01;
 constexpr double kClearGain = 0.997;
 // How far past its bound an outline is first searched. Recomputing all costs a third more.
 constexpr double kFirstStride = 1.5;
+// A stage that the tables fill this far may well overflow once it is lowered.
+constexpr double kNearlyFull = 0.9;
+// What making room in it may cost.
+constexpr double kCostOfRoom = 1.1;
 constexpr size_t kShortlisted = 4;
 constexpr int kMostRounds = 8;
 constexpr size_t kMostSmallestOutlines = 8;
@@ -80,6 +84,7 @@ class AutoSearch {
     for (const auto& [likely, rest] : open) list_.bound = std::min(list_.bound, rest.bound);
     if (!space_.request().options.interleave && !space_.request().pins.places()) Interleave();
     Refine();
+    Lighten();
     return std::move(list_);
   }
 
@@ -170,6 +175,28 @@ class AutoSearch {
                         std::back_inserter(outline.stages[s].meshes));
     }
     Keep(SolveOutline(space_, std::move(outline), best.solved.seconds * kClearGain));
+  }
+
+  // If memory is tight in the best pipeline, the simulator also gets it with smaller micro-batches.
+  void Lighten() {
+    if (list_.candidates.empty() || space_.OutOfTime()) return;
+    const PipelineSolver::Solved& best = list_.candidates[0].solved;
+    Outline outline = list_.candidates[0].outline;
+    bool is_tight = false;
+    for (int s = 0; s < std::ssize(outline.stages); ++s) {
+      is_tight |=
+          best.bytes[s] > kNearlyFull * PipelineSolver(space_, outline).LoadOf(s).memory_limit;
+      outline.stages[s].meshes = {{best.plan.devices.stages()[s].mesh}};
+    }
+    const std::vector<int> counts = MicrobatchCounts(space_.request());
+    const auto more = std::ranges::lower_bound(counts, 2 * outline.microbatches);
+    if (!is_tight || outline.stages.size() == 1 || more == counts.end()) return;
+    outline.microbatches = *more;
+    const auto is_same = [&](const Candidate& kept) {
+      return kept.outline.microbatches == *more && kept.outline.bounds == outline.bounds;
+    };
+    if (std::ranges::none_of(list_.candidates, is_same))
+      Keep(SolveOutline(space_, std::move(outline), best_ * kCostOfRoom));
   }
 
   SearchSpace& space_;
