@@ -1,6 +1,7 @@
 #include "ops_info/fused/aliasing.h"
 
 #include "ops_info/fused/parts.h"
+#include "ops_info/fused/update_rules.h"
 #include "ops_info/op_info.h"
 
 namespace partita {
@@ -24,7 +25,7 @@ std::vector<std::optional<int>> HomesOf(const Call& call) {
         homes[operands.FirstOutput(p) + i] = operands.FirstInput(p) + i;
     }
   } else if (call.op == "AddInto" || call.op == "AddSquares" || call.op == "FusedSquares" ||
-             call.op == "AdamWUpdate" || call.op == "SgdUpdate") {
+             IsUpdateRule(call.op)) {
     for (size_t i = 0; i < homes.size(); ++i) homes[i] = i;
   }
   return homes;

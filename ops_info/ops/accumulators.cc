@@ -100,7 +100,7 @@ class AddSquaresInfo : public OpInfo {
 };
 
 const bool kAddIntoRegistered = RegisterOp(ops::kAddInto, std::make_unique<AddIntoInfo>());
-const bool kAddSquaresRegistered = RegisterOp("AddSquares", std::make_unique<AddSquaresInfo>());
+const bool kAddSquaresRegistered = RegisterOp(ops::kAddSquares, std::make_unique<AddSquaresInfo>());
 
 }  // namespace
 }  // namespace partita

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "ops_info/fused/formula.h"
+#include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/dropout_mask.h"
 #include "ops_info/ops/fused_info.h"
@@ -164,7 +165,7 @@ class FusedElementwiseInfo : public FusedInfo {
   }
 };
 
-const bool kRegistered = RegisterOp("Fused", std::make_unique<FusedElementwiseInfo>());
+const bool kRegistered = RegisterOp(ops::kFused, std::make_unique<FusedElementwiseInfo>());
 
 }  // namespace
 }  // namespace partita

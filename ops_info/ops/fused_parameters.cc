@@ -6,6 +6,7 @@
 // 16-bit.
 
 #include "ops_info/fused/parts.h"
+#include "ops_info/fused/update_rules.h"
 #include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
 #include "ops_info/ops/fused_info.h"
@@ -113,7 +114,7 @@ class FusedUpdateInfo : public FusedInfo {
   std::vector<TensorType> Infer(const Attributes& attributes,
                                 const std::vector<TensorType>& inputs) const override {
     const std::string& rule = attributes.String("rule");
-    if (rule != "AdamWUpdate" && rule != "SgdUpdate") throw InputError("'{}' is no rule", rule);
+    if (!IsUpdateRule(rule)) throw InputError("'{}' is no rule", rule);
     const UpdateOperands operands(attributes);
     if (operands.copy && !IsHalf(*operands.copy)) throw InputError("the copies must be 16-bit");
     const int parameters = inputs.size() < 2 ? 0 : operands.Parameters(inputs.size());
@@ -173,8 +174,9 @@ class FusedUpdateInfo : public FusedInfo {
 
 const bool kGatherRegistered =
     RegisterOp(ops::kGatherGradInto, std::make_unique<GatherGradIntoInfo>());
-const bool kSquaresRegistered = RegisterOp("FusedSquares", std::make_unique<FusedSquaresInfo>());
-const bool kUpdateRegistered = RegisterOp("FusedUpdate", std::make_unique<FusedUpdateInfo>());
+const bool kSquaresRegistered =
+    RegisterOp(ops::kFusedSquares, std::make_unique<FusedSquaresInfo>());
+const bool kUpdateRegistered = RegisterOp(ops::kFusedUpdate, std::make_unique<FusedUpdateInfo>());
 
 }  // namespace
 }  // namespace partita

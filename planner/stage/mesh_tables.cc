@@ -5,6 +5,7 @@
 
 #include "cost_model/kernel_cost.h"
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "ops_info/step/update_kind.h"
 
 namespace partita {
@@ -324,7 +325,8 @@ double MeshTables::DepositSeconds(int tensor_class, const ParameterLayouts& layo
   const double part = bytes(deposited.dtype, layouts.gradient);
   const double sum = bytes(wide, layouts.gradient);
   const bool stays = layouts.use == layouts.gradient;
-  const double adding = setting_.accumulates ? MemorySeconds(device, part + 2 * sum, "AddInto") : 0;
+  const double adding =
+      setting_.accumulates ? MemorySeconds(device, part + 2 * sum, ops::kAddInto) : 0;
   if (setting_.accumulates && stays) return (1 - fused.in_product - fused.scattered) * adding;
 
   double seconds = adding + fused.scattered * MemorySeconds(device, made);

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
+#include "ops_info/ops/scalar_functions.h"
 #include "program/lower/program_builder.h"
 
 namespace partita {
@@ -135,7 +137,7 @@ class Sampler {
     if (const BufferId before = std::exchange(gradient, part); before != kNone) {
       gradient = builder_.NewBuffer(builder_.BytesOf(part));
       Label({LabelKind::kGradientSum, t});
-      builder_.FlatKernel("Add", {}, {{before, type.dtype}, {part, type.dtype}},
+      builder_.FlatKernel(NameOf(ScalarOp::kAdd), {}, {{before, type.dtype}, {part, type.dtype}},
                           {{gradient, type.dtype}});
     }
     const auto is_due = [&](TensorUse::Operand other) {
@@ -146,7 +148,7 @@ class Sampler {
     const FactoredType wide = type.As(AccumulatorOf(type.dtype));
     const ProgramBuilder::Flat sum{NewPersistent(wide), wide.dtype};
     Label({LabelKind::kDeposit, t});
-    builder_.FlatKernel("AddInto", {}, {sum, {gradient, type.dtype}}, {sum});
+    builder_.FlatKernel(ops::kAddInto, {}, {sum, {gradient, type.dtype}}, {sum});
   }
 
   const StepGraph& step_;

@@ -5,6 +5,7 @@
 
 #include "cost_model/kernel_cost.h"
 #include "ops_info/fused/parts.h"
+#include "ops_info/op_names.h"
 #include "ops_info/step/update_kind.h"
 
 namespace partita {
@@ -85,7 +86,7 @@ const UpdateCosts::Kernels& UpdateCosts::KernelsOf(int update) {
       const DType dtype = types.inputs[0].dtype;
       const Kernel kernel = run.size() == 1
                                 ? Kernel{first.op, dtype, InfoOf(first.op).WorkOf(types)}
-                                : Kernel{"Fused", dtype, WorkOfRun(kind, run)};
+                                : Kernel{ops::kFused, dtype, WorkOfRun(kind, run)};
       if (part == UpdatePart::kWhole) {
         entry->second.whole_seconds +=
             WorkSeconds(resharder_.links().device, kernel.op, dtype, kernel.work);
@@ -131,14 +132,14 @@ double UpdateCosts::Seconds(int update, const ParameterLayouts& layouts, DType s
   const bool is_gathered_late =
       resharder_.cluster().overlaps && state != layouts.storage && !layouts.IsGatheredForUse();
   const bool takes_cast = is_batched && !is_gathered_late;
-  double seconds = batches ? MemorySeconds(device, bytes, "FusedSquares") - saved_launch
-                           : MemorySeconds(device, bytes, "AddSquares");
+  double seconds = batches ? MemorySeconds(device, bytes, ops::kFusedSquares) - saved_launch
+                           : MemorySeconds(device, bytes, ops::kAddSquares);
   if (copy_bytes > 0 && !takes_cast) seconds += MemorySeconds(device, bytes + copy_bytes);
 
   const Kernels& kernels = KernelsOf(update);
   for (const auto& [op, dtype, work] : kernels.on_shards) {
     const Work own{share * work.flops, share * work.bytes + (takes_cast ? copy_bytes : 0)};
-    seconds += is_batched ? WorkSeconds(device, "FusedUpdate", dtype, own) - saved_launch
+    seconds += is_batched ? WorkSeconds(device, ops::kFusedUpdate, dtype, own) - saved_launch
                           : WorkSeconds(device, op, dtype, own);
   }
   seconds += kernels.whole_seconds / sharers_;

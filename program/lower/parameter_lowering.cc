@@ -1,5 +1,7 @@
 #include "program/lower/parameter_lowering.h"
 
+#include "ops_info/op_names.h"
+#include "ops_info/ops/scalar_functions.h"
 #include "ops_info/step/update_kind.h"
 #include "program/lower/passage_lowering.h"
 #include "program/lower/update_lowering.h"
@@ -103,7 +105,8 @@ void ParameterLowering::Accumulate(TensorId parameter, Held gradient, DType dtyp
     const BufferId before = entry.gradient->buffer;
     if (context_.plan.microbatches == 1)
       entry.gradient->buffer = builder_.NewBuffer(builder_.BytesOf(before));
-    builder_.FlatKernel("AddInto", {}, {{before, wide}, added}, {{entry.gradient->buffer, wide}});
+    builder_.FlatKernel(ops::kAddInto, {}, {{before, wide}, added},
+                        {{entry.gradient->buffer, wide}});
   }
   if (--entry.deposits_under_way == 0 && entry.reduce_when_deposited) StartReduction(parameter);
 }
@@ -149,7 +152,8 @@ void ParameterLowering::AddAcrossStages(TensorId parameter, Entry& entry) {
     BufferId part = stage == own ? entry.gradient->buffer : arrivals.at(stage).Finish(builder_);
     if (sum != kNone) {
       const BufferId result = builder_.NewBuffer(builder_.BytesOf(sum));
-      builder_.FlatKernel("Add", {}, {{sum, dtype}, {part, dtype}}, {{result, dtype}});
+      builder_.FlatKernel(NameOf(ScalarOp::kAdd), {}, {{sum, dtype}, {part, dtype}},
+                          {{result, dtype}});
       part = result;
     }
     sum = part;

@@ -1,6 +1,8 @@
 #include "program/lower/totals_lowering.h"
 
 #include "cost_model/device_manager.h"
+#include "ops_info/op_names.h"
+#include "ops_info/ops/scalar_functions.h"
 
 namespace partita {
 
@@ -16,12 +18,13 @@ TotalsLowering::TotalsLowering(ProgramBuilder& builder, double count) : builder_
 }
 
 void TotalsLowering::Add(StepTotal total, ProgramBuilder::Flat scalar) {
-  builder_.FlatKernel("Add", {}, {sums_[total], {builder_.CastTo(scalar, kTotalType), kTotalType}},
+  builder_.FlatKernel(NameOf(ScalarOp::kAdd), {},
+                      {sums_[total], {builder_.CastTo(scalar, kTotalType), kTotalType}},
                       {sums_[total]});
 }
 
 void TotalsLowering::AddSquares(ProgramBuilder::Flat gradient) {
-  builder_.FlatKernel("AddSquares", {}, {sums_[kSquares], gradient}, {sums_[kSquares]});
+  builder_.FlatKernel(ops::kAddSquares, {}, {sums_[kSquares], gradient}, {sums_[kSquares]});
 }
 
 void TotalsLowering::Reduce(int ranks) {

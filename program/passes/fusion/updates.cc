@@ -2,6 +2,8 @@
 #include <optional>
 
 #include "ops_info/fused/parts.h"
+#include "ops_info/fused/update_rules.h"
+#include "ops_info/op_names.h"
 #include "program/passes/fusion/passes.h"
 
 namespace partita::fusion {
@@ -11,14 +13,14 @@ namespace {
 // beside the update of the next.
 constexpr int64_t kMostElementsInBatch = int64_t{1} << 25;
 
-bool IsUpdate(const Call& call) { return call.op == "AdamWUpdate" || call.op == "SgdUpdate"; }
+bool IsUpdate(const Call& call) { return IsUpdateRule(call.op); }
 
 // Which input of an update or of an AddSquares is a float32 gradient; kNone for other steps.
 int GradientInputOf(const Call* call) {
   if (call == nullptr) return kNone;
-  const int input = call->op == "AddSquares" ? 1
-                    : IsUpdate(*call)        ? std::ssize(call->outputs)
-                                             : kNone;
+  const int input = call->op == ops::kAddSquares ? 1
+                    : IsUpdate(*call)            ? std::ssize(call->outputs)
+                                                 : kNone;
   return input != kNone && call->inputs[input].dtype == DType::kFloat32 ? input : kNone;
 }
 
@@ -46,7 +48,7 @@ Call CallOf(const Batch& batch) {
   if (!IsUpdate(first)) {
     OpTypes types{{}, first.outputs, first.outputs};
     for (const int64_t size : batch.sizes) types.inputs.push_back({batch.gradient_type, {size}});
-    return WholeCall("FusedSquares", std::move(types));
+    return WholeCall(ops::kFusedSquares, std::move(types));
   }
   OpTypes types{first.attributes, {first.inputs.end() - 2, first.inputs.end()}};
   types.attributes.Set("rule", first.op);
@@ -58,7 +60,7 @@ Call CallOf(const Batch& batch) {
     types.outputs.insert(types.outputs.end(), first.outputs.size(), state);
     if (batch.copy_type) types.outputs.push_back({*batch.copy_type, {size}});
   }
-  return WholeCall("FusedUpdate", std::move(types));
+  return WholeCall(ops::kFusedUpdate, std::move(types));
 }
 
 class UpdateFuser {
@@ -85,7 +87,7 @@ class UpdateFuser {
   // The cast that widens a gradient for the optimizer alone, which can read it as it is.
   StepId WideningOf(BufferId gradient) const {
     const StepId s = flow_.WriterOf(gradient);
-    const Call* cast = flow_.CallAt(s, "Cast");
+    const Call* cast = flow_.CallAt(s, ops::kCast);
     const bool needless = cast != nullptr && IsHalf(cast->inputs[0].dtype) &&
                           !flow_.IsExposed(gradient) &&
                           !flow_.IsWritten(flow_[s].reads[0], s, flow_.size()) &&
@@ -99,7 +101,7 @@ class UpdateFuser {
   // The cast that makes the 16-bit copy of the weights that an update has just written.
   StepId NarrowingAfter(StepId update) const {
     const StepId s = update + 1;
-    const Call* cast = s < flow_.size() ? flow_.CallAt(s, "Cast") : nullptr;
+    const Call* cast = s < flow_.size() ? flow_.CallAt(s, ops::kCast) : nullptr;
     const bool narrows = cast != nullptr && IsHalf(cast->outputs[0].dtype) &&
                          flow_[s].reads[0] == flow_[update].writes[0];
     return narrows ? s : kNone;
