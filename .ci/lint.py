@@ -6,9 +6,12 @@ import sys
 from pathlib import Path
 
 import setting_names
+from operator_names import spelled_operators
 from tidy import GENERATED, Tidy
+from type_names import types_defined_twice
 
 DEFINES = ["-DONNX_ML=1", "-DONNX_NAMESPACE=onnx", "-DOMPI_SKIP_MPICXX", "-DCLI11_COMPILE"]
+CPP = (".cc", ".h", ".cu", ".cuh")
 
 
 def project_files(paths: list[str]) -> list[Path]:
@@ -33,6 +36,12 @@ def run(command: list[str], files: list[Path]) -> bool:
     return not files or subprocess.run([*command, *map(str, files)]).returncode == 0
 
 
+def report(findings: list[str]) -> bool:
+    for finding in findings:
+        print(finding)
+    return not findings
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--libraries", type=Path, required=True)
@@ -43,7 +52,7 @@ def main() -> int:
     args = parser.parse_args()
 
     files = project_files(args.paths)
-    cpp = [f for f in files if f.suffix in (".cc", ".h", ".cu", ".cuh", ".proto")]
+    cpp = [f for f in files if f.suffix in (*CPP, ".proto")]
     bazel = [f for f in files if f.suffix in (".bazel", ".bzl") or f.name == "WORKSPACE"]
     python = [f for f in files if f.suffix == ".py"]
     if args.fix:
@@ -57,7 +66,11 @@ def main() -> int:
     # Bazel's own C++ rules are used on purpose, so that the build downloads nothing.
     native_rules = ",".join(f"-native-cc-{rule}" for rule in ("binary", "library", "test"))
     native_rules += ",-native-cc-toolchain,-native-cc-toolchain-suite,-native-sh-test"
+    # Two checks compare files with each other, and are quick, so they always read the whole tree.
+    sources = {f: f.read_text() for f in project_files([]) if f.suffix in CPP}
     results = {
+        "type names": report(types_defined_twice(sources)),
+        "operator names": report(spelled_operators(sources)),
         "clang-format": run(["clang-format", "--dry-run", "--Werror"], cpp),
         "clang-tidy": tidy_all(files, args),
         "settings in messages": setting_names.check(cpp),
