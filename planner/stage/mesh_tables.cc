@@ -317,8 +317,8 @@ double MeshTables::DepositSeconds(int tensor_class, const ParameterLayouts& layo
   const FactoredType& type = catalog_.tensor_class(tensor_class).type;
   const FusionSurvey::OfTensor& fused = fusion_.tensor(tensor_class);
   const Device& device = resharder_.links().device;
-  const auto bytes = [&](DType dtype, Layout layout) -> double {
-    return LocalBytes(type, layout, resharder_.site()) / SizeOf(type.dtype) * SizeOf(dtype);
+  const auto bytes = [&](DType dtype, Layout layout) {
+    return 1.0 * LocalBytes(type, layout, resharder_.site()) / SizeOf(type.dtype) * SizeOf(dtype);
   };
   const DType wide = AccumulatorOf(type.dtype);
   const double made = bytes(type.dtype, layouts.use);
