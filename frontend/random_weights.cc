@@ -11,10 +11,11 @@
 namespace partita {
 namespace {
 
-// An endless row of standard normal numbers, to be read at any index.
+// An endless row of normal numbers, to be read at any index.
 class NormalSequence {
  public:
-  NormalSequence(uint64_t seed, uint64_t stream) : seed_(seed), stream_(stream) {}
+  NormalSequence(uint64_t seed, uint64_t stream, float mean, float deviation)
+      : seed_(seed), stream_(stream), mean_(mean), deviation_(deviation) {}
 
   void Read(int64_t index, int64_t count, float* target) {
     while (count > 0) {
@@ -45,10 +46,13 @@ class NormalSequence {
         2 * std::numbers::pi_v<float> * values_.tail<kPairs>();
     values_.head<kPairs>() = radius * angle.cos();
     values_.tail<kPairs>() = radius * angle.sin();
+    values_ = mean_ + deviation_ * values_;
   }
 
   uint64_t seed_;
   uint64_t stream_;
+  float mean_;
+  float deviation_;
   int64_t block_ = -1;
   Eigen::Array<float, kBlock, 1> values_;
 };
@@ -102,10 +106,10 @@ WeightReader RandomWeights(const Model& model, uint64_t seed) {
     const Initialization& start = starts.at(name);
     Array local(DType::kFloat32, shard.LocalShape());
     const std::span<float> values = local.values<float>();
-    if (start.deviation != 0) FillNormal({seed, StableHash(name)}, shard, values);
     const float mean = start.mean;
     const float deviation = start.deviation;
-    for (float& value : values) value = mean + deviation * value;
+    if (deviation == 0) std::ranges::fill(values, mean);
+    if (deviation != 0) FillNormal({seed, StableHash(name), mean, deviation}, shard, values);
     if (start.zero_row) ZeroRow(*start.zero_row, shard, values);
     return local;
   };
