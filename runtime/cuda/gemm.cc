@@ -17,7 +17,7 @@ namespace {
 constexpr const char* kPreparing = "preparing a matrix product";
 // Below a grid's limit of 65,535 in its third dimension, and such that every part stays aligned.
 constexpr int64_t kMostItems = 1 << 15;
-constexpr int kMostSuggestions = 6;
+constexpr int kMostSuggestions = 8;
 
 cudaDataType TypeOf(DType dtype) {
   if (dtype == DType::kFloat16) return CUDA_R_16F;

@@ -4,8 +4,8 @@
 
 #include "runtime/cuda/kernels/batch_norm.h"
 #include "runtime/cuda/kernels/elements.cuh"
+#include "runtime/cuda/kernels/full_packs.cuh"
 #include "runtime/cuda/kernels/grid.cuh"
-#include "runtime/cuda/kernels/packs.cuh"
 
 namespace partita::cuda {
 namespace {
@@ -43,11 +43,11 @@ struct ChannelGrid {
     const int64_t end = rows * columns;
     for (int64_t at = FirstRowOf(block) * columns + ColumnOf(block); at < end;
          at += kPacksInFlight * step) {
-      P from_a[kPacksInFlight] = {};
-      P from_b[kPacksInFlight] = {};
+      P from_a[kPacksInFlight];
+      P from_b[kPacksInFlight];
       for (int r = 0; r < kPacksInFlight; ++r) {
-        if (at + r * step < end) from_a[r] = a[at + r * step];
-        if (at + r * step < end && b != nullptr) from_b[r] = b[at + r * step];
+        from_a[r] = LoadPackIf<P>(at + r * step < end, a, at + r * step);
+        from_b[r] = LoadPackIf<P>(at + r * step < end && b != nullptr, b, at + r * step);
       }
       for (int r = 0; r < kPacksInFlight; ++r) {
         if (at + r * step < end) visit(at + r * step, from_a[r], from_b[r]);
@@ -128,8 +128,9 @@ void SumChannels(const Operands& operands, ChannelsShape shape, const ChannelTer
   const ChannelGrid grid(shape, terms.x.dtype, kSummingBlocks);
   auto* parts = static_cast<double*>(operands.workspace);
   WithPack(terms.x.dtype, grid.channels / grid.columns, [&](auto pack) {
-    BlockForEach(operands.stream, grid.blocks(),
-                 SumChannelParts<decltype(pack), kHasDy>{grid, terms, parts});
+    LaunchTeams<kBlockSize, /*kResident=*/kHasDy ? 2 : 4>(
+        operands.stream, grid.blocks(),
+        SumChannelParts<decltype(pack), kHasDy>{grid, terms, parts});
   });
   const bool centres = terms.mean == nullptr;
   WarpForEach(operands.stream, grid.channels, [=] __device__(int64_t channel) {

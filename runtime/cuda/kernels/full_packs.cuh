@@ -3,6 +3,7 @@
 // Ways to move packs for the kernels that take only whole ones. Positions count packs.
 
 #include <cstring>
+#include <type_traits>
 
 #include "runtime/cuda/kernels/operands.h"
 #include "runtime/cuda/kernels/packs.cuh"
@@ -21,12 +22,24 @@ void WithFullPack(DType dtype, const Visitor& visit) {
 // several of them in flight.
 template <typename P>
 __device__ inline P LoadPackIf(bool wanted, const void* data, int64_t position) {
-  static_assert(sizeof(P) == sizeof(uint4));
-  uint4 bits = {};
-  if (wanted) bits = static_cast<const uint4*>(data)[position];
+  using Bits = std::conditional_t<sizeof(P) == sizeof(uint4), uint4, P>;
+  Bits bits = {};
+  if (wanted) bits = static_cast<const Bits*>(data)[position];
   P pack;
   memcpy(static_cast<void*>(&pack), &bits, sizeof(bits));
   return pack;
+}
+
+// The caches give it up before anything else.
+template <typename P>
+__device__ inline void StorePackInPassing(void* data, int64_t position, const P& pack) {
+  uint4 bits;
+  memcpy(&bits, &pack, sizeof(bits));
+#ifdef __CUDA_ARCH__
+  __stcs(static_cast<uint4*>(data) + position, bits);
+#else
+  static_cast<uint4*>(data)[position] = bits;
+#endif
 }
 
 template <typename T, int kSize>

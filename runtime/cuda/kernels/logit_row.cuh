@@ -59,7 +59,7 @@ class LogitRow {
     // Backwards, as what was read last is the likeliest to be in the cache.
     for (int round = Rounds() - 1; round >= 0; --round) {
       ForEachPack(round, [&](const P& pack, int position) {
-        reinterpret_cast<P*>(slopes + head_)[position] = slope.Of(pack, head_ + position * kSize);
+        StorePackInPassing(slopes + head_, position, slope.Of(pack, head_ + position * kSize));
       });
     }
     const int loose = OwnLoose();

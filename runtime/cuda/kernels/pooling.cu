@@ -9,24 +9,48 @@
 namespace partita::cuda {
 namespace {
 
-// The two directions in which a window's taps link elements. `Linked` is negative for no element.
+// The two directions in which a window's taps link elements. Along one dimension, `ForEach` calls
+// visit(linked position, tap) in the taps' order.
 struct OutputToInputs {
   __device__ static int From(const PoolShape::Dim& dim) { return dim.output; }
   __device__ static int To(const PoolShape::Dim& dim) { return dim.input; }
-  __device__ static int Linked(const PoolShape::Dim& dim, int output, int tap) {
-    const int input = output * dim.stride + tap * dim.dilation - dim.pad;
-    return input < dim.input ? input : -1;
+
+  __device__ OutputToInputs(const PoolShape::Dim& dim, int output)
+      : dim(dim), start(output * dim.stride - dim.pad) {}
+
+  template <typename Visitor>
+  __device__ void ForEach(const Visitor& visit) const {
+    for (int tap = 0; tap < dim.kernel; ++tap) {
+      const int input = start + tap * dim.dilation;
+      if (input >= 0 && input < dim.input) visit(input, tap);
+    }
   }
+
+  const PoolShape::Dim& dim;
+  int start;
 };
 
 struct InputToOutputs {
   __device__ static int From(const PoolShape::Dim& dim) { return dim.input; }
   __device__ static int To(const PoolShape::Dim& dim) { return dim.output; }
-  __device__ static int Linked(const PoolShape::Dim& dim, int input, int tap) {
-    const int start = input + dim.pad - tap * dim.dilation;
-    const int output = start / dim.stride;
-    return output * dim.stride == start && output < dim.output ? output : -1;
+
+  __device__ InputToOutputs(const PoolShape::Dim& dim, int input)
+      : dim(dim), padded(input + dim.pad), last(scalar::Min(padded / dim.stride, dim.output - 1)) {}
+
+  template <typename Visitor>
+  __device__ void ForEach(const Visitor& visit) const {
+    const int reach = (dim.kernel - 1) * dim.dilation;
+#pragma unroll 1
+    for (int output = last; output >= 0 && padded - output * dim.stride <= reach; --output) {
+      const int within = padded - output * dim.stride;
+      const int tap = dim.dilation == 1 ? within : within / dim.dilation;
+      if (tap * dim.dilation == within) visit(output, tap);
+    }
   }
+
+  const PoolShape::Dim& dim;
+  int padded;
+  int last;  // Of the windows that start at or before it.
 };
 
 // Calls visit(offset, tap) for the packs linked to the one at `offset`, in the taps' order.
@@ -42,21 +66,16 @@ __device__ void ForEachLinked(const PoolShape& shape, int64_t offset, const Visi
     offset /= Link::From(dims[d]);
   }
   const int64_t item = offset;
-  for (int i = 0; i < dims[0].kernel; ++i) {
-    const int depth = Link::Linked(dims[0], at[0], i);
-    if (depth < 0) continue;
-    for (int j = 0; j < dims[1].kernel; ++j) {
-      const int row = Link::Linked(dims[1], at[1], j);
-      if (row < 0) continue;
+  const Link depths(dims[0], at[0]), rows(dims[1], at[1]), places(dims[2], at[2]);
+  depths.ForEach([&](int depth, int i) {
+    rows.ForEach([&](int row, int j) {
       const int64_t line = (item * Link::To(dims[0]) + depth) * Link::To(dims[1]) + row;
-      for (int k = 0; k < dims[2].kernel; ++k) {
-        const int along = Link::Linked(dims[2], at[2], k);
-        if (along < 0) continue;
+      places.ForEach([&](int along, int k) {
         visit((line * Link::To(dims[2]) + along) * columns + column,
               (i * dims[1].kernel + j) * dims[2].kernel + k);
-      }
-    }
-  }
+      });
+    });
+  });
 }
 
 // For each channel of a window, the tap of its first maximum or last NaN; -1 if all is padding.
