@@ -48,7 +48,8 @@ std::function<void()> CaptureGraph(const Device& device, const std::function<voi
                     kGraphsVariable, error.what()));
   }
   const std::shared_ptr<CUgraphExec_st> graph(handle, cudaGraphExecDestroy);
-  Check(cudaGraphUpload(handle, device.Use()), "uploading a graph");
+  // The first launch uploads it. cudaGraphUpload crashes driver 580 on NCCL's graphs over a
+  // network.
   return [&device, graph, watchdog, traffic] {
     if (watchdog != nullptr) {
       device.Drain(device.Use());
