@@ -59,8 +59,8 @@ Calibration::Measurement Compared(const ProbeTiming& timing, const Device& devic
   double ratio = 0;
   for (const auto& [op, dtype, work, seconds, share] : timing.samples)
     ratio += share * WorkSeconds(device, op, dtype, work) / seconds;
-  return {fmt::format("{}, size {}", timing.name, timing.size), timing.seconds,
-          ratio * timing.seconds};
+  return {fmt::format("{}, size {} x {}", timing.name, timing.scale.size, timing.scale.data),
+          timing.seconds, ratio * timing.seconds};
 }
 
 std::vector<double> SlownessOfRanks(const Ranks& ranks, const std::vector<ProbeTiming>& timings) {
@@ -100,11 +100,13 @@ Measurements FitKernels(const Ranks& ranks, const RunningDevice& running,
                       SteadySeconds() + share * options.seconds);
   };
   const DType other = IsHalf(options.precision) ? DType::kFloat32 : DType::kBFloat16;
-  std::vector<ProbeTiming> timings = time(Probes(options.precision), 2);
+  const bool is_gpu = cluster.device.IsGpu();
+  std::vector<ProbeTiming> timings = time((is_gpu ? GpuProbes : Probes)(options.precision), 2);
   const std::vector<ProbeTiming> products = time({ProductsProbe(other)}, 0.25);
-  const Device mean =
-      FitMatrixRate(FitDevice(cluster.device, options.precision, SamplesOf(timings, long_seconds)),
-                    other, SamplesOf(products, long_seconds));
+  const std::vector<KernelSample> samples = SamplesOf(timings, long_seconds);
+  const Device mean = FitMatrixRate(is_gpu ? FitGpu(cluster.device, samples)
+                                           : FitDevice(cluster.device, options.precision, samples),
+                                    other, SamplesOf(products, long_seconds));
   SetDevices(mean, SlownessOfRanks(ranks, timings), SlownessInStep(timings), cluster);
   Measurements steps;
   for (const ProbeTiming& timing : timings) steps.push_back(Compared(timing, mean));
@@ -194,15 +196,21 @@ double ErrorOf(const Measurements& measurements) {
 std::string Summarize(const Calibration& calibration) {
   const Cluster& cluster = calibration.cluster;
   const Device& device = cluster.device;
+  const std::string cache =
+      device.cache_bytes == 0
+          ? ""
+          : fmt::format(", {}/s from a cache of {}", FormatByteSize(device.cache_bandwidth),
+                        FormatByteSize(device.cache_bytes));
+  const std::string operators =
+      device.operators.empty() ? "" : fmt::format("{} operators in ", device.operators.size());
   std::string text = fmt::format(
       "{:<15}{} x {}, {} in a node\n"
       "{:<15}{:.0f} GFLOP/s in float32, {:.0f} in 16 bits\n"
-      "{:<15}{}/s from memory, {}/s from a cache of {}\n"
-      "{:<15}{} operators in {} training steps; the steps fit to {:.1f}%\n",
+      "{:<15}{}/s from memory{}\n"
+      "{:<15}{}{} training steps; the steps fit to {:.1f}%\n",
       "devices", cluster.devices, device.name, cluster.devices_per_node, "products",
       device.matrix_flops_32 / 1e9, device.matrix_flops_16 / 1e9, "bandwidth",
-      FormatByteSize(device.memory_bandwidth), FormatByteSize(device.cache_bandwidth),
-      FormatByteSize(device.cache_bytes), "kernels", device.operators.size(),
+      FormatByteSize(device.memory_bandwidth), cache, "kernels", operators,
       calibration.steps.size(), 100 * ErrorOf(calibration.steps));
   for (const Cluster::OtherDevices& other : cluster.other_devices) {
     text += fmt::format("{:<15}{:.2f} times as fast\n", fmt::format("rank {}", other.first_rank),

@@ -13,7 +13,7 @@ namespace partita {
 // A probe at one size. Each sample's weight is its share of the step.
 struct ProbeTiming {
   std::string name;
-  int64_t size = 0;
+  ProbeScale scale;
   std::vector<KernelSample> samples;  // The mean over the ranks.
   double seconds = 0;                 // Their sum over a step.
   double own_slowness = 1;            // This rank's sum over that.
@@ -22,8 +22,8 @@ struct ProbeTiming {
 };
 
 // Every rank trains each probe alone, at the same time as the others, so that they compete for
-// memory as in a job. A probe grows until its step takes `long_seconds` or memory runs short, and
-// none grows after `deadline`, in SteadySeconds.
+// memory as in a job. A probe grows until its step takes `long_seconds` or memory runs short. Once
+// its weights may grow no more, its data does. None grows after `deadline`, in SteadySeconds.
 std::vector<ProbeTiming> TimeProbes(const Ranks& ranks, const RunningDevice& device,
                                     std::span<const Probe> probes, double long_seconds,
                                     double deadline);

@@ -1,5 +1,6 @@
 #include "api/calibration/probes.h"
 
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -11,9 +12,16 @@ namespace {
 // Builds a model whose weights start at random.
 class Network {
  public:
-  Value Floats(Shape shape) { return builder_.Input("x", DType::kFloat32, std::move(shape)); }
+  explicit Network(int64_t data) : data_(data) {}
+
+  Value Floats(Shape shape) { return Input("x", DType::kFloat32, std::move(shape)); }
   Value Ids(std::string name, Shape shape) {
-    return builder_.Input(std::move(name), DType::kInt64, std::move(shape));
+    return Input(std::move(name), DType::kInt64, std::move(shape));
+  }
+  // More data comes as longer sequences too, as attention's speed depends on their length.
+  Value Sequences(int64_t batch, int64_t length) {
+    const int64_t longer = std::bit_floor<uint64_t>(std::sqrt(data_));
+    return builder_.Input("ids", DType::kInt64, {batch * data_ / longer, length * longer});
   }
 
   Value Weight(Shape shape, Initialization start) {
@@ -59,6 +67,12 @@ class Network {
 
   static Initialization Keeping(int64_t inputs) { return {.deviation = 1 / std::sqrt(inputs)}; }
 
+  Value Input(std::string name, DType dtype, Shape shape) {
+    shape[0] *= data_;
+    return builder_.Input(std::move(name), dtype, std::move(shape));
+  }
+
+  int64_t data_;
   GraphBuilder builder_;
   Model model_{.path = "a probe"};
 };
@@ -92,7 +106,7 @@ Value Attended(Value query, Value key, Value value) {
 
 Value Tokens(Network& net, int64_t size) {
   const int64_t sequence = 48 * std::lround(std::sqrt(size));
-  return net.Ids("ids", {2 * std::lround(std::sqrt(2 * size)), sequence});
+  return net.Sequences(2 * std::lround(std::sqrt(2 * size)), sequence);
 }
 
 Value Gpt(Network& net, int64_t size) {
@@ -183,11 +197,11 @@ struct Variant {
 
 Probe MakeProbe(std::string name, Value (*build)(Network&, int64_t), DType precision,
                 Variant variant = {}) {
-  return {std::move(name), [=](int64_t size) {
+  return {std::move(name), [=](ProbeScale scale) {
             RunOptions run{.weights = "random"};
             run.job.load = [=](const ModelOptions&) {
-              Network net;
-              const Value output = build(net, size);
+              Network net(scale.data);
+              const Value output = build(net, scale.size);
               return std::move(net).Finish(output);
             };
             run.job.precision = precision;
@@ -202,7 +216,7 @@ Probe MakeProbe(std::string name, Value (*build)(Network&, int64_t), DType preci
 
 }  // namespace
 
-// The search's tables price operators before fusion, so some probes go without it.
+// Traffic may leave any operator unfused, so some probes go without fusion.
 std::vector<Probe> Probes(DType precision) {
   constexpr auto kSgd = JobOptions::Optimizer::kSgd;
   return {MakeProbe("thin perceptron", ThinPerceptron, precision),
@@ -218,6 +232,10 @@ std::vector<Probe> Probes(DType precision) {
           MakeProbe("tables", Tables, precision),
           MakeProbe("tables, accumulating", Tables, precision, {true, 2}),
           MakeProbe("movements", Movements, precision, {false})};
+}
+
+std::vector<Probe> GpuProbes(DType precision) {
+  return {MakeProbe("GPT", Gpt, precision), MakeProbe("Llama", Llama, precision)};
 }
 
 Probe ProductsProbe(DType precision) {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "cost_model/fit/least_squares.h"
@@ -67,6 +68,18 @@ double& MatrixRateOf(Device& device, DType precision) {
   return IsHalf(precision) ? device.matrix_flops_16 : device.matrix_flops_32;
 }
 
+// Of pairs of a value and its weight.
+double WeightedMedian(std::vector<std::pair<double, double>> values) {
+  std::ranges::sort(values);
+  double left = 0;
+  for (const auto& [value, weight] : values) left += weight / 2;
+  for (const auto& [value, weight] : values) {
+    left -= weight;
+    if (left <= 0) return value;
+  }
+  return values.back().first;
+}
+
 }  // namespace
 
 Device FitDevice(Device device, DType precision, std::span<const KernelSample> samples) {
@@ -101,6 +114,28 @@ Device FitDevice(Device device, DType precision, std::span<const KernelSample> s
   MatrixRateOf(device, IsHalf(precision) ? DType::kFloat32 : DType::kBFloat16) *=
       matrix_rate / matrix_rate_before;
   return device;
+}
+
+Device FitGpu(Device gpu, std::span<const KernelSample> samples) {
+  gpu.operators.clear();
+  // Each pass brings the rates closer, as only a part of each time depends on them.
+  for (int round = 0; round < kRounds; ++round) {
+    std::vector<std::pair<double, double>> streaming;
+    double products = 0;
+    double excess = 0;
+    for (const auto& [op, dtype, work, seconds, weight] : samples) {
+      const double ratio = WorkSeconds(gpu, op, dtype, work) / seconds;
+      if (work.products) products += weight;
+      if (!work.products) streaming.emplace_back(ratio, weight);
+      excess += weight * (ratio - 1);
+    }
+    PARTITA_CHECK(products > 0 && !streaming.empty());
+    gpu.memory_bandwidth *= std::clamp(WeightedMedian(std::move(streaming)), 0.5, 2.0);
+    for (double* rate : {&gpu.matrix_flops_16, &gpu.matrix_flops_32}) {
+      *rate *= std::clamp(1 + excess / products, 0.5, 2.0);
+    }
+  }
+  return gpu;
 }
 
 Device FitMatrixRate(Device device, DType precision, std::span<const KernelSample> samples) {

@@ -21,6 +21,11 @@ struct KernelSample {
 // Of the matrix rates it fits that of `precision`, and the others follow in proportion.
 Device FitDevice(Device device, DType precision, std::span<const KernelSample> samples);
 
+// `gpu` with the bandwidth of its typical kernel without products, and the matrix rates at which
+// all the samples together take their time. How well a GPU's kernel does depends more on its shape
+// than on its operator, so operators get no speeds of their own.
+Device FitGpu(Device gpu, std::span<const KernelSample> samples);
+
 // `device` with only the matrix rate of `precision` fitted.
 Device FitMatrixRate(Device device, DType precision, std::span<const KernelSample> samples);
 

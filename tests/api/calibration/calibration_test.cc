@@ -36,8 +36,8 @@ TEST(Calibrate, MeasuresEveryProbeAndEveryKindOfTraffic) {
 
 TEST(Calibrate, ProbesGrowSteadily) {
   for (const Probe& probe : Probes(DType::kFloat32)) {
-    const auto work = [&](int64_t size) {
-      const RunOptions run = probe.job(size);
+    const auto work = [&](int64_t size, int64_t data = 1) {
+      const RunOptions run = probe.job({size, data});
       Cluster cluster{.device = {.memory_bytes = 1e15,
                                  .matrix_flops_32 = 10,
                                  .vector_flops = 1,
@@ -49,6 +49,9 @@ TEST(Calibrate, ProbesGrowSteadily) {
       EXPECT_THAT(work(2 * size) / work(size), testing::AllOf(testing::Gt(1.9), testing::Lt(12)))
           << probe.name << " from " << size;
     }
+    // Only the update of the weights stays as it is, and only attention grows faster.
+    EXPECT_THAT(work(4, 64) / work(4, 16), testing::AllOf(testing::Gt(2), testing::Lt(8)))
+        << probe.name;
   }
 }
 

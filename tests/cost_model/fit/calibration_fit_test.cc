@@ -54,6 +54,36 @@ TEST(FitDevice, PredictsKernelsThatItWasNotShown) {
   EXPECT_EQ(fitted.operators.size(), 4);
 }
 
+// One kind of kernel is far slower than the card's bandwidth, as one on an odd shape may be.
+TEST(FitGpu, FindsTheTypicalBandwidthAndMatchesTheWhole) {
+  const Device preset = FindPreset("h100")->device;
+  Device card = preset;
+  card.matrix_flops_16 *= 0.4;
+  card.memory_bandwidth *= 1.4;
+  card.operators["Softmax"].memory = 0.3;
+  std::vector<KernelSample> samples;
+  const auto add = [&](const char* op, const Work& work) {
+    const double seconds = WorkSeconds(card, op, DType::kBFloat16, work);
+    samples.push_back({op, DType::kBFloat16, work, seconds, seconds});
+  };
+  for (const int64_t n : {2048, 4096, 8192}) {
+    add("MatMul", {2.0 * n * n * n, 6.0 * n * n, Work::Products{1, n, n, n}});
+    add("Add", {1.0 * n * n, 6.0 * n * n});
+    add("Softmax", {0.1 * n * n, 0.4 * n * n});
+  }
+  const Device fitted = FitGpu(preset, samples);
+  EXPECT_NEAR(fitted.memory_bandwidth / card.memory_bandwidth, 1, 0.01);
+  EXPECT_NEAR(fitted.matrix_flops_16 / card.matrix_flops_16, 1, 0.02);
+  EXPECT_TRUE(fitted.operators.empty());
+  double predicted = 0;
+  double measured = 0;
+  for (const auto& [op, dtype, work, seconds, weight] : samples) {
+    predicted += WorkSeconds(fitted, op, dtype, work);
+    measured += seconds;
+  }
+  EXPECT_NEAR(predicted / measured, 1, 1e-3);
+}
+
 TEST(FitMatrixRate, ChangesNothingElse) {
   Device start = Unusual();
   start.matrix_flops_16 = 100e9;
