@@ -23,7 +23,7 @@ from workloads import FULL, ROOT, TINY, Workload
 
 PEER = [sys.executable, "-W", "ignore", str(Path(__file__).with_name("torch_side.py"))]
 CACHES = ["XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
-MODES = ["max-autotune", "reduce-overhead"]  # Both of them use CUDA graphs.
+MODES = ["reduce-overhead", "max-autotune"]  # Both use CUDA graphs. The second takes far longer.
 FIRST_STEP_TARGET = 5  # Times as fast.
 OWN_RUN_SECONDS = 90  # So that a hang of ours leaves time for the rest.
 REPORT_SECONDS = 3

@@ -24,6 +24,7 @@ def environment_for(host: Host) -> dict[str, str]:
         "PATH": f"{host.bundle / 'bin'}:{os.environ['PATH']}:{toolkit / 'bin'}",
         "NVIDIA_LIBRARIES": ":".join(map(str, libraries)),
         "NCCL_DEBUG": os.environ.get("NCCL_DEBUG", "WARN"),
+        "GTEST_COLOR": "no",  # mpirun's ranks write to a terminal, and colours hide their verdict.
         "PYTHONUNBUFFERED": "1",
         "PYTHONDONTWRITEBYTECODE": "1",
         # Jobs that run side by side would all be bound to the first cores.
