@@ -55,7 +55,8 @@ class ThroughDnn {
     }
     if (dnn.bias) {
       std::copy_n(dnn.bias->extents.begin(), 3, unplaced_.bias_extents);
-      unplaced_.bias_pitch = dnn.bias->strides[2];
+      if (dnn.bias->strides[2] == 0) unplaced_.bias_extents[2] = 1;
+      unplaced_.bias_pitch = dnn.bias->strides[1] / unplaced_.bias_extents[2];
       bias_ = Reserve(unplaced_.BiasCount() * SizeOf(call.dtype));
     }
     if (call.trains_bias) {

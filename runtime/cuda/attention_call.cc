@@ -125,8 +125,11 @@ DnnAttentionShape AttentionCall::ForDnn() const {
     const Shape extents = trains_bias ? ScoresOf(shape) : bias;
     // It refuses a gradient whose rows are padded.
     const int64_t pitch = trains_bias ? seen : RoundUp(seen, kAlignedElements);
-    dnn.bias = {{extents[0], extents[1], extents[2], seen},
-                {extents[1] * extents[2] * pitch, extents[2] * pitch, pitch, 1}};
+    // Its gradient is wrong, with no error, for a bias of one row. So a stride of 0 repeats the
+    // row.
+    dnn.bias = {
+        {extents[0], extents[1], queries, seen},
+        {extents[1] * extents[2] * pitch, extents[2] * pitch, extents[2] < queries ? 0 : pitch, 1}};
   }
   return dnn;
 }

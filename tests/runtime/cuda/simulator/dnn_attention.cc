@@ -88,6 +88,8 @@ void Attend(const DnnAttentionShape& shape, const DnnAttentionOperands& at) {
   PARTITA_CHECK(shape.has_lengths || keys % 128 == 0);
   PARTITA_CHECK(!shape.bias_gradient || of_bias.strides[2] == keys);
   PARTITA_CHECK(!shape.bias || of_bias.extents[3] == keys);
+  // On an H100, cuDNN 9.19's gradient does not broadcast a bias over the queries.
+  PARTITA_CHECK(!shape.bias || !shape.backward || of_bias.extents[2] == queries);
 
   for (int64_t row = 0; row < batch * heads * queries; ++row) {
     const int64_t b = row / queries / heads;
