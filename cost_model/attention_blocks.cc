@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kWidthStep = 8;
 constexpr int64_t kRowStep = 16;  // Of keys too. So many rows of 8 16-bit elements are 256 bytes.
 constexpr int64_t kWidestDnnHead = 256;
+constexpr int64_t kWidestTiledHead = 128;
 
 // The most holds enough rows to fill a GPU. Below it, the workspace stays in proportion to the
 // call.
@@ -41,14 +42,23 @@ int64_t BlockQueries(const AttentionDescription& sizes, int64_t rows_that_fit) {
   return std::min(queries, sizes.queries);
 }
 
+bool SuitsFusedKernels(const AttentionDescription& sizes, int64_t widest) {
+  const auto suits = [&](int64_t side) { return side % kWidthStep == 0 && side <= widest; };
+  return IsHalf(sizes.dtype) && suits(sizes.width) && suits(sizes.value_width);
+}
+
 }  // namespace
 
 // cuDNN's dropout has a mask that depends on the plan, and some of its kernels drop only at
 // multiples of 1/16 (PyTorch's pull request 174245).
+bool RunsInTiles(const AttentionDescription& attention) {
+  return attention.drops() && !attention.trains_bias &&
+         SuitsFusedKernels(attention, kWidestTiledHead);
+}
+
 bool NeedsBlocks(const AttentionDescription& attention) {
-  const auto suits = [](int64_t side) { return side % kWidthStep == 0 && side <= kWidestDnnHead; };
-  return !IsHalf(attention.dtype) || attention.drops() || !suits(attention.width) ||
-         !suits(attention.value_width);
+  return attention.drops() ? !RunsInTiles(attention)
+                           : !SuitsFusedKernels(attention, kWidestDnnHead);
 }
 
 AttentionBlocks::AttentionBlocks(const AttentionDescription& sizes)

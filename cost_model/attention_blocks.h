@@ -10,7 +10,9 @@
 
 namespace partita {
 
-// Whether cuDNN's fused kernels lack this form on every GPU. No split changes the answer.
+// What cuDNN's fused kernels lack on every GPU runs in our own, in tiles, or else in blocks. No
+// split changes the answers.
+bool RunsInTiles(const AttentionDescription& attention);
 bool NeedsBlocks(const AttentionDescription& attention);
 
 // A *head* here is one key head of one item of the batch. Its *rows* are its queries, each followed

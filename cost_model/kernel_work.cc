@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "cost_model/attention_blocks.h"
 #include "graph/arithmetic.h"
@@ -12,6 +13,8 @@ namespace {
 
 constexpr std::string_view kBlocked = "BlockedAttention";
 constexpr std::string_view kBlockedGrad = "BlockedAttentionGrad";
+constexpr std::string_view kTiled = "TiledAttention";
+constexpr std::string_view kTiledGrad = "TiledAttentionGrad";
 
 // The sizes of a call that runs in blocks.
 std::optional<AttentionDescription> InBlocks(const Device& device, std::string_view op,
@@ -75,22 +78,42 @@ Work WorkInBlocks(const Device& device, const AttentionBlocks& blocks, double op
                          blocks.width, Work::Products::Style::kBlockedAttention}};
 }
 
+// A call that runs in tiles counts as the work that cuDNN's kernels would do in its time. The two
+// constants are from GPT-2's heads on an H100.
+KernelWork UnblockedWork(const Device& device, std::string_view op, const OpInfo& info,
+                         const OpTypes& types) {
+  constexpr double kFlopsPerDraw = 830;  // For a score's dropout and softmax, in each kernel.
+  constexpr double kProductSlowness = 1.5;
+  Work work = info.WorkOf(types);
+  if (device.IsGpu() && info.Family() == KernelFamily::kAttention && work.flops > 0) {
+    const AttentionDescription sizes(AttentionPassOf(op), types);
+    if (RunsInTiles(sizes)) {
+      const double scores = work.flops / FlopsPerScore(sizes, sizes.width, sizes.value_width);
+      const int64_t padded = RoundUp(std::max(sizes.width, sizes.value_width), 64);
+      // Each of the gradient's two kernels makes the scores and their weights' gradients.
+      const auto [kernels, products] = sizes.backward ? std::pair(2, 7) : std::pair(1, 2);
+      work.flops = scores * (kernels * kFlopsPerDraw + kProductSlowness * 2 * products * padded);
+      return {sizes.backward ? kTiledGrad : kTiled, work};
+    }
+  }
+  return {info.SpeedClass(types).value_or(op), work};
+}
+
 }  // namespace
 
 KernelWork KernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
   const OpInfo& info = InfoOf(op);
-  const Work own = info.WorkOf(types);
   const std::optional<AttentionDescription> sizes = InBlocks(device, op, info, types);
-  if (!sizes) return {info.SpeedClass(types).value_or(op), own};
+  if (!sizes) return UnblockedWork(device, op, info, types);
   return {sizes->backward ? kBlockedGrad : kBlocked,
-          WorkInBlocks(device, AttentionBlocks(*sizes), own.bytes)};
+          WorkInBlocks(device, AttentionBlocks(*sizes), info.WorkOf(types).bytes)};
 }
 
 KernelWork LeastKernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
   const OpInfo& info = InfoOf(op);
-  Work work = info.WorkOf(types);
   const std::optional<AttentionDescription> sizes = InBlocks(device, op, info, types);
-  if (!sizes) return {info.SpeedClass(types).value_or(op), work};
+  if (!sizes) return UnblockedWork(device, op, info, types);
+  Work work = info.WorkOf(types);
   const double scores = work.flops / FlopsPerScore(*sizes, sizes->width, sizes->value_width);
   work.bytes += scores * BytesPerScore(*sizes);
   work.products->style = Work::Products::Style::kBlockedAttention;

@@ -59,7 +59,7 @@ std::string ConfigOf(const Row& row) {
                          : R"("model_type": "llama", "num_hidden_layers": {0}, "hidden_size": {1},
                "num_attention_heads": {2}, "num_key_value_heads": {3}, "intermediate_size": {4},
                "max_position_embeddings": {5}, "vocab_size": {6})";
-  // These runs had a fused kernel, and dropout would make partita price attention in blocks.
+  // These runs had a fused kernel, and dropout would make partita price its own, slower one.
   if (row.Text("flash_attention") != "0") text += R"(, "attn_pdrop": 0)";
   return fmt::format(fmt::runtime("{{" + text + "}}"), row.Count("layers"), row.Count("hidden"),
                      row.Count("heads"), row.Count("kv_heads"), row.Count("ffn"), row.Count("seq"),

@@ -13,28 +13,42 @@ struct PhiloxWords {
   uint32_t word[4];
 };
 
-// Philox4x32 with 10 rounds (Salmon, Moraes, Dror and Shaw, 2011).
-PARTITA_HOST_DEVICE PhiloxWords Philox4x32(PhiloxWords counter, uint32_t key0, uint32_t key1) {
+// Philox4x32 with 10 rounds (Salmon, Moraes, Dror and Shaw, 2011), in place. Several counters go
+// through each round together, which keeps a GPU's multipliers busy.
+template <int kCount>
+PARTITA_HOST_DEVICE void Philox4x32(PhiloxWords (&counters)[kCount], uint32_t key0, uint32_t key1) {
   for (int round = 0; round < 10; ++round) {
-    const uint64_t first = uint64_t{0xD2511F53} * counter.word[0];
-    const uint64_t second = uint64_t{0xCD9E8D57} * counter.word[2];
-    counter = {{static_cast<uint32_t>(second >> 32) ^ counter.word[1] ^ key0,
-                static_cast<uint32_t>(second),
-                static_cast<uint32_t>(first >> 32) ^ counter.word[3] ^ key1,
-                static_cast<uint32_t>(first)}};
+    for (PhiloxWords& counter : counters) {
+      const uint64_t first = uint64_t{0xD2511F53} * counter.word[0];
+      const uint64_t second = uint64_t{0xCD9E8D57} * counter.word[2];
+      counter = {{static_cast<uint32_t>(second >> 32) ^ counter.word[1] ^ key0,
+                  static_cast<uint32_t>(second),
+                  static_cast<uint32_t>(first >> 32) ^ counter.word[3] ^ key1,
+                  static_cast<uint32_t>(first)}};
+    }
     key0 += 0x9E3779B9;
     key1 += 0xBB67AE85;
   }
-  return counter;
 }
 
-// The words of the global indices 4 * block to 4 * block + 3. Only the low 32 bits of `step` and
-// of `stream` count.
+// The words of the global indices from 4 * block on. Only the low 32 bits of `step` and of `stream`
+// count.
+template <int kCount>
+PARTITA_HOST_DEVICE void RandomWords(uint64_t seed, uint64_t step, uint64_t stream, uint64_t block,
+                                     PhiloxWords (&words)[kCount]) {
+  for (PhiloxWords& counter : words) {
+    counter = {{static_cast<uint32_t>(block), static_cast<uint32_t>(block >> 32),
+                static_cast<uint32_t>(step), static_cast<uint32_t>(stream)}};
+    ++block;
+  }
+  Philox4x32(words, static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32));
+}
+
 PARTITA_HOST_DEVICE PhiloxWords RandomWords(uint64_t seed, uint64_t step, uint64_t stream,
                                             uint64_t block) {
-  const PhiloxWords counter = {{static_cast<uint32_t>(block), static_cast<uint32_t>(block >> 32),
-                                static_cast<uint32_t>(step), static_cast<uint32_t>(stream)}};
-  return Philox4x32(counter, static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32));
+  PhiloxWords words[1];
+  RandomWords(seed, step, stream, block, words);
+  return words[0];
 }
 
 // Dropout keeps an element whose word is at least this. `rate` lies in [0, 1).

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kMebibyte = 1 << 20;
 constexpr int64_t kHalfBytes = 2;
+constexpr int64_t kQueryFactsBytes = 16;  // That one kernel of attention in tiles leaves the next.
 
 // cuDNN takes wider heads on some GPUs only.
 constexpr int64_t kWidestOnEveryGpu = 128;
@@ -70,6 +71,9 @@ int64_t ConvolutionWorkspaceBytes(const Call& call) {
 
 int64_t AttentionWorkspaceBytes(const Call& call) {
   const AttentionDescription sizes(call);
+  if (RunsInTiles(sizes)) {
+    return sizes.backward ? QueryHeadsOfAllItems(sizes) * sizes.queries * kQueryFactsBytes : 0;
+  }
   const int64_t in_blocks = AttentionLayout(AttentionBlocks(sizes)).bytes;
   if (NeedsBlocks(sizes)) return in_blocks;
   const bool may_be_refused = std::max(sizes.width, sizes.value_width) > kWidestOnEveryGpu;

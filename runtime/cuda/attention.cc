@@ -11,10 +11,12 @@
 #include <utility>
 
 #include "cost_model/attention_blocks.h"
+#include "program/gpu/workspace.h"
 #include "runtime/cuda/attention_call.h"
 #include "runtime/cuda/blocked_attention.h"
 #include "runtime/cuda/geometry.h"
 #include "runtime/cuda/kernels/attention_staging.h"
+#include "runtime/cuda/kernels/attention_tiles.h"
 #include "runtime/cuda/kernels/product.h"
 
 namespace partita::cuda {
@@ -144,6 +146,11 @@ Prepared PrepareAttention(Device& device, const Call& plain_or_packed) {
     return PrepareBlockedAttention(device, plain_or_packed, /*raises_bias=*/false);
   }
   const AttentionCall call(plain_or_packed);
+  if (RunsInTiles(call)) {
+    const auto launch = call.backward ? LaunchAttentionGradInTiles : LaunchAttentionInTiles;
+    return {[=](const Operands& operands) { launch(call.Name(operands), call.shape); },
+            AttentionWorkspaceBytes(plain_or_packed)};
+  }
   const DnnAttentionShape shape = call.ForDnn();
   const auto attention = device.cache().Share<DnnAttention>(KeyOf(shape), [&] {
     auto made = std::make_shared<DnnAttention>(DnnTarget{device.Dnn()}, shape);

@@ -98,15 +98,16 @@ TEST(KernelCost, AttentionInBlocksPaysForItsProductsAndThenForItsScores) {
   gpu.attention_efficiency = 0.5;
   gpu.tiles_per_wave = 100;
   const Shape q = {1, 1024, 1, 64};
-  const auto seconds = [&](DType dtype, double dropout = 0) {
-    return KernelSeconds(gpu, "Attention", CausalAttention("Attention", dtype, q, 1, dropout));
+  const auto seconds = [&](DType dtype) {
+    return KernelSeconds(gpu, "Attention", CausalAttention("Attention", dtype, q, 1, 0));
   };
   constexpr double kFlopsPerScore = 4 * 64;
   constexpr double kUnmasked = 1024 * 1024 / 2.0;
   // Its workspace of 8 MiB holds blocks of 256 queries, and so does that of 4 MiB in 16 bits.
   constexpr double kInBlocks = 256 * (256 + 512 + 768 + 1024);
   EXPECT_DOUBLE_EQ(seconds(DType::kFloat32), kInBlocks * kFlopsPerScore);
-  EXPECT_DOUBLE_EQ(seconds(DType::kBFloat16, 0.1), kInBlocks * kFlopsPerScore / 2);
+  const Call odd = CausalAttention("Attention", DType::kBFloat16, {1, 1024, 1, 60}, 1, 0);
+  EXPECT_DOUBLE_EQ(KernelSeconds(gpu, "Attention", odd), kInBlocks * kFlopsPerScore / 2);
   EXPECT_DOUBLE_EQ(seconds(DType::kBFloat16), kUnmasked * kFlopsPerScore / 2 / 0.5);
 
   // Each score is written, read, written and read. The operands and their copies add under a half.
@@ -118,6 +119,14 @@ TEST(KernelCost, AttentionInBlocksPaysForItsProductsAndThenForItsScores) {
   // A CPU has one kernel for every form.
   gpu.tiles_per_wave = 0;
   EXPECT_DOUBLE_EQ(seconds(DType::kFloat32), kUnmasked * kFlopsPerScore / 0.5);
+}
+
+// Measured on an H100, for one layer of GPT-2 124M at 16 x 1,024 tokens.
+TEST(KernelCost, AttentionInTilesTakesItsMeasuredTime) {
+  for (const auto& [op, measured] : {std::pair{"Attention", 297e-6}, {"AttentionGrad", 729e-6}}) {
+    const Call call = CausalAttention(op, DType::kBFloat16, {16, 1024, 12, 64}, 12, 0.1);
+    EXPECT_NEAR(KernelSeconds(FindPreset("h100")->device, op, call), measured, 0.05 * measured);
+  }
 }
 
 TEST(KernelCost, TheLeastWorkBoundsAttentionInBlocksOfAnySize) {

@@ -12,9 +12,9 @@ namespace {
 using testing::ElementsAre;
 
 TEST(Philox, GivesRandom123sKnownAnswers) {
-  EXPECT_THAT(Philox4x32({{0, 0, 0, 0}}, 0, 0).word,
+  EXPECT_THAT(RandomWords(0, 0, 0, 0).word,
               ElementsAre(0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8));
-  EXPECT_THAT(Philox4x32({{~0U, ~0U, ~0U, ~0U}}, ~0U, ~0U).word,
+  EXPECT_THAT(RandomWords(~0UL, ~0U, ~0U, ~0UL).word,
               ElementsAre(0x408f276d, 0x41c83b0e, 0xa20bc7c6, 0x6d5451fd));
   EXPECT_THAT(RandomWords(0x299f31d0a4093822, 0x13198a2e, 0x03707344, 0x85a308d3243f6a88).word,
               ElementsAre(0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1));

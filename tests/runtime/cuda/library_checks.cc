@@ -66,9 +66,9 @@ TEST_P(KernelConformance, RandomAttentionRunsInBlocks) {
     if (!drawn.packed) drawn.keys = pick({drawn.queries, 1, 11, 134});
     drawn.key_heads = pick({1, 2});
     drawn.query_heads = drawn.key_heads * pick({1, 3});
-    drawn.width = pick({1, 4, 8, 12});
+    drawn.width = pick({1, 4, IsHalf(dtype) ? 136 : 8, 12});
     drawn.causal = pick({0, 1}) != 0;
-    if (pick({0, 1}) != 0 || drawn.width == 8) drawn.dropout = 0.1;
+    if (pick({0, 1}) != 0 || drawn.width % 8 == 0) drawn.dropout = 0.1;
     if (pick({0, 1}) != 0) {
       drawn.bias = {pick({1, drawn.batch}), pick({1, drawn.query_heads}), pick({1, drawn.queries}),
                     drawn.keys};
@@ -79,6 +79,53 @@ TEST_P(KernelConformance, RandomAttentionRunsInBlocks) {
                                                    drawn.ToCall(backward, dtype))));
       Check(*backend_, drawn.Op(backward), drawn.ToSample(backward), dtype, random, round % 2 == 1);
     }
+  }
+}
+
+TEST_P(KernelConformance, RandomAttentionRunsInTiles) {
+  std::mt19937 random(15);
+  const auto pick = [&](const Shape& choices) { return choices[random() % choices.size()]; };
+  for (int round = 0; round < 16; ++round) {
+    const DType dtype = round % 3 == 0 ? DType::kFloat16 : DType::kBFloat16;
+    AttentionCase drawn = {.batch = pick({1, 2}), .queries = pick({1, 19, 64, 70, 131})};
+    drawn.packed = round % 4 == 0;
+    if (!drawn.packed) drawn.keys = pick({drawn.queries, 1, 11, 134});
+    drawn.key_heads = pick({1, 2});
+    drawn.query_heads = drawn.key_heads * pick({1, 2});
+    drawn.width = pick({8, 64, 72, 128});
+    drawn.causal = pick({0, 1}) != 0;
+    drawn.dropout = 0.1;
+    if (pick({0, 1}) != 0) {
+      drawn.bias = {pick({1, drawn.batch}), pick({1, drawn.query_heads}), pick({1, drawn.queries}),
+                    drawn.keys};
+    }
+    for (const bool backward : {false, true}) {
+      ASSERT_TRUE(RunsInTiles(AttentionDescription(drawn.ToCall(backward, dtype))));
+      Check(*backend_, drawn.Op(backward), drawn.ToSample(backward), dtype, random, round % 2 == 1);
+    }
+  }
+}
+
+// As under left padding, the first queries see only masked keys, and later ones none at first.
+TEST_P(KernelConformance, AttentionInTilesOverPadding) {
+  const AttentionCase form = {
+      .queries = 90, .width = 8, .causal = true, .bias = {1, 1, 1, 90}, .dropout = 0.1};
+  std::mt19937 random(16);
+  const auto draw = [&] { return RandomArray({DType::kBFloat16, {1, 90, 1, 8}}, random()); };
+  for (const double masked : {-1e9, -3e38, double{-INFINITY}}) {
+    SCOPED_TRACE(masked);
+    std::vector<double> mask(form.keys, 0);
+    std::fill_n(mask.begin(), 70, masked);
+    Trial trial = {form.ToCall(false), {draw(), draw(), draw()}};
+    trial.inputs.push_back(Array::FromDoubles(form.bias, mask, trial.call.inputs[3].dtype));
+    trial.inputs.push_back(Array::FromInts({3}, {7, 1, 0}));
+    // The reference works in float64, whose mask would not swallow other scores.
+    trial.inputs[0] = Array::FromDoubles({1, 90, 1, 8}, std::vector(720, 0.0), DType::kBFloat16);
+    ExpectMatchesReference(*backend_, trial);
+    const std::vector<Array> results = EvaluateReference(trial.call, trial.inputs);
+    trial.call = form.ToCall(true);
+    trial.inputs.insert(trial.inputs.begin() + 3, {results[0], results[1], draw()});
+    ExpectMatchesReference(*backend_, trial);
   }
 }
 
@@ -284,14 +331,14 @@ TEST_P(KernelConformance, AttentionInBlocksTakesItsPredictedWorkspaceWhichIsBoun
   const AttentionCase many = {.batch = 64,
                               .queries = 1024,
                               .query_heads = 12,
-                              .width = 64,
+                              .width = 60,
                               .causal = true,
                               .packed = true,
                               .dropout = 0.1};
   const AttentionCase lengthy = {.queries = 32768,
                                  .query_heads = 8,
                                  .key_heads = 2,
-                                 .width = 64,
+                                 .width = 60,
                                  .causal = true,
                                  .dropout = 0.1};
   for (const AttentionCase& form : {many, lengthy}) {

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <memory>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "tests/runtime/cuda/simulator/node.h"
@@ -20,6 +21,7 @@ constexpr unsigned kMostThreads = 1024;
 // So few that kernels go round their loops over the grid.
 constexpr unsigned kMostBlocks = 3;
 constexpr size_t kStackBytes = 64 << 10;
+constexpr size_t kCopyBytes = 16;
 
 // swapcontext would make a system call each time, so it only gets a thread onto its stack.
 [[gnu::noinline]] void Switch(std::jmp_buf& from, std::jmp_buf& to) {
@@ -37,8 +39,7 @@ struct Thread {
   bool ended = false;
   const Barrier* waits_at = nullptr;
   uint64_t waits_for = 0;
-  // Two in turn, as a thread may offer its next value before its partner has taken this one.
-  std::array<uint64_t, 2> offered = {};
+  std::vector<std::pair<void*, const void*>> copies;  // Under way. Zeros have no source.
 
   bool CanRun() const { return !ended && (waits_at == nullptr || waits_at->openings >= waits_for); }
 };
@@ -75,14 +76,16 @@ class Block {
 
   void Sync() { WaitAt(whole_, size_); }
 
-  uint64_t Swap(uint64_t bits, int distance) {
+  const std::array<Offer, kWarpSize>& Share(const Offer& offer) {
     const unsigned me = threadIdx.x;
     Barrier& warp = warps_[me / kWarpSize];
-    const size_t slot = warp.openings % 2;
-    threads_[me].offered[slot] = bits;
+    auto& offers = offers_[me / kWarpSize][warp.openings % 2];
+    offers[me % kWarpSize] = offer;
     WaitAt(warp, kWarpSize);
-    return threads_[me ^ distance].offered[slot];
+    return offers;
   }
+
+  Thread& Running() { return threads_[threadIdx.x]; }
 
   static Block& Current() {
     thread_local const auto block = std::make_unique<Block>();
@@ -142,6 +145,8 @@ class Block {
   std::array<Thread, kMostThreads> threads_;
   Barrier whole_;
   std::array<Barrier, kMostThreads / kWarpSize> warps_;
+  // Two in turn, as a thread may offer its next value before the others have taken this one.
+  std::array<Offer, kWarpSize> offers_[kMostThreads / kWarpSize][2];
 };
 
 }  // namespace
@@ -165,8 +170,23 @@ cudaError_t RunGrid(const cudaLaunchConfig_t& config, const std::function<void()
 
 void SyncBlock() { Block::Current().Sync(); }
 
-uint64_t SwapWithPartner(uint64_t bits, int distance) {
-  return Block::Current().Swap(bits, distance);
+const std::array<Offer, kWarpSize>& ShareWithWarp(const Offer& offer) {
+  return Block::Current().Share(offer);
+}
+
+void StartCopy(void* shared, const void* global, bool wanted) {
+  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % kCopyBytes) {
+    throw std::logic_error("an asynchronous copy is not aligned");
+  }
+  std::memset(shared, 0xff, kCopyBytes);
+  Block::Current().Running().copies.emplace_back(shared, wanted ? global : nullptr);
+}
+
+void AwaitCopies() {
+  constexpr std::array<std::byte, kCopyBytes> kZeros = {};
+  for (const auto& [target, source] : std::exchange(Block::Current().Running().copies, {})) {
+    std::memcpy(target, source == nullptr ? kZeros.data() : source, kCopyBytes);
+  }
 }
 
 }  // namespace partita::simulator

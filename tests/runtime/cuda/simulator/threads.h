@@ -7,6 +7,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -21,16 +22,27 @@ namespace partita::simulator {
 cudaError_t RunGrid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
 
 void SyncBlock();
-uint64_t SwapWithPartner(uint64_t bits, int distance);
+
+using Offer = std::array<uint32_t, 6>;
+// Waits for the whole warp, and gives what each lane offered. That lasts until the next call.
+const std::array<Offer, 32>& ShareWithWarp(const Offer& offer);
+
+template <typename T>
+Offer OfferOf(const T& value) {
+  Offer offer = {};
+  std::memcpy(offer.data(), &value, sizeof(T));
+  return offer;
+}
 
 template <typename T>
 T Shuffle(unsigned mask, T value, int distance) {
-  uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof(T));
-  bits = SwapWithPartner(bits, distance);
-  std::memcpy(&value, &bits, sizeof(T));
+  std::memcpy(&value, ShareWithWarp(OfferOf(value))[threadIdx.x % 32 ^ distance].data(), sizeof(T));
   return value;
 }
+
+// A copy into shared memory spoils its target at once, and fills it only when it is awaited.
+void StartCopy(void* shared, const void* global, bool wanted);
+void AwaitCopies();
 
 template <typename Kernel, typename... Args>
 cudaError_t Launch(const cudaLaunchConfig_t* config, Kernel* kernel, const Args&... args) {
