@@ -10,6 +10,7 @@
 
 #include "api/session/run_files.h"
 #include "frontend/hf/save.h"
+#include "frontend/hf/vision_tower.h"
 #include "frontend/onnx/save.h"
 #include "io/file.h"
 #include "io/file_identity.h"
@@ -83,6 +84,7 @@ class Saver::Target {
   Target(const Job& job, std::string path, DType dtype)
       : job_(job), path_(std::move(path)), dtype_(dtype) {
     const std::optional<std::string> config = ConfigPathOf(job.model);
+    if (config && !IsOnnx(path_)) hf::RequireNoTowerLost(*config, path_, NamesFolder(path_));
     if (config && NamesFolder(path_)) {
       folder_.emplace(path_);
       contents_.emplace(*config, dtype);

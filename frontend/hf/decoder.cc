@@ -37,7 +37,11 @@ class Decoder {
         builder_(builder) {}
 
   void Build() {
-    const Value ids = builder_.InputIds(settings_.positions);
+    int64_t longest = settings_.positions;
+    for (const LayerSettings& layer : settings_.layers) {
+      longest = std::min<int64_t>(longest, layer.window.value_or(longest));
+    }
+    const Value ids = builder_.InputIds(longest);
     CheckSequence(ids.dim(1));
     AddRotaryTables(ids.dim(1));
     Identify();
@@ -103,7 +107,6 @@ class Decoder {
     for (size_t i = 0; i < settings_.layers.size(); ++i) {
       const LayerSettings& layer = settings_.layers[i];
       if (layer.window) builder_.Identify(fmt::format("window {} {}", i, *layer.window));
-      if (layer.score_cap) builder_.Identify(fmt::format("score cap {} {}", i, *layer.score_cap));
     }
   }
 

@@ -168,6 +168,10 @@ void FolderContents::Save(const std::string& folder,
   write_weights(draft.PathOf(kWeightsFile));
   const std::vector<std::string> weights = packer_->Pack(draft.PathOf(kWeightsFile));
 
+  // Shards replace their namesakes one by one, and no index may pass a mixture off as a model.
+  if (weights.size() > 1 && std::ranges::count(changes.old_shards, weights.front()) > 0) {
+    fs::remove(fs::path(folder) / kIndexFile);
+  }
   // The config comes last, so a new folder is no model until it is whole.
   for (const std::string& name : weights) draft.Publish(name);
   for (const std::string& name : changes.written) {

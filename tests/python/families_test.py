@@ -258,6 +258,30 @@ class FamiliesTest(Case):
                         self.assertIn(f"--seq to {LENGTH - 1} or less", self.refusal())
             self.check(family, changes | {"sliding_window": LENGTH})
 
+    def test_an_assumed_sequence_fits_the_window(self) -> None:
+        self.write_config(small("mistral", {"sliding_window": 5}))
+        done = subprocess.run(["partita", "inspect", self.model], capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        self.assertIn("length is taken as 5;", done.stdout + done.stderr)
+
+    def test_no_save_replaces_a_vision_tower_by_nothing(self) -> None:
+        self.make(small("gemma3", {}))
+        weights = self.model / "model.safetensors"
+        before = weights.read_bytes()
+        save_file({"input_ids": self.ids.clone(), "labels": self.labels.clone()}, self.data)
+        self.saved.mkdir()
+        shutil.copy(self.model / "config.json", self.saved)
+        job = ["--data", self.data, "--batch", str(BATCH), "--steps", "1"]
+        for words in [
+            [self.model, "--save", weights],
+            [self.saved, "--weights", self.model, "--save", self.model],
+        ]:
+            done = subprocess.run(
+                ["partita", "train", *words, *job], capture_output=True, text=True
+            )
+            self.assertIn("it holds a vision tower", done.stderr)
+            self.assertEqual(weights.read_bytes(), before)
+
     def test_a_vision_tower_is_saved_as_it_was(self) -> None:
         published = {"model.language_model": "language_model.model", "model.": ""}
         for tied in [True, False]:
