@@ -82,12 +82,18 @@ std::vector<Candidate> SolveGrid(SearchSpace& space, const Grid& grid, double th
 GridResult PlanGrid(SearchSpace& space, const Grid& grid) {
   std::vector<Candidate> candidates = SolveGrid(space, grid, kInfeasible);
   const double table_seconds = candidates.empty() ? kInfeasible : candidates[0].solved.seconds;
+  // The most micro-batches come nearest to fitting, though they may be too slow to be a candidate.
+  Outline outline = std::ranges::max(OutlinesOf(space, grid), {}, &Outline::microbatches);
+  bool is_untried = !candidates.empty();
   for (Candidate& candidate : candidates) {
+    is_untried &= candidate.outline.microbatches != outline.microbatches;
     Assessment assessment = Realize(space, std::move(candidate));
     if (assessment.fits) return {std::move(assessment), table_seconds};
   }
-  // The most micro-batches come nearest to fitting.
-  Outline outline = std::ranges::max(OutlinesOf(space, grid), {}, &Outline::microbatches);
+  if (auto last = is_untried ? SolveOutline(space, outline, kInfeasible) : std::nullopt) {
+    Assessment assessment = Realize(space, std::move(*last));
+    if (assessment.fits) return {std::move(assessment), table_seconds};
+  }
   outline.headroom.assign(outline.stages.size(), kInfeasible);
   std::optional<Candidate> fastest =
       SolveOutline(space, std::move(outline), kInfeasible, PipelineSolver::Otherwise::kFastest);

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <set>
 
+#include "frontend/load.h"
 #include "io/byte_size.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/step/blocks.h"
@@ -43,6 +44,15 @@ int RecomputedBlocks(const StepGraph& step, const Plan& plan) {
     if (plan.operators[op].recompute != Recompute::kNone) blocks.insert(step.operators[op].block);
   }
   return blocks.size();
+}
+
+// The tables take fewer micro-batches to fit, and find the most too slow to consider.
+TEST(Grid, FallsBackOnTheMostMicrobatchesBeforeItGivesUp) {
+  const Model model = LoadModel("configs/models/llama3-8b", {.batch = 64, .sequence = 2048});
+  const StepGraph step = MakeStepGraph(model.graph, {.precision = DType::kBFloat16});
+  PlanRequest request = RequestFor(step, "h100", 8);
+  request.options.memory_limit = 27e9;
+  EXPECT_TRUE(PlanWith(request, "fsdp").fits);
 }
 
 TEST(Grid, IsMegatronsLayout) {
