@@ -237,8 +237,8 @@ Settings OfOptimizer(Hyperparameters& numbers) {
       Field("weight-decay", numbers.weight_decay, "0.01 by default, but 0 for sgd")
           .Within(0, kHuge)
           .Kept(),
-      Field("eps", numbers.epsilon, "For adamw").Within(0, kHuge).Kept(),
-      Field("betas", numbers.betas, "For adamw")
+      Field("eps", numbers.epsilon, "For adamw, also beside muon").Within(0, kHuge).Kept(),
+      Field("betas", numbers.betas, "For adamw, also beside muon")
           .Takes(Form::kPair, "N,N")
           .Within(0, 0.99999999)
           .Kept(),

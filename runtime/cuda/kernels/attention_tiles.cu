@@ -29,6 +29,8 @@ struct alignas(16) QueryFacts {
   float mean_slope;   // Of the probabilities' gradients, weighted by the probabilities.
 };
 
+static_assert(sizeof(QueryFacts) == 16, "program/gpu/workspace.cc and StartCopy count on it");
+
 // The bits of a cell say which of 16 adjacent keys dropout keeps for one query.
 template <int kQueries, int kKeys>
 struct KeptCells {
