@@ -16,13 +16,12 @@ constexpr std::string_view kBlockedGrad = "BlockedAttentionGrad";
 constexpr std::string_view kTiled = "TiledAttention";
 constexpr std::string_view kTiledGrad = "TiledAttentionGrad";
 
-// The sizes of a call that runs in blocks.
-std::optional<AttentionDescription> InBlocks(const Device& device, std::string_view op,
-                                             const OpInfo& info, const OpTypes& types) {
+// The sizes of a call of attention on a GPU, unless it is empty.
+std::optional<AttentionDescription> GpuAttention(const Device& device, std::string_view op,
+                                                 const OpInfo& info, const OpTypes& types) {
   if (!device.IsGpu() || info.Family() != KernelFamily::kAttention) return std::nullopt;
   AttentionDescription sizes(AttentionPassOf(op), types);
-  const bool is_empty = NumElements(types.inputs[0].shape) == 0 || sizes.keys == 0;
-  if (is_empty || !NeedsBlocks(sizes)) return std::nullopt;
+  if (NumElements(types.inputs[0].shape) == 0 || sizes.keys == 0) return std::nullopt;
   return sizes;
 }
 
@@ -80,40 +79,35 @@ Work WorkInBlocks(const Device& device, const AttentionBlocks& blocks, double op
 
 // A call that runs in tiles counts as the work that cuDNN's kernels would do in its time. The two
 // constants are from GPT-2's heads on an H100.
-KernelWork UnblockedWork(const Device& device, std::string_view op, const OpInfo& info,
-                         const OpTypes& types) {
+KernelWork WorkInTiles(const AttentionDescription& sizes, Work work) {
   constexpr double kFlopsPerDraw = 830;  // For a score's dropout and softmax, in each kernel.
   constexpr double kProductSlowness = 1.5;
-  Work work = info.WorkOf(types);
-  if (device.IsGpu() && info.Family() == KernelFamily::kAttention && work.flops > 0) {
-    const AttentionDescription sizes(AttentionPassOf(op), types);
-    if (RunsInTiles(sizes)) {
-      const double scores = work.flops / FlopsPerScore(sizes, sizes.width, sizes.value_width);
-      const int64_t padded = RoundUp(std::max(sizes.width, sizes.value_width), 64);
-      // Each of the gradient's two kernels makes the scores and their weights' gradients.
-      const auto [kernels, products] = sizes.backward ? std::pair(2, 7) : std::pair(1, 2);
-      work.flops = scores * (kernels * kFlopsPerDraw + kProductSlowness * 2 * products * padded);
-      return {sizes.backward ? kTiledGrad : kTiled, work};
-    }
-  }
-  return {info.SpeedClass(types).value_or(op), work};
+  const double scores = work.flops / FlopsPerScore(sizes, sizes.width, sizes.value_width);
+  const int64_t padded = RoundUp(std::max(sizes.width, sizes.value_width), 64);
+  // Each of the gradient's two kernels makes the scores and their weights' gradients.
+  const auto [kernels, products] = sizes.backward ? std::pair(2, 7) : std::pair(1, 2);
+  work.flops = scores * (kernels * kFlopsPerDraw + kProductSlowness * 2 * products * padded);
+  return {sizes.backward ? kTiledGrad : kTiled, work};
 }
 
 }  // namespace
 
 KernelWork KernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
   const OpInfo& info = InfoOf(op);
-  const std::optional<AttentionDescription> sizes = InBlocks(device, op, info, types);
-  if (!sizes) return UnblockedWork(device, op, info, types);
+  const Work own = info.WorkOf(types);
+  const std::optional<AttentionDescription> sizes = GpuAttention(device, op, info, types);
+  if (sizes && RunsInTiles(*sizes)) return WorkInTiles(*sizes, own);
+  if (!sizes || !NeedsBlocks(*sizes)) return {info.SpeedClass(types).value_or(op), own};
   return {sizes->backward ? kBlockedGrad : kBlocked,
-          WorkInBlocks(device, AttentionBlocks(*sizes), info.WorkOf(types).bytes)};
+          WorkInBlocks(device, AttentionBlocks(*sizes), own.bytes)};
 }
 
 KernelWork LeastKernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
   const OpInfo& info = InfoOf(op);
-  const std::optional<AttentionDescription> sizes = InBlocks(device, op, info, types);
-  if (!sizes) return UnblockedWork(device, op, info, types);
   Work work = info.WorkOf(types);
+  const std::optional<AttentionDescription> sizes = GpuAttention(device, op, info, types);
+  if (sizes && RunsInTiles(*sizes)) return WorkInTiles(*sizes, work);
+  if (!sizes || !NeedsBlocks(*sizes)) return {info.SpeedClass(types).value_or(op), work};
   const double scores = work.flops / FlopsPerScore(*sizes, sizes->width, sizes->value_width);
   work.bytes += scores * BytesPerScore(*sizes);
   work.products->style = Work::Products::Style::kBlockedAttention;
