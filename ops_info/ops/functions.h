@@ -113,6 +113,14 @@ struct AttentionOptions {
   Value bias;  // Empty, or added to the scores: broadcasts to [batch, heads, queries, keys].
   double dropout = 0;
   int64_t dropout_stream = 0;
+  // The next two need `causal`. With a window, query i sees no key below i - window + 1.
+  int64_t window = 0;
+  // Empty, or int32 [batch, queries]: the place in its row at which each query's document starts.
+  // It sees no key before that. They never fall along a row, nor lie past the query itself.
+  Value document_starts;
+  double cap = 0;  // If not 0, a scaled score s becomes cap * tanh(s / cap), before the bias.
+  // Empty, or [heads]: the score of one more key, which every query sees and whose value is 0.
+  Value sinks;
 };
 // Operands and result are [batch, sequence, heads, width]. Keys and values may have fewer heads,
 // each serving a run of query heads. A query that sees no key gives zeros.
@@ -125,6 +133,10 @@ AttentionOptions AttentionOptionsOf(const Attributes& attributes, const std::vec
 // x * cosine + rotate_half(x) * sine, where rotate_half turns the last axis's halves (a, b) into
 // (-b, a). The tables have x's rank and last extent, and broadcast along the other axes.
 Value Rotary(Value x, Value cosine, Value sine);
+// The same with no tables, for x of [batch, sequence, heads, width]. Pair i turns by the float32
+// product of its token's position and frequencies[i], and is scaled by `amplitude`. The positions
+// are int32 [batch or 1, sequence], and the frequencies float32 [width / 2].
+Value RotaryAt(Value x, Value positions, Value frequencies, double amplitude);
 
 // The loss of each row of `logits`, whose classes lie along the last axis, in the accumulator
 // type; 0 where the label is `ignored`. The classes may be split without gathering them.
