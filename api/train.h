@@ -47,7 +47,7 @@ struct TrainProgress {
   StepReport report;
   int64_t total_steps = 0;
   int64_t rows = 0;                      // In a step.
-  int64_t tokens = 0;                    // In a step, or 0 if the model does not read tokens.
+  int64_t tokens = 0;                    // In this step, without padding; 0 if it reads no tokens.
   std::optional<Evaluation> evaluation;  // After this step, if one was due.
 };
 

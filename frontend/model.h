@@ -15,6 +15,11 @@ namespace partita {
 // A decoder's head, where it is not tied to the embedding.
 inline constexpr const char* kHeadWeight = "lm_head.weight";
 
+// The inputs that a decoder gains for rows of several documents, both int64 [batch, sequence]. The
+// data need not hold them as such: they are worked out from its positions and its mask.
+inline constexpr const char* kPositionsInput = "position_ids";
+inline constexpr const char* kDocumentStartsInput = "document_starts";
+
 // What the user's job settles about a model before its graph can be built.
 struct ModelOptions {
   std::optional<int64_t> batch;
@@ -22,6 +27,7 @@ struct ModelOptions {
   std::map<std::string, int64_t> dims;  // Other symbolic dimensions, by name.
   // The shapes of the data's tensors, rows first. They settle dimensions that are still open.
   std::map<std::string, Shape> data_shapes;
+  bool documents = false;  // Rows may hold several documents, or padding.
   // For reports: a dimension that is still open takes a small value, with a warning.
   bool assume_open_dims = false;
 

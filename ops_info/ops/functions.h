@@ -115,7 +115,7 @@ struct AttentionOptions {
   int64_t dropout_stream = 0;
   // The next two need `causal`. With a window, query i sees no key below i - window + 1.
   int64_t window = 0;
-  // Empty, or int32 [batch, queries]: the place in its row at which each query's document starts.
+  // Empty, or int64 [batch, queries]: the place in its row at which each query's document starts.
   // It sees no key before that. They never fall along a row, nor lie past the query itself.
   Value document_starts;
   double cap = 0;  // If not 0, a scaled score s becomes cap * tanh(s / cap), before the bias.
@@ -135,7 +135,7 @@ AttentionOptions AttentionOptionsOf(const Attributes& attributes, const std::vec
 Value Rotary(Value x, Value cosine, Value sine);
 // The same with no tables, for x of [batch, sequence, heads, width]. Pair i turns by the float32
 // product of its token's position and frequencies[i], and is scaled by `amplitude`. The positions
-// are int32 [batch or 1, sequence], and the frequencies float32 [width / 2].
+// are int64 [batch or 1, sequence], and the frequencies float32 [width / 2].
 Value RotaryAt(Value x, Value positions, Value frequencies, double amplitude);
 
 // The loss of each row of `logits`, whose classes lie along the last axis, in the accumulator

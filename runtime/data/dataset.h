@@ -15,6 +15,13 @@ namespace partita {
 
 // One tensor that each row of the data must supply.
 struct DataField {
+  // Worked out from the data's `position_ids` and `attention_mask`, if it has either.
+  enum class Derived : uint8_t {
+    kNo,
+    kPosition,       // Of each token, in its document.
+    kDocumentStart,  // The place in the row of its document's first token.
+  };
+
   std::string name;
   DType dtype = DType::kFloat32;  // The graph's.
   Shape row_shape;
@@ -22,6 +29,7 @@ struct DataField {
   bool is_labels = false;
   // Values that stand for no label, and may lie outside the limit. For labels, -100 by default.
   std::vector<int64_t> ignored;
+  Derived derived = Derived::kNo;
 
   std::vector<int64_t> IgnoredValues() const {
     return ignored.empty() && is_labels ? std::vector<int64_t>{-100} : ignored;
@@ -51,6 +59,9 @@ struct ModelTraits {
 // The shapes in the first safetensors file among `files`; none if all are token files.
 std::map<std::string, Shape> PeekDataShapes(const std::vector<std::string>& files);
 
+// Whether any of the files has positions or a mask.
+bool MarksDocuments(const std::vector<std::string>& files);
+
 // Numbered rows of data. Copies are cheap, and any number of threads may read at once.
 class Dataset {
  public:
@@ -77,6 +88,10 @@ class Dataset {
   // [rows.size(), row shape...] in the field's type. Throws InputError, with the file, the row
   // and the value, for an index outside the field's limit or a row that would be misread.
   Array Read(std::string_view field, std::span<const int64_t> rows) const;
+
+  // The tokens of these rows that lie in a document with a label, which leaves out padding.
+  // Nothing if the fields know of no documents.
+  std::optional<int64_t> RealTokens(std::span<const int64_t> rows) const;
 
  private:
   // Fills the array with these rows of the field with this index.
