@@ -61,6 +61,9 @@ struct Job {
   Graph batch_counts;
 };
 
+// The model that `options.load` makes for `model_options`, with any adapters. Throws InputError.
+Model LoadAdaptedModel(const JobOptions& options, const ModelOptions& model_options);
+
 // `microbatches` matters only to a model whose rows are coupled, as by BatchNorm: its graph is then
 // built for one of them. Throws InputError.
 Job LoadJob(const JobOptions& options, const Purpose& purpose = {},

@@ -7,6 +7,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "api/device.h"
@@ -30,6 +31,14 @@ struct RunOptions {
   bool validates = false;      // An evaluator will follow, for which the plan leaves room.
   uint64_t seed = 0;
   std::string dump_folder;
+};
+
+// The weights that no step changes, as far as a later run can read them again.
+struct BaseWeights {
+  std::string source;  // As RunOptions::weights.
+  uint64_t seed = 0;   // Of random ones.
+  // For each such parameter, of its values as float32, once they have been read for that.
+  std::map<std::string, std::optional<uint32_t>> checksums;
 };
 
 // A job on the running ranks: planned, lowered, and with its weights in place. All ranks must make
@@ -71,6 +80,12 @@ class Session {
   // the optimizer's state, if it has one.
   void ReadState(TensorId parameter, int slot, const Shard& shard,
                  const std::function<void(const Array&)>& take) const;
+
+  // It has no parameters unless the weights are those that the options name.
+  const BaseWeights& base() const { return base_; }
+  void set_base(BaseWeights base) { base_ = std::move(base); }
+  // Reads the base again, for the checksums that it lacks.
+  void ChecksumBase();
 
   // RunOptions::weights, as the session was given it.
   const std::string& weights_option() const { return weights_option_; }
@@ -115,6 +130,7 @@ class Session {
   void Start(const Session* lender);
   Executor::Loan LoanFor(const StepGraph& step, const Program& program) const;
   WeightReader ChooseWeights(const RunOptions& options) const;
+  void LoadChosenWeights(const WeightReader& weights, const RunOptions& options);
   TensorId ParameterNamed(const std::string& name) const;
   Array Given(const Tensor& parameter, int slot, const Shard& shard) const;
   void WriteState(const ParameterBuffers& buffers, const StateReader& state, int slots);
@@ -132,6 +148,7 @@ class Session {
   PlanResult planned_;
   std::string summary_;
   StateReader loaded_;
+  BaseWeights base_;
   std::map<std::string, Array> replaced_;  // What SetParameter put in the place of some of that.
   std::unique_ptr<Executor> executor_;
   std::optional<Fed> fed_;

@@ -30,6 +30,7 @@ struct TrainOptions {
   std::string trace_file;  // Of the last step.
   std::string save_file;
   DType save_dtype = DType::kFloat32;
+  bool merge = false;  // Saves the model with its adapters added in, and not the adapters alone.
   // The last weights are saved even if their loss is not finite. It is for those who read a
   // gradient off one step at a huge rate, as the check of an export does.
   bool saves_unsound = false;

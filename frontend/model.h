@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,6 +20,17 @@ inline constexpr const char* kHeadWeight = "lm_head.weight";
 // data need not hold them as such: they are worked out from its positions and its mask.
 inline constexpr const char* kPositionsInput = "position_ids";
 inline constexpr const char* kDocumentStartsInput = "document_starts";
+
+// Low-rank adapters, which train in place of the model's own weights. There are none without a rank
+// or a folder.
+struct LoraOptions {
+  std::optional<int64_t> rank;
+  std::optional<double> alpha;  // The scale is alpha / rank. By default 8, as in PEFT.
+  std::optional<double> dropout;
+  std::vector<std::string> targets;  // Globs of layers. By default all but the head.
+  bool rank_stabilized = false;      // The scale is alpha / sqrt(rank).
+  std::string folder;                // A PEFT adapter to start from, with its settings.
+};
 
 // What the user's job settles about a model before its graph can be built.
 struct ModelOptions {
@@ -42,17 +54,19 @@ struct ModelOptions {
   std::optional<bool> has_own_head;  // Says so in their place, as a checkpoint does.
   // An ONNX file's tensors train as they are stored: folded ones too, and copies apart.
   bool as_exported = false;
+  LoraOptions lora;  // The job applies these to the model that it has loaded.
 };
 
 // Gives one shard of a parameter, in any float type, holding no more than that shard in memory.
 // Throws InputError, naming the file and the tensor.
 using WeightReader = std::function<Array(const std::string& name, const Shard& shard)>;
 
-// The normal distribution that a parameter starts from when there are no weights.
+// The distribution that a parameter starts from when there are no weights.
 struct Initialization {
   double mean = 0;
   double deviation = 0;
   std::optional<int64_t> zero_row;  // Of a table: the padding token's.
+  bool is_uniform = false;          // If not, it is normal.
 };
 
 // A float tensor that the model stores.
@@ -71,6 +85,15 @@ struct TiedCopy {
 
 // Which tokens a token attends to, as far as the graph shows.
 enum class AttentionReach : uint8_t { kUnknown, kCausal, kBidirectional };
+
+// What a frontend knows of a linear layer that neither the graph nor its weight's name shows.
+struct LinearLayerNote {
+  std::string module;  // As PyTorch names it.
+  // Not so for a head, a router or a routed expert.
+  bool is_adapted_by_default = true;
+};
+
+struct Adapters;  // See frontend/lora/adapters.h.
 
 struct Model {
   std::string path;  // As the user gave it.
@@ -91,6 +114,9 @@ struct Model {
   std::map<std::string, TiedCopy> copies;  // By the copy's name.
   // Each says where an exporter replaced parameters by results, which would train in their place.
   std::vector<std::string> folds;
+  std::map<std::string, LinearLayerNote> linear_layers;  // By the weight's name.
+  // Null without LoRA. Their parameters are in the graph, but `weights` does not read them.
+  std::shared_ptr<const Adapters> adapters;
 
   const std::string& OutputName(size_t output) const {
     return output < output_names.size() ? output_names[output]

@@ -19,6 +19,7 @@ enum class ModelPart : uint8_t {
   kWeights,     // One safetensors file.
   kShard,       // Or an index of shards.
   kFolderFile,  // The config, or a file of the tokenizer.
+  kAdapter,     // A PEFT folder's config or weights.
 };
 
 struct ModelPartFile {

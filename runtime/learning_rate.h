@@ -9,7 +9,7 @@ namespace partita {
 struct LearningRate {
   enum class Decay : uint8_t { kConstant, kLinear, kCosine };
 
-  // By default 0.001, or 2e-5 for weights that come from a Hugging Face folder.
+  // By default 0.001, 2e-5 for weights that come from a Hugging Face folder, or 2e-4 for adapters.
   std::optional<double> peak;
   Decay decay = Decay::kConstant;
   int64_t warmup_steps = 0;
