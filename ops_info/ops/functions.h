@@ -133,10 +133,6 @@ AttentionOptions AttentionOptionsOf(const Attributes& attributes, const std::vec
 // x * cosine + rotate_half(x) * sine, where rotate_half turns the last axis's halves (a, b) into
 // (-b, a). The tables have x's rank and last extent, and broadcast along the other axes.
 Value Rotary(Value x, Value cosine, Value sine);
-// The same with no tables, for x of [batch, sequence, heads, width]. Pair i turns by the float32
-// product of its token's position and frequencies[i], and is scaled by `amplitude`. The positions
-// are int64 [batch or 1, sequence], and the frequencies float32 [width / 2].
-Value RotaryAt(Value x, Value positions, Value frequencies, double amplitude);
 
 // The loss of each row of `logits`, whose classes lie along the last axis, in the accumulator
 // type; 0 where the label is `ignored`. The classes may be split without gathering them.
