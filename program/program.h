@@ -33,8 +33,19 @@ struct Buffer {
   int64_t OffsetFor(int microbatch) const { return offset + microbatch % slots * slot_stride; }
 };
 
+// For a kernel on a block of rows, where only the data says how many of them need work. Its step's
+// last read is no operand, but an int64: the rows that need work, over all blocks. The shortest
+// call that covers this block's share of them runs, and none if it has no share.
+struct RowLimit {
+  int64_t first_row = 0;
+  int64_t grain = 1;
+  // On `grain` rows, on twice as many, and so on. The last is the step's own.
+  std::vector<std::shared_ptr<const Call>> calls;
+};
+
 struct KernelStep {
   std::shared_ptr<const Call> call;
+  std::shared_ptr<const RowLimit> limit;  // Mostly null.
 };
 
 struct CopyStep {

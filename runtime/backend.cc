@@ -1,5 +1,6 @@
 #include "runtime/backend.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
@@ -43,10 +44,40 @@ class HostStopwatch final : public Stopwatch {
   std::vector<double> marks_;
 };
 
+class HostChoice final : public Kernel {
+ public:
+  HostChoice(Backend& backend, std::vector<Kernel*> kernels, int64_t first, int64_t grain)
+      : backend_(backend), kernels_(std::move(kernels)), first_(first), grain_(grain) {}
+
+  int64_t WorkspaceBytes() const override {
+    return std::ranges::max(kernels_, {}, &Kernel::WorkspaceBytes)->WorkspaceBytes();
+  }
+
+  void Run(std::span<const void* const> inputs, std::span<void* const> outputs,
+           void* workspace) override {
+    int64_t n = 0;
+    backend_.Download(inputs.back(), &n, sizeof(n));
+    if (n <= first_) return;
+    const int64_t chosen = std::min<int64_t>((n - first_ - 1) / grain_, std::ssize(kernels_) - 1);
+    kernels_[chosen]->Run(inputs.first(inputs.size() - 1), outputs, workspace);
+  }
+
+ private:
+  Backend& backend_;
+  std::vector<Kernel*> kernels_;
+  int64_t first_;
+  int64_t grain_;
+};
+
 }  // namespace
 
 double SteadySeconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+std::unique_ptr<Kernel> Backend::PrepareChoice(std::vector<Kernel*> kernels, int64_t first,
+                                               int64_t grain) {
+  return std::make_unique<HostChoice>(*this, std::move(kernels), first, grain);
 }
 
 std::shared_ptr<Connections> Backend::Connect(World& world, std::span<const GroupUse> uses) {

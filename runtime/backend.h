@@ -92,6 +92,12 @@ class Backend {
   // No input, and one output of `count` elements. An infinite `value` saturates an integer.
   virtual std::unique_ptr<Kernel> PrepareFill(double value, DType dtype, int64_t count) = 0;
 
+  // Runs one of `kernels`, which must outlive it. It has one more input than they do: an int64 `n`.
+  // Kernel `i` serves an `n` of up to `first + (i + 1) * grain`, and the last also any larger one.
+  // None runs if `n` is at most `first`. By default the host reads `n`, with Download.
+  virtual std::unique_ptr<Kernel> PrepareChoice(std::vector<Kernel*> kernels, int64_t first,
+                                                int64_t grain);
+
   // Both take their turn in the queue, and are done with `host` when they return.
   virtual void Upload(const void* host, void* device, int64_t bytes) = 0;
   virtual void Download(const void* device, void* host, int64_t bytes) = 0;
