@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cmath>
 #include <iostream>
 
 #include "api/text.h"
@@ -53,23 +54,36 @@ void ProgressLine::Show(const std::string& line, bool stays) {
   std::cerr << ClearLine() + line + (line_is_open_ ? "" : "\n");
 }
 
+// By the clock, so validation and checkpoints count too.
+std::string ProgressLine::TimeLeft(const TrainProgress& progress) const {
+  const int64_t step = progress.report.step;
+  if (step == *start_step_ || step == progress.total_steps) return "";
+  const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start_;
+  const int64_t left =
+      std::llround(spent.count() / (step - *start_step_) * (progress.total_steps - step));
+  return fmt::format("  {}:{:02}:{:02} left", left / 3600, left / 60 % 60, left % 60);
+}
+
 void ProgressLine::ShowStep(const TrainProgress& progress) {
   const StepReport& report = progress.report;
+  if (!start_step_) {
+    start_step_ = report.step;
+    start_ = std::chrono::steady_clock::now();
+  }
   ++steps_;
   loss_sum_ += report.loss;
   seconds_ += report.seconds;
+  items_ += progress.tokens > 0 ? progress.tokens : progress.rows;
   const bool stays = report.step == progress.total_steps || progress.evaluation;
   if (!IsDue(stays)) return;
-  const double seconds = seconds_ / steps_;
-  Show(fmt::format("step {}/{}  loss {:.4f}  {}/step  {} {}/s{}", report.step, progress.total_steps,
-                   loss_sum_ / steps_, FormatSeconds(seconds),
-                   WithCommas(std::max(progress.tokens, progress.rows) / seconds),
-                   progress.tokens > 0 ? "tokens" : "rows",
-                   progress.evaluation
-                       ? fmt::format("  validation loss {:.4f}", progress.evaluation->loss)
-                       : ""),
+  Show(fmt::format(
+           "step {}/{}  loss {:.4f}  {}/step  {} {}/s{}{}", report.step, progress.total_steps,
+           loss_sum_ / steps_, FormatSeconds(seconds_ / steps_), WithCommas(items_ / seconds_),
+           progress.tokens > 0 ? "tokens" : "rows", TimeLeft(progress),
+           progress.evaluation ? fmt::format("  validation loss {:.4f}", progress.evaluation->loss)
+                               : ""),
        stays);
-  steps_ = loss_sum_ = seconds_ = 0;
+  steps_ = items_ = loss_sum_ = seconds_ = 0;
 }
 
 }  // namespace partita

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 
 #include "api/train.h"
@@ -34,6 +35,7 @@ class ProgressLine {
 
  private:
   bool IsDue(bool stays) const;
+  std::string TimeLeft(const TrainProgress& progress) const;
 
   std::chrono::steady_clock::time_point shown_;
   bool line_is_open_ = false;
@@ -41,6 +43,10 @@ class ProgressLine {
   int64_t steps_ = 0;
   double loss_sum_ = 0;
   double seconds_ = 0;
+  int64_t items_ = 0;  // Tokens, or else rows.
+  // The end of the first step, which also warms up.
+  std::chrono::steady_clock::time_point start_;
+  std::optional<int64_t> start_step_;
 };
 
 }  // namespace partita

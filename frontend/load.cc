@@ -1,5 +1,6 @@
 #include "frontend/load.h"
 
+#include <algorithm>
 #include <string_view>
 
 #include "frontend/hf/import.h"
@@ -19,6 +20,10 @@ Model LoadModel(const std::string& path, const ModelOptions& options) {
     }
   }
   return LoadOnnx(path, options);
+}
+
+bool TakesDocuments(const Graph& graph) {
+  return std::ranges::count(graph.tensors, kDocumentStartsInput, &Tensor::name) > 0;
 }
 
 }  // namespace partita

@@ -10,4 +10,7 @@ namespace partita {
 // if the name ends in ".onnxtxt".
 Model LoadModel(const std::string& path, const ModelOptions& options);
 
+// Whether it has the inputs that ModelOptions::documents asks for. Only decoders follow that.
+bool TakesDocuments(const Graph& graph);
+
 }  // namespace partita

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "api/plan/first_release.h"
+#include "frontend/load.h"
 #include "io/file.h"
 #include "planner/adapt_plan.h"
 #include "program/plan/plan_check.h"
@@ -77,6 +78,16 @@ Plan StoredPlan(const Job& job, const std::string& path, int ranks,
   if (!job.step.training) {
     const Job training = LoadJob(job.options, {}, microbatches);
     return AdaptPlan(StoredPlan(training, path, ranks, notices), training.step, job.step);
+  }
+  // Documents change how some models look up their positions, and the data decides on them.
+  JobOptions twin = job.options;
+  twin.model.documents = StoredWithInput(text, path, kDocumentStartsInput);
+  if (twin.model.documents != job.options.model.documents &&
+      twin.model.documents != TakesDocuments(job.step.graph)) {
+    const Job planned = LoadJob(twin, {}, microbatches);
+    Plan carried = MigratePlan(StoredPlan(planned, path, ranks, notices), planned.step, job.step);
+    CheckPlan(job.step, carried);
+    return carried;
   }
   return ReadOrCarry(
       job, path, microbatches, notices,

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "api/session/agreement.h"
 #include "api/session/index_uses.h"
+#include "frontend/load.h"
 #include "ops_info/op_info.h"
 #include "ops_info/step/own_loss.h"
 
@@ -66,6 +68,7 @@ ModelTraits TraitsOf(const Job& job) {
 std::vector<DataField> DataFieldsOf(const Job& job) {
   const Graph& graph = job.step.graph;
   const std::vector<std::vector<NodeId>> readers = Readers(graph);
+  const bool takes_documents = TakesDocuments(graph);
   std::vector<DataField> fields;
   for (const TensorId t : graph.TensorsOfKind(TensorKind::kInput)) {
     const Tensor& input = graph.tensors[t];
@@ -74,6 +77,10 @@ std::vector<DataField> DataFieldsOf(const Job& job) {
     if (input.name == kLabelsName && job.classes > 0) use = {.limit = job.classes};
     fields.emplace_back(input.name, input.dtype, Shape(input.shape.begin() + 1, input.shape.end()),
                         use.limit, HoldsLabels(input, use), use.ignored);
+    if (takes_documents && input.name == kPositionsInput)
+      fields.back().derived = DataField::Derived::kPosition;
+    if (input.name == kDocumentStartsInput)
+      fields.back().derived = DataField::Derived::kDocumentStart;
   }
   return fields;
 }
@@ -108,7 +115,12 @@ Arrays BatchCountsOf(const Job& job, const Dataset& data, std::span<const int64_
 }
 
 RunOptions WithShapesOf(const DataFiles& data, const Ranks& ranks, RunOptions options) {
-  ranks.Together([&] { options.job.model.data_shapes = PeekDataShapes(data.paths); });
+  ranks.Together([&] {
+    options.job.model.data_shapes = PeekDataShapes(data.paths);
+    options.job.model.documents |= MarksDocuments(data.paths);
+  });
+  RequireAgreement(
+      ranks, {{"whether the data marks documents", fmt::to_string(options.job.model.documents)}});
   return options;
 }
 

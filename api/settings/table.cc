@@ -46,6 +46,9 @@ Settings OfJob(JobOptions& job) {
       Field("dim", job.model.dims, "Another symbolic dimension")
           .Takes(Form::kRepeated, "NAME=N")
           .Kept(),
+      Field("documents", job.model.documents,
+            "Rows hold several documents, or padding. Data files say so themselves")
+          .Agreed(),
       Choice("loss", job.loss.kind,
              Named(NameOfLoss, {LossKind::kCrossEntropy, LossKind::kMse, LossKind::kModel}),
              "Between the first output and the data's labels")

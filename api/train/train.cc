@@ -200,16 +200,18 @@ class TrainingRun {
   bool LogAndAskToStop(const StepReport& report, const std::optional<Evaluation>& evaluation,
                        const OnStep& on_step) {
     enum Verdict : uint8_t { kGoOn, kStop, kFail };
+    const Job& job = session_.job();
+    const bool shows = ranks_.is_first() && on_step;
+    int64_t tokens = job.batch * job.step.TokensInRow();
     std::exception_ptr failure;
     try {
+      if (shows) tokens = data_.RealTokens(order_->RowsOfStep(report.step - 1)).value_or(tokens);
       if (result_.steps_taken == 1) BeginOutputs(report.step - 1);
       if (metrics_) metrics_->Add(report, evaluation);
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
-    const Job& job = session_.job();
-    if (ranks_.is_first() && on_step)
-      on_step({report, total_, job.batch, job.batch * job.step.TokensInRow(), evaluation});
+    if (shows) on_step({report, total_, job.batch, tokens, evaluation});
     const int64_t verdict = ranks_.Largest(failure                  ? kFail
                                            : options_.should_stop() ? kStop
                                                                     : kGoOn);
@@ -292,6 +294,7 @@ TrainResult Train(const Ranks& ranks, const RunOptions& given_run, const TrainOp
     for (const std::string& notice : AdoptSettings(resumed.values, run, options)) ranks.Say(notice);
   });
   RequireAgreement(ranks, AgreedSettings(Command::kTrain, {.run = run, .train = options}));
+  ranks.Together([&] { run.job.model.documents |= MarksDocuments(options.eval_paths); });
   run = WithShapesOf(options.data, ranks, run);
   if (resumed.is_of_first_release) {
     std::optional<double>& rate = options.hyperparameters.learning_rate.peak;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <map>
 
@@ -12,22 +13,6 @@ namespace {
 
 using Module = DecoderBuilder::Module;
 
-// The Attention operator takes neither. A window that holds the whole sequence hides nothing.
-void RefuseWindowAndCap(const Config& config, const LayerSettings& layer, int64_t sequence) {
-  if (layer.score_cap) {
-    config.Refuse("attn_logit_softcapping",
-                  fmt::format("partita cannot cap attention's scores at {}. Export the model to "
-                              "ONNX, or set the key to null, which changes the model",
-                              *layer.score_cap));
-  }
-  if (layer.window && *layer.window < sequence) {
-    config.Refuse("sliding_window",
-                  fmt::format("partita cannot attend through a window of {0} in a sequence of {1}. "
-                              "Lower `seq` to {0} or less",
-                              *layer.window, sequence));
-  }
-}
-
 class Decoder {
  public:
   Decoder(const Family& family, const Config& whole, DecoderBuilder& builder)
@@ -37,13 +22,9 @@ class Decoder {
         builder_(builder) {}
 
   void Build() {
-    int64_t longest = settings_.positions;
-    for (const LayerSettings& layer : settings_.layers) {
-      longest = std::min<int64_t>(longest, layer.window.value_or(longest));
-    }
-    const Value ids = builder_.InputIds(longest);
+    const Value ids = builder_.InputIds(settings_.positions);
     CheckSequence(ids.dim(1));
-    AddRotaryTables(ids.dim(1));
+    AddRotations(ids.dim(1));
     Identify();
 
     auto [x, table] = Embed(ids);
@@ -61,15 +42,11 @@ class Decoder {
   };
 
   struct Rotation {
-    Value cosine;
-    Value sine;
+    Value frequencies;
+    double amplitude = 1;
   };
 
   void CheckSequence(int64_t sequence) {
-    if (sequence * settings_.head_width > kMaxRotaryElements) {
-      throw InputError("{}: rotary tables of {} x {} are over the limit of {} values; lower `seq`",
-                       config_.path(), sequence, settings_.head_width, kMaxRotaryElements);
-    }
     // In such a family transformers heeds the key when it generates, but not when it trains.
     if (traits_.windowed == WindowedLayers::kNone &&
         config_.Count("sliding_window", sequence, kMaxPositions) < sequence) {
@@ -86,15 +63,16 @@ class Decoder {
     return layer.window ? RotaryUse::kWindowedLayers : RotaryUse::kFullLayers;
   }
 
-  void AddRotaryTables(int64_t sequence) {
+  void AddRotations(int64_t sequence) {
     for (const LayerSettings& layer : settings_.layers) {
       const RotaryUse use = RotaryUseOf(layer);
       if (rotations_.contains(use)) continue;
       const RotaryWaves waves = ReadRotaryWaves(family_, config_, settings_, use, sequence);
       builder_.Identify(fmt::format("{} {} {} {}", family_.model_type, settings_.epsilon,
                                     settings_.activation_name, waves.identity));
-      const RotaryTables tables = MakeRotaryTables(waves, sequence);
-      rotations_[use] = {builder_.Constant(tables.cosine), builder_.Constant(tables.sine)};
+      const Array frequencies(DType::kFloat32, {std::ssize(waves.frequencies)});
+      std::ranges::copy(waves.frequencies, frequencies.values<float>().begin());
+      rotations_[use] = {builder_.Constant(frequencies), waves.amplitude};
     }
   }
 
@@ -107,6 +85,7 @@ class Decoder {
     for (size_t i = 0; i < settings_.layers.size(); ++i) {
       const LayerSettings& layer = settings_.layers[i];
       if (layer.window) builder_.Identify(fmt::format("window {} {}", i, *layer.window));
+      if (layer.score_cap) builder_.Identify(fmt::format("score cap {} {}", i, *layer.score_cap));
     }
   }
 
@@ -153,15 +132,17 @@ class Decoder {
     return has_bias ? product + builder_.Parameter("bias", {outputs}, {}) : product;
   }
 
-  Value Rotate(Value heads, const Rotation& rotation) const {
-    const int64_t turned = rotation.cosine.dim(-1);
-    if (turned == settings_.head_width) return Rotary(heads, rotation.cosine, rotation.sine);
+  Value Rotate(Value heads, const Rotation& rotation) {
+    const auto turn = [&](Value x) {
+      return builder_.Rotate(x, rotation.frequencies, rotation.amplitude);
+    };
+    const int64_t turned = 2 * rotation.frequencies.dim(0);
+    if (turned == settings_.head_width) return turn(heads);
     const std::vector<Value> parts = Split(heads, -1, {turned, settings_.head_width - turned});
-    return Concat({Rotary(parts[0], rotation.cosine, rotation.sine), parts[1]}, -1);
+    return Concat({turn(parts[0]), parts[1]}, -1);
   }
 
   Value SelfAttention(Value x, const LayerSettings& layer) {
-    RefuseWindowAndCap(config_, layer, x.dim(1));
     const Module module(builder_, "self_attn");
     const int64_t head_width = settings_.head_width;
     const int64_t key_width = settings_.key_heads * head_width;
@@ -182,8 +163,11 @@ class Decoder {
     };
     const Value query = place("q_norm", heads("q_proj", 0));
     const Value key = place("k_norm", heads("k_proj", 1));
-    const Value attended = builder_.CausalAttention(
-        query, key, heads("v_proj", 2), settings_.score_scale, settings_.attention_dropout);
+    const Value attended = builder_.CausalAttention(query, key, heads("v_proj", 2),
+                                                    {.scale = settings_.score_scale,
+                                                     .dropout = settings_.attention_dropout,
+                                                     .window = layer.window.value_or(0),
+                                                     .cap = layer.score_cap.value_or(0)});
     return Linear("o_proj", attended, settings_.width, settings_.output_bias);
   }
 

@@ -7,7 +7,6 @@
 #include "frontend/hf/folder_weights.h"
 #include "frontend/input_shapes.h"
 #include "frontend/stable_hash.h"
-#include "ops_info/ops/functions.h"
 
 namespace partita::hf {
 namespace {
@@ -15,6 +14,8 @@ namespace {
 constexpr const char* kInput = "input_ids";
 constexpr int64_t kMaxAssumedSequence = 1024;
 constexpr int64_t kMaxTokens = int64_t{1} << 32;
+// Up to here a float32 tells all positions apart.
+constexpr int64_t kMaxSequence = 1 << 24;
 constexpr double kMaxScores = 0x1p56;
 
 }  // namespace
@@ -63,7 +64,28 @@ Value DecoderBuilder::InputIds(int64_t positions) {
     throw InputError("{}: a batch of {} is over the limit of {} tokens; lower `batch` or `seq`",
                      config_.path(), ToString(shape), kMaxTokens);
   }
-  return graph_.Input(kInput, DType::kInt64, shape);
+  sequence_ = shape[1];
+  if (sequence_ > kMaxSequence) {
+    throw InputError("{}: a sequence of {} is over the limit of {}; lower `seq`", config_.path(),
+                     sequence_, kMaxSequence);
+  }
+  const Value ids = graph_.Input(kInput, DType::kInt64, shape);
+  if (has_documents()) {
+    positions_ = graph_.Input(kPositionsInput, DType::kInt64, shape);
+    document_starts_ = graph_.Input(kDocumentStartsInput, DType::kInt64, shape);
+  }
+  return ids;
+}
+
+Value DecoderBuilder::Positions() {
+  if (!positions_) positions_ = Constant(Array::FromInts({1, sequence_}, Ascending(sequence_)));
+  return positions_;
+}
+
+Value DecoderBuilder::Rotate(Value heads, Value frequencies, double amplitude) {
+  // Stored plans and pins know the node by this name.
+  const Node node{module_ + "/Rotary", "RotaryAt", {{"amplitude", amplitude}}};
+  return graph_.ApplyLike(node, {heads, Positions(), frequencies})[0];
 }
 
 Value DecoderBuilder::Parameter(std::string_view name, Shape shape, Initialization start) {
@@ -72,17 +94,19 @@ Value DecoderBuilder::Parameter(std::string_view name, Shape shape, Initializati
   return AddParameter(names_.prefix + bare_name, std::move(shape), start);
 }
 
-Value DecoderBuilder::CausalAttention(Value query, Value key, Value value, double scale,
-                                      double dropout) {
+Value DecoderBuilder::CausalAttention(Value query, Value key, Value value,
+                                      AttentionOptions attention) {
   const Shape shape = query.shape();
   if (static_cast<double>(shape[0] * shape[1]) * shape[1] * shape[2] > kMaxScores) {
     throw InputError("{}: attention over {} is past the limit of 2^56 scores; lower `seq`",
                      config_.path(), ToString(shape));
   }
-  const AttentionOptions attention{.scale = scale,
-                                   .causal = true,
-                                   .dropout = dropouts_.RateFor(dropout),
-                                   .dropout_stream = dropouts_.NextStream()};
+  attention.causal = true;
+  attention.dropout = dropouts_.RateFor(attention.dropout);
+  attention.dropout_stream = dropouts_.NextStream();
+  attention.document_starts = document_starts_;
+  // A window that holds the whole sequence hides nothing.
+  if (attention.window >= shape[1]) attention.window = 0;
   const Value heads = options_.fuse_attention ? Attention(query, key, value, attention)
                                               : UnfusedAttention(query, key, value, attention);
   return Reshape(heads, {shape[0], shape[1], shape[2] * shape[3]});

@@ -10,6 +10,7 @@
 #include "frontend/hf/families.h"
 #include "frontend/model.h"
 #include "ops_info/builder.h"
+#include "ops_info/ops/functions.h"
 
 namespace partita::hf {
 
@@ -38,14 +39,20 @@ class DecoderBuilder {
   // All three must outlive the builder.
   DecoderBuilder(const Config& config, const ModelOptions& options, const TensorNames& names);
 
-  // Adds the input. A report that is given no sequence length takes one within `positions`.
+  // Adds the inputs. A report that is given no sequence length takes one within `positions`.
   Value InputIds(int64_t positions);
+  bool has_documents() const { return options_.documents; }
+  // Of each token in its document: [batch, sequence], or [1, sequence] if a row is one document.
+  Value Positions();
+  // Rotary embedding of [batch, sequence, heads, width], with a frequency for each pair.
+  Value Rotate(Value heads, Value frequencies, double amplitude);
   Value Parameter(std::string_view name, Shape shape, Initialization start);
   Value Constant(Array value) { return graph_.Constant(std::move(value)); }
   // `rate` is the config's, which the job may override.
   Value Dropout(Value x, double rate) { return dropouts_.Apply(x, rate); }
-  // Takes [batch, sequence, heads, width] and gives [batch, sequence, heads * width].
-  Value CausalAttention(Value query, Value key, Value value, double scale, double dropout);
+  // Takes [batch, sequence, heads, width] and gives [batch, sequence, heads * width]. It adds
+  // the documents and the job's dropout to the options.
+  Value CausalAttention(Value query, Value key, Value value, AttentionOptions attention);
   // Adds the output: the logits, by way of the embedding `table` itself if the head is `tied`.
   // With a `cap`, they are cap * tanh(logit / cap).
   void Head(Value x, Value table, bool tied, Initialization start,
@@ -68,6 +75,9 @@ class DecoderBuilder {
   std::string module_;
   std::optional<GraphBuilder::Scope> scope_;
   std::string identity_;
+  int64_t sequence_ = 0;
+  Value positions_;
+  Value document_starts_;
   Dropouts dropouts_{options_};
 };
 

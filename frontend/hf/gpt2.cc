@@ -36,7 +36,9 @@ class Gpt2 {
     {
       const Module module(builder_, "wpe");
       const Value positions = builder_.Parameter("weight", {positions_, width_}, start_);
-      x = builder_.Dropout(x + Slice(positions, 0, 0, ids.dim(1)), embedding_dropout_);
+      const Value rows = builder_.has_documents() ? Gather(positions, builder_.Positions(), 0)
+                                                  : Slice(positions, 0, 0, ids.dim(1));
+      x = builder_.Dropout(x + rows, embedding_dropout_);
     }
     for (int64_t layer = 0; layer < layers_; ++layer) {
       const Module module(builder_, fmt::format("h.{}", layer));
@@ -75,7 +77,8 @@ class Gpt2 {
     for (Value& part : parts) part = Reshape(part, {x.dim(0), x.dim(1), heads_, width_ / heads_});
     double scale = scale_by_width_ ? 1 / std::sqrt(parts[0].dim(-1)) : 1;
     if (scale_by_depth_) scale /= layer + 1;
-    x = builder_.CausalAttention(parts[0], parts[1], parts[2], scale, attention_dropout_);
+    x = builder_.CausalAttention(parts[0], parts[1], parts[2],
+                                 {.scale = scale, .dropout = attention_dropout_});
     return builder_.Dropout(Conv1d("c_proj", x, width_, residual_start_), residual_dropout_);
   }
 

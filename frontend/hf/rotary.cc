@@ -230,21 +230,4 @@ RotaryWaves ReadRotaryWaves(const Family& family, const Config& config,
   return waves;
 }
 
-RotaryTables MakeRotaryTables(const RotaryWaves& waves, int64_t sequence) {
-  const int64_t pairs = std::ssize(waves.frequencies);
-  const Shape shape = {1, sequence, 1, 2 * pairs};
-  RotaryTables tables{Array(DType::kFloat32, shape), Array(DType::kFloat32, shape)};
-  const std::span<float> cosine = tables.cosine.values<float>();
-  const std::span<float> sine = tables.sine.values<float>();
-  for (int64_t position = 0; position < sequence; ++position) {
-    for (int64_t pair = 0; pair < pairs; ++pair) {
-      const float angle = position * waves.frequencies[pair];
-      const int64_t first = position * 2 * pairs + pair;
-      cosine[first] = cosine[first + pairs] = waves.amplitude * std::cos(angle);
-      sine[first] = sine[first + pairs] = waves.amplitude * std::sin(angle);
-    }
-  }
-  return tables;
-}
-
 }  // namespace partita::hf

@@ -7,11 +7,8 @@
 #include "frontend/hf/config.h"
 #include "frontend/hf/decoder_settings.h"
 #include "frontend/hf/families.h"
-#include "graph/array.h"
 
 namespace partita::hf {
-
-inline constexpr int64_t kMaxRotaryElements = 1 << 28;
 
 // The layers that one rotary embedding serves.
 enum class RotaryUse : uint8_t { kAllLayers, kFullLayers, kWindowedLayers };
@@ -26,13 +23,5 @@ struct RotaryWaves {
 // length of the text adapt to `sequence`.
 RotaryWaves ReadRotaryWaves(const Family& family, const Config& config,
                             const DecoderSettings& settings, RotaryUse use, int64_t sequence);
-
-// Both are float32 [1, sequence, 1, twice the pairs].
-struct RotaryTables {
-  Array cosine;
-  Array sine;
-};
-
-RotaryTables MakeRotaryTables(const RotaryWaves& waves, int64_t sequence);
 
 }  // namespace partita::hf

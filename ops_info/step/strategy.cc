@@ -142,6 +142,14 @@ Cuts CutsOfInputs(const OperatorKind& kind, Layout strategy, const Mesh& mesh) {
   return cuts;
 }
 
+bool FollowsFirstInput(const OperatorKind& kind, int input) {
+  const NodeFactors& factors = kind.factors();
+  for (int f = 0; f < factors.size(); ++f) {
+    if (factors.inputs[input][f] != kNone && factors.inputs[0][f] == kNone) return false;
+  }
+  return true;
+}
+
 MeshStrategy ResolveCuts(const OperatorKind& kind, const Cuts& cuts, std::optional<int> ranks) {
   if (cuts.size() != kind.node().inputs.size()) {
     throw InputError("{} has {} inputs, but the strategy has cuts for {}", kind.node().op,
@@ -149,6 +157,7 @@ MeshStrategy ResolveCuts(const OperatorKind& kind, const Cuts& cuts, std::option
   }
   CutResolver resolver(kind, ranks);
   for (int i = 0; i < std::ssize(cuts); ++i) {
+    if (cuts[i].empty() && i > 0 && FollowsFirstInput(kind, i)) continue;
     if (std::ssize(cuts[i]) != kind.InputType(i).rank) {
       throw InputError("input {} has rank {}, but the strategy has {} cuts for it", i,
                        kind.InputType(i).rank, cuts[i].size());

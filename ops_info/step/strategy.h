@@ -28,6 +28,9 @@ struct MeshStrategy {
   Layout strategy;
 };
 
+// Whether the first input's cuts settle this one's. Its own may then be empty.
+bool FollowsFirstInput(const OperatorKind& kind, int input);
+
 // The device matrix has an axis for each factor that is cut, after one for the ranks that repeat
 // the work, if any do; without `ranks`, none does. Throws InputError with the reason why the cuts
 // are illegal.

@@ -47,7 +47,7 @@ class Resolver {
     for (const std::string& pattern : rule.patterns) {
       for (const OperatorId op : OperatorsMatching(pattern, step_)) {
         if (!ranks.empty()) Set(op, ranks, pattern, pins_.ranks, placed_by_);
-        if (!rule.strategy.empty()) Set(op, cuts, pattern, pins_.cuts, cut_by_);
+        if (!rule.strategy.empty()) Set(op, Completed(cuts, op), pattern, pins_.cuts, cut_by_);
       }
     }
   }
@@ -72,6 +72,19 @@ class Resolver {
   }
 
  private:
+  // Positions and documents come as data or constants, whose form depends on the job's data. One
+  // pin serves for all such forms.
+  Cuts Completed(Cuts cuts, OperatorId op) const {
+    const std::vector<TensorId>& inputs = step_.operators[op].inputs;
+    const OperatorKind& kind = step_.KindOf(op);
+    for (int i = 1; i < std::ssize(inputs) && i <= std::ssize(cuts); ++i) {
+      if (!step_.IsFree(inputs[i]) || !FollowsFirstInput(kind, i)) continue;
+      if (i == std::ssize(cuts)) cuts.emplace_back();
+      if (std::ssize(cuts[i]) != kind.InputType(i).rank) cuts[i].clear();
+    }
+    return cuts;
+  }
+
   template <typename T>
   void Set(OperatorId op, const T& value, const std::string& pattern,
            std::map<OperatorId, T>& values, std::map<OperatorId, std::string>& patterns) {

@@ -228,4 +228,10 @@ int StoredMicrobatches(const std::string& text, const std::string& source) {
   return NamingSource(source, [&] { return ParseText(text).microbatches(); });
 }
 
+bool StoredWithInput(const std::string& text, const std::string& source, std::string_view input) {
+  const proto::Plan stored = NamingSource(source, [&] { return ParseText(text); });
+  return std::ranges::any_of(stored.inputs(),
+                             [&](const proto::Input& one) { return one.name() == input; });
+}
+
 }  // namespace partita

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "ops_info/step/step_graph.h"
 #include "program/plan/plan.h"
@@ -28,5 +29,7 @@ Plan ParsePlan(const std::string& text, const std::string& source, const StepGra
 
 // The micro-batch count of a stored plan, which the graph of a model with coupled rows depends on.
 int StoredMicrobatches(const std::string& text, const std::string& source);
+// Whether the graph that it was made for had an input of this name.
+bool StoredWithInput(const std::string& text, const std::string& source, std::string_view input);
 
 }  // namespace partita

@@ -74,6 +74,7 @@ constexpr Entry kKernels[] = {
     {"ReduceMin", PrepareReduceMin, Serves::kNumbers},
     {"ReduceSum", PrepareReduceSum, Serves::kNumbers},
     {"Rotary", PrepareRotary},
+    {"RotaryAt", PrepareRotaryAt},
     {"ScatterElements", PrepareScatterElements, Serves::kAll},
     {"SgdUpdate", PrepareSgdUpdate},
     {"Softmax", PrepareSoftmax},

@@ -39,7 +39,7 @@ PrepareFunction PrepareAddSquares, PrepareAdamWUpdate, PrepareSgdUpdate;
 PrepareFunction PrepareMaxPool, PrepareMaxPoolGrad, PrepareSumPool, PrepareSumPoolGrad;
 PrepareFunction PrepareReduceSum, PrepareReduceMax, PrepareReduceMin;
 PrepareFunction PrepareSquaredDeviation, PrepareBatchNormSums;
-PrepareFunction PrepareRotary;
+PrepareFunction PrepareRotary, PrepareRotaryAt;
 PrepareFunction PrepareCumSum, PrepareTopIndices;
 PrepareFunction PrepareSoftmax, PrepareSoftmaxGrad;
 

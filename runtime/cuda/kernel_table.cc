@@ -14,6 +14,7 @@
 #include "runtime/cuda/kernels/optimizer.h"
 #include "runtime/cuda/kernels/pooling.h"
 #include "runtime/cuda/kernels/reduction.h"
+#include "runtime/cuda/kernels/rotary.h"
 #include "runtime/cuda/kernels/softmax.h"
 #include "runtime/cuda/matmul.h"
 
@@ -56,6 +57,18 @@ Prepared Dropout(Device&, const Call& call) {
 Prepared Rotary(Device&, const Call& call) {
   return {Bind(LaunchRotary, BroadcastOf(call), call.inputs[0].shape.back(),
                call.attributes.Flag("adjoint"))};
+}
+
+Prepared RotaryAt(Device&, const Call& call) {
+  const Shape& x = call.inputs[0].shape;
+  const TokenRotation rotation = {
+      .tokens = x[0] * x[1],
+      .positions = NumElements(call.inputs[1].shape),
+      .heads = x[2],
+      .width = x[3],
+      .amplitude = static_cast<float>(call.attributes.Float("amplitude")),
+      .adjoint = call.attributes.Flag("adjoint")};
+  return {Bind(LaunchRotaryAt, rotation)};
 }
 
 template <Reduction kReduction>
@@ -232,6 +245,7 @@ const Entry* Find(std::string_view op) {
       {"ReduceMin", {Reduce<Reduction::kMin>, true}},
       {"ReduceSum", {Reduce<Reduction::kSum>, true}},
       {"Rotary", {Rotary}},
+      {"RotaryAt", {RotaryAt}},
       {"ScatterElements", {ScatterElements, true}},
       {"SgdUpdate", {SgdUpdate}},
       {"Softmax", {Softmax<LaunchSoftmax>}},

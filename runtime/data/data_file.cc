@@ -48,6 +48,13 @@ std::string NamesOf(const Columns& tensors) {
 
 void DataFile::Read(ColumnReader& reader, size_t index, const DataField& field, int64_t first,
                     int64_t count, std::byte* target) const {
+  if (field.derived != DataField::Derived::kNo) {
+    const DocumentPlaces places = documents.Read(reader, first, count);
+    std::ranges::copy(
+        field.derived == DataField::Derived::kPosition ? places.positions : places.starts,
+        reinterpret_cast<int64_t*>(target));
+    return;
+  }
   if (sequences && sequences->field() == index)
     return sequences->Read(reader, first, count, target);
   reader.Read(columns[index], first, count, field.dtype, target);
@@ -69,7 +76,13 @@ DataFile OpenTensors(const std::string& source, const Columns& tensors,
                      const std::vector<DataField>& fields, const DataOptions& options,
                      const ModelTraits& model, int64_t sample) {
   DataFile file{source};
+  const DataField* derived = nullptr;
   for (const DataField& field : fields) {
+    if (field.derived != DataField::Derived::kNo) {
+      derived = &field;
+      file.columns.emplace_back();
+      continue;
+    }
     auto found = tensors.find(field.name);
     if (found == tensors.end())
       found = Sequences::IdsAsLabels(field, tensors, fields, options, model);
@@ -86,7 +99,11 @@ DataFile OpenTensors(const std::string& source, const Columns& tensors,
     file.rows = column.shape[0];
     file.columns.push_back(column);
   }
-  file.sequences = Sequences::Of(source, tensors, fields, options, model, sample);
+  std::optional<Documents> documents;
+  if (derived != nullptr) {
+    documents = file.documents = FindDocuments(source, tensors, file.rows, derived->row_shape[0]);
+  }
+  file.sequences = Sequences::Of(source, tensors, fields, documents, options, model, sample);
   return file;
 }
 

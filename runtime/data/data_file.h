@@ -8,6 +8,7 @@
 
 #include "runtime/data/column.h"
 #include "runtime/data/dataset.h"
+#include "runtime/data/documents.h"
 #include "runtime/data/sequences.h"
 
 namespace partita {
@@ -23,7 +24,8 @@ inline constexpr const char* kInMemory = "the data in memory";
 struct DataFile {
   std::string path;
   int64_t rows = 0;
-  std::vector<Column> columns;  // One for each field.
+  std::vector<Column> columns;  // One for each field, but empty for a derived one.
+  Documents documents;          // For the derived fields.
   std::optional<Sequences> sequences;
 
   // Reads `count` rows of a field from row `first`, in its type. It does not check their range.

@@ -118,6 +118,14 @@ std::map<std::string, Shape> PeekDataShapes(const std::vector<std::string>& file
   return shapes;
 }
 
+bool MarksDocuments(const std::vector<std::string>& files) {
+  return std::ranges::any_of(files, [](const std::string& path) {
+    if (IsTokenFile(path)) return false;
+    const Columns tensors = ReadColumns(path);
+    return tensors.contains(kPositionsTensor) || tensors.contains(kMaskTensor);
+  });
+}
+
 Dataset::Dataset(const std::vector<std::string>& files, std::vector<DataField> fields,
                  const DataOptions& options, const ModelTraits& model)
     : fields_(std::move(fields)) {
@@ -177,6 +185,26 @@ Array Dataset::Read(std::string_view field, std::span<const int64_t> rows) const
   Array target(found->dtype, std::move(shape));
   source_(found - fields_.begin(), rows, target);
   return target;
+}
+
+std::optional<int64_t> Dataset::RealTokens(std::span<const int64_t> rows) const {
+  const auto marks =
+      std::ranges::find(fields_, DataField::Derived::kDocumentStart, &DataField::derived);
+  const auto targets = std::ranges::find(fields_, true, &DataField::is_labels);
+  if (marks == fields_.end() || targets == fields_.end() || targets->row_shape != marks->row_shape)
+    return std::nullopt;
+  const std::vector<int64_t> starts = Read(marks->name, rows).ToInts();
+  const std::vector<int64_t> labels = Read(targets->name, rows).ToInts();
+  const std::vector<int64_t> ignored = targets->IgnoredValues();
+  const int64_t length = marks->row_shape[0];
+  int64_t tokens = 0;
+  for (int64_t end = std::ssize(starts); end > 0;) {
+    const int64_t begin = (end - 1) / length * length + starts[end - 1];
+    const auto counts = [&](int64_t label) { return std::ranges::count(ignored, label) == 0; };
+    if (std::any_of(labels.begin() + begin, labels.begin() + end, counts)) tokens += end - begin;
+    end = begin;
+  }
+  return tokens;
 }
 
 }  // namespace partita

@@ -11,13 +11,11 @@ namespace partita {
 namespace {
 
 constexpr const char* kIds = "input_ids";
-constexpr const char* kMask = "attention_mask";
-constexpr const char* kPositions = "position_ids";
 constexpr const char* kTypes = "token_type_ids";
 // The first three change what the model computes. The rest, Megatron's and TRL's, say which labels
 // count.
 constexpr auto kCompanions = std::to_array<const char*>(
-    {kMask, kPositions, kTypes, "loss_mask", "completion_mask", "assistant_masks"});
+    {kMaskTensor, kPositionsTensor, kTypes, "loss_mask", "completion_mask", "assistant_masks"});
 constexpr int64_t kTokensAtOnce = 1 << 16;
 
 bool IsCompanion(const std::string& name) { return std::ranges::count(kCompanions, name) > 0; }
@@ -71,6 +69,7 @@ Columns::const_iterator Sequences::IdsAsLabels(const DataField& field, const Col
 
 std::optional<Sequences> Sequences::Of(const std::string& source, const Columns& tensors,
                                        const std::vector<DataField>& fields,
+                                       const std::optional<Documents>& documents,
                                        const DataOptions& options, const ModelTraits& model,
                                        int64_t sample) {
   const DataField* ids = IdsField(fields);
@@ -89,6 +88,7 @@ std::optional<Sequences> Sequences::Of(const std::string& source, const Columns&
   sequences.field_ = ids - fields.data();
   sequences.ids_name_ = ids->name;
   sequences.ids_ = tensors.at(ids->name);
+  sequences.documents_ = documents;
   sequences.FindCompanions(source, tensors, fields);
   ColumnReader reader(source);
   if (labels != fields.end()) {
@@ -103,8 +103,9 @@ std::optional<Sequences> Sequences::Of(const std::string& source, const Columns&
     } else if (!options.labels) {
       sequences.ChooseShift(reader, model, sample);
     }
+    if (documents && sequences.has_stored_labels_) sequences.NoteLabelsOfPadding(reader, sample);
   }
-  if (sequences.unfollowed_.empty()) return sequences;
+  if (sequences.unfollowed_.empty() && !documents) return sequences;
   sequences.Sample(sample, [&](int64_t first, int64_t count) {
     sequences.Read(reader, first, count, Array(DType::kInt64, {count, sequences.length()}).data());
     return true;
@@ -115,7 +116,11 @@ std::optional<Sequences> Sequences::Of(const std::string& source, const Columns&
 void Sequences::Read(ColumnReader& reader, int64_t first, int64_t count, std::byte* target) const {
   const Array values = reader.ReadInts(labels_ ? *labels_ : ids_, first, count);
   if (must_repeat_) RequireRepeats(reader, first, values);
-  if (shifts_) Shift(reader, first, values);
+  if (documents_ && labels_) {
+    FollowDocuments(reader, first, values);
+  } else if (shifts_) {
+    Shift(reader, first, values);
+  }
   for (const std::string& name : unfollowed_) RequireNoEffect(reader, name, first, values);
   std::copy_n(values.data(), values.bytes(), target);
 }
@@ -139,7 +144,8 @@ void Sequences::FindCompanions(const std::string& source, const Columns& tensors
     const auto found = tensors.find(name);
     if (found == tensors.end()) continue;
     const Column& column = found->second;
-    const bool is_followed = std::ranges::count(fields, name, &DataField::name) > 0;
+    const bool is_followed = std::ranges::count(fields, name, &DataField::name) > 0 ||
+                             (documents_ && found->first == kMaskTensor);
     if (!column.shape.empty() && column.shape[0] == ids_.shape[0] && column.RowSize() == length()) {
       companions_[name] = column;
       if (!is_followed) unfollowed_.emplace_back(name);
@@ -229,8 +235,8 @@ void Sequences::Shift(ColumnReader& reader, int64_t first, const Array& labels) 
                ? std::vector<int64_t>(labels.size(), 1)
                : reader.ReadInts(found->second, first, labels.shape()[0]).ToInts();
   };
-  const std::vector<int64_t> mask = companion(kMask);
-  const std::vector<int64_t> positions = companion(kPositions);
+  const std::vector<int64_t> mask = companion(kMaskTensor);
+  const std::vector<int64_t> positions = companion(kPositionsTensor);
   const std::span values = labels.values<int64_t>();
   for (int64_t i = 0, size = length(); i < values.size(); ++i) {
     const int64_t next = i + 1;
@@ -241,9 +247,33 @@ void Sequences::Shift(ColumnReader& reader, int64_t first, const Array& labels) 
   }
 }
 
+void Sequences::FollowDocuments(ColumnReader& reader, int64_t first, const Array& labels) const {
+  const DocumentPlaces places = documents_->Read(reader, first, labels.shape()[0]);
+  const std::span values = labels.values<int64_t>();
+  for (int64_t i = 0, size = length(); i < values.size(); ++i) {
+    const int64_t target = shifts_ ? i + 1 : i;
+    const bool ends = shifts_ && (target % size == 0 || places.starts[target] != places.starts[i]);
+    values[i] = ends || places.is_padding[i] ? ignored_[0] : values[target];
+  }
+}
+
+void Sequences::NoteLabelsOfPadding(ColumnReader& reader, int64_t sample) {
+  if (!documents_->mask) return;
+  bool found = false;
+  Sample(sample, [&](int64_t first, int64_t count) {
+    const std::vector<bool> is_padding = documents_->Read(reader, first, count).is_padding;
+    const std::vector<int64_t> labels = reader.ReadInts(*labels_, first, count).ToInts();
+    for (size_t i = 0; i < labels.size(); ++i) found |= is_padding[i] && Counts(labels[i]);
+    return !found;
+  });
+  if (!found) return;
+  notice_ += fmt::format("{}the labels of padding, where '{}' is 0, are left out of the loss",
+                         notice_.empty() ? "" : "; ", kMaskTensor);
+}
+
 void Sequences::RequireNoEffect(ColumnReader& reader, const std::string& name, int64_t first,
                                 const Array& labels) const {
-  const bool picks_labels = name != kMask && name != kPositions && name != kTypes;
+  const bool picks_labels = name != kMaskTensor && name != kPositionsTensor && name != kTypes;
   if (picks_labels && !labels_) return;
   const int64_t size = length();
   const Array stored = reader.ReadInts(companions_.at(name), first, labels.shape()[0]);
@@ -256,13 +286,15 @@ void Sequences::RequireNoEffect(ColumnReader& reader, const std::string& name, i
     for (int64_t t = 0; t < reach; ++t) {
       const int64_t at = picks_labels && shifts_ ? t + 1 : t;
       if (picks_labels && !Counts(targets[t])) continue;
-      if (values[at] == (name == kPositions ? t : name == kTypes ? 0 : 1)) continue;
+      if (values[at] == (name == kPositionsTensor ? t : name == kTypes ? 0 : 1)) continue;
       const std::string_view remedy =
-          picks_labels         ? "set those labels to -100, and leave it out"
-          : !is_causal_        ? "export the model with that input"
-          : name == kMask      ? "pad on the right, and give the padding labels of -100"
-          : name == kPositions ? "give each document a row of its own, from position 0"
-                               : "leave it out if it means nothing";
+          picks_labels          ? "set those labels to -100, and leave it out"
+          : !is_causal_         ? "export the model with that input"
+          : name == kMaskTensor ? "set `documents` for a Hugging Face model, or else pad on the "
+                                  "right, and give the padding labels of -100"
+          : name == kPositionsTensor ? "set `documents` for a Hugging Face model, or else give "
+                                       "each document a row of its own, from position 0"
+                                     : "leave it out if it means nothing";
       throw InputError(
           "{}: row {} of '{}' holds {} at position {}, which would change the result, but the "
           "model takes no such input; {}",

@@ -9,6 +9,7 @@
 
 #include "runtime/data/column.h"
 #include "runtime/data/dataset.h"
+#include "runtime/data/documents.h"
 
 namespace partita {
 
@@ -22,9 +23,11 @@ class Sequences {
                                              const DataOptions& options, const ModelTraits& model);
 
   // Nothing if the tensors serve as they are. It decides by about `sample` tokens from all over
-  // them, and refuses now what is wrong there. Their shapes must fit the fields.
+  // them, and refuses now what is wrong there. Their shapes must fit the fields. `documents` are
+  // given if the model follows them.
   static std::optional<Sequences> Of(const std::string& source, const Columns& tensors,
                                      const std::vector<DataField>& fields,
+                                     const std::optional<Documents>& documents,
                                      const DataOptions& options, const ModelTraits& model,
                                      int64_t sample);
 
@@ -51,6 +54,8 @@ class Sequences {
   void ChooseShift(ColumnReader& reader, const ModelTraits& model, int64_t sample);
   void RequireRepeats(ColumnReader& reader, int64_t first, const Array& labels) const;
   void Shift(ColumnReader& reader, int64_t first, const Array& labels) const;
+  void FollowDocuments(ColumnReader& reader, int64_t first, const Array& labels) const;
+  void NoteLabelsOfPadding(ColumnReader& reader, int64_t sample);
   void RequireNoEffect(ColumnReader& reader, const std::string& name, int64_t first,
                        const Array& labels) const;
 
@@ -63,7 +68,8 @@ class Sequences {
   bool is_causal_ = false;
   bool shifts_ = false;
   bool must_repeat_ = false;  // The shift was chosen because the sample's labels repeat its ids.
-  Columns companions_;        // Masks, positions and the like.
+  std::optional<Documents> documents_;
+  Columns companions_;                   // Masks, positions and the like.
   std::vector<std::string> unfollowed_;  // Those of them that the model does not take.
   std::string notice_;
 };

@@ -47,6 +47,10 @@ void DrawRows(const DataField& field, uint64_t seed, uint64_t stream, std::span<
     if (IsFloat(field.dtype)) {
       std::normal_distribution<float> normal;
       for (float& value : drawn.values<float>()) value = normal(engine);
+    } else if (field.derived == DataField::Derived::kPosition) {
+      std::ranges::copy(Ascending(drawn.size()), drawn.values<int64_t>().begin());
+    } else if (field.derived == DataField::Derived::kDocumentStart) {
+      std::ranges::fill(drawn.values<int64_t>(), 0);
     } else if (field.limit) {
       std::uniform_int_distribution<int64_t> uniform(0, *field.limit - 1);
       for (int64_t& value : drawn.values<int64_t>()) value = uniform(engine);

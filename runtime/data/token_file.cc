@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <span>
-#include <string_view>
 #include <utility>
 
 #include "runtime/data/data_file.h"
@@ -10,17 +9,18 @@ namespace partita {
 namespace {
 
 constexpr int64_t kUInt16Values = 1 << 16;
-constexpr std::string_view kMask = "attention_mask";
 
-// The one input that takes the tokens. Every other field must be the labels or the mask.
+// The one input that takes the tokens. Every other field must be the labels or the mask, or
+// derived.
 const DataField& TokenField(const std::string& path, const std::vector<DataField>& fields) {
   const auto takes_tokens = [](const DataField& field) {
-    return !field.is_labels && field.name != kMask;
+    return !field.is_labels && field.name != kMaskTensor &&
+           field.derived == DataField::Derived::kNo;
   };
   const auto tokens = std::ranges::find_if(fields, takes_tokens);
   for (const DataField& field : fields) {
     const bool fits = tokens != fields.end() && (&field == &*tokens || !takes_tokens(field)) &&
-                      (field.dtype == DType::kInt64 || field.name == kMask) &&
+                      (field.dtype == DType::kInt64 || field.name == kMaskTensor) &&
                       field.row_shape.size() == 1 && field.row_shape == tokens->row_shape;
     if (!fits) {
       throw InputError(
@@ -149,13 +149,13 @@ DataFile OpenTokenFile(const std::string& path, const std::vector<DataField>& fi
   }
   const bool needs_next_tokens =
       model.moves_labels ? options.labels == DataOptions::Labels::kShift : !model.shifts_labels;
-  DataFile file{path, (count - 1) / window};
+  DataFile file{.path = path, .rows = (count - 1) / window, .documents = {.length = window}};
   for (const DataField& field : fields) {
     const bool is_later = field.is_labels && needs_next_tokens;
     file.columns.push_back({layout.offset + (is_later ? SizeOf(layout.dtype) : 0),
                             layout.dtype,
                             {file.rows, window},
-                            field.name == kMask});
+                            field.name == kMaskTensor});
   }
   return file;
 }

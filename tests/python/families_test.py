@@ -50,9 +50,6 @@ def is_rotary(family: str) -> bool:
 
 
 def config_of(family: str, text: Settings) -> Settings:
-    # partita refuses this cap.
-    if getattr(defaults_of(family), "attn_logit_softcapping", None):
-        text = text | {"attn_logit_softcapping": None}
     if not has_tower(family):
         return {"model_type": family} | text
     head = {key: text[key] for key in ["tie_word_embeddings"] if key in text}
@@ -117,11 +114,19 @@ class FamiliesTest(Case):
         self.write_config(config)
         return model
 
-    def assert_steps_alike(self, model: nn.Module, *flags: str, **how: Any) -> nn.Module:
+    def assert_steps_alike(
+        self, model: nn.Module, *flags: str, marks: Any = None, logits_of: Any = None, **how: Any
+    ) -> nn.Module:
         """Compares the loss and the gradients of one step, and gives what partita saved."""
-        save_file({"input_ids": self.ids.clone(), "labels": self.labels.clone()}, self.data)
+        tensors = {"input_ids": self.ids.clone(), "labels": self.labels.clone()}
+        save_file(tensors | (marks or {}), self.data)
         losses = self.train("--dropout", 0, *flags, save=self.saved, **how)
-        loss = functional.cross_entropy(model(self.ids).logits.flatten(0, 1), self.labels.flatten())
+        if marks:
+            real = marks["attention_mask"].bool()
+            loss = functional.cross_entropy(logits_of(model), self.labels[real])
+        else:
+            logits = model(self.ids).logits
+            loss = functional.cross_entropy(logits.flatten(0, 1), self.labels.flatten())
         model.zero_grad()
         loss.backward()
         torch.testing.assert_close(losses, [loss.item()], rtol=1e-5, atol=0)
@@ -235,8 +240,8 @@ class FamiliesTest(Case):
         ]:
             self.check("gemma3_text", changes | {"layer_types": [SLIDING, FULL]})
 
-    def test_a_window_is_refused_just_where_it_changes_the_result(self) -> None:
-        window = {"sliding_window": LENGTH - 1}
+    def test_each_family_has_its_window_in_the_layers_where_transformers_has_it(self) -> None:
+        window = {"sliding_window": 3}
         switched_on = window | {"use_sliding_window": True}
         for family in self.families(rotary=True):
             if not hasattr(defaults_of(family).get_text_config(), "sliding_window"):
@@ -249,20 +254,47 @@ class FamiliesTest(Case):
                 switched_on | {"layer_types": [FULL, FULL], "max_window_layers": 0},
                 switched_on | {"layer_types": [FULL, SLIDING]},
             ]:
-                with self.subTest(family=family, changes=changes):
-                    wide = self.build(small(family, changes | {"sliding_window": LENGTH}))
-                    narrow = self.build(small(family, changes))
-                    if torch.equal(wide(self.ids).logits, narrow(self.ids).logits):
-                        self.assertEqual(self.refusal(), "")
-                    else:
-                        self.assertIn(f"--seq to {LENGTH - 1} or less", self.refusal())
-            self.check(family, changes | {"sliding_window": LENGTH})
+                self.check(family, changes)
 
-    def test_an_assumed_sequence_fits_the_window(self) -> None:
-        self.write_config(small("mistral", {"sliding_window": 5}))
-        done = subprocess.run(["partita", "inspect", self.model], capture_output=True, text=True)
-        self.assertEqual(done.returncode, 0, done.stderr)
-        self.assertIn("length is taken as 5;", done.stdout + done.stderr)
+    def test_each_family_keeps_documents_apart_under_a_plan_made_without_them(self) -> None:
+        # A row's documents, as their first place and their positions. The rest is padding.
+        rows = [
+            [(0, [0, 1, 2, 3, 4]), (5, [0]), (6, [0, 1, 2, 3, 4, 5])],
+            [(4, [0, 1, 2, 3, 4, 5, 6, 7])],
+            [(0, [20, 21, 25, 26, 40]), (5, [0, 1, 2])],
+        ]
+        rows += [[(0, list(range(LENGTH)))]] * (BATCH - len(rows))
+        mask, positions = torch.zeros(2, BATCH, LENGTH, dtype=torch.int32)
+        for row, documents in enumerate(rows):
+            for start, places in documents:
+                mask[row, start : start + len(places)] = 1
+                positions[row, start : start + len(places)] = torch.tensor(places)
+
+        def logits_of(model: nn.Module) -> torch.Tensor:
+            alone = [
+                model(
+                    self.ids[row : row + 1, start : start + len(places)],
+                    position_ids=torch.tensor([places]),
+                    attention_mask=torch.ones(1, len(places)),
+                ).logits[0]
+                for row, documents in enumerate(rows)
+                for start, places in documents
+            ]
+            return torch.cat(alone)
+
+        plan = self.folder / "plan"
+        marks = {"attention_mask": mask, "position_ids": positions.clone()}
+        for family in self.families():
+            with self.subTest(family):
+                windowed = family not in ["gpt2", "llama"]
+                model = self.make(small(family, {"sliding_window": 3} if windowed else {}))
+                self.run_partita(
+                    *("plan", "--batch", BATCH, "--seq", LENGTH, "--devices", 2, "--dropout", 0),
+                    *("--strategy", "grid:cp=2", "-o", plan),
+                )
+                self.assert_steps_alike(
+                    model, "--plan", str(plan), marks=marks, logits_of=logits_of, launcher=MPIRUN
+                )
 
     def test_no_save_replaces_a_vision_tower_by_nothing(self) -> None:
         self.make(small("gemma3", {}))

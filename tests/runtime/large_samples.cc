@@ -42,6 +42,8 @@ void AddElementwise(Samples& s) {
   for (const int adjoint : {0, 1}) {
     Add(s, "Rotary", {Floats({2, 41, 3, 76}), Floats({1, 41, 1, 76}), Floats({2, 41, 1, 76})},
         {{"adjoint", adjoint}});
+    Add(s, "RotaryAt", {Floats({2, 41, 11, 80}), Ints({2, 41}, 0, 2e5), Floats({40}, 0, 1)},
+        {{"adjoint", adjoint}, {"amplitude", 1.0}});
   }
   const Sample::Input flat = Floats({20011}, 0.1, 1);
   Add(s, "AddSquares", {Doubles({1}), Floats({70001})});

@@ -1,6 +1,7 @@
 #include "runtime/cpu/simd/rows.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "runtime/cpu/simd/targets.h"
 
@@ -200,8 +201,8 @@ void Rotary(const Rotation& rotation, int64_t first, int64_t cos_row, int64_t si
   for (int64_t r = 0; r < rows; ++r) {
     const auto x = ConstFloats{rotation.x, dtype} + (first + r) * size;
     const auto y = Floats{rotation.y, dtype} + (first + r) * size;
-    const auto cos = ConstFloats{rotation.cos, dtype} + (cos_row + r * rotation.cos_step) * size;
-    const auto sin = ConstFloats{rotation.sin, dtype} + (sin_row + r * rotation.sin_step) * size;
+    const ConstFloats cos = rotation.cos + (cos_row + r * rotation.cos_step) * size;
+    const ConstFloats sin = rotation.sin + (sin_row + r * rotation.sin_step) * size;
     // The adjoint swaps the halves of the sines, and their signs.
     const ConstFloats low_sin = sin + (rotation.adjoint ? half : 0);
     const ConstFloats high_sin = sin + (rotation.adjoint ? 0 : half);
@@ -214,6 +215,25 @@ void Rotary(const Rotation& rotation, int64_t first, int64_t cos_row, int64_t si
           hn::MulAdd(low * sign, Load(high_sin, i, half), high * Load(cos + half, i, half));
       Store(new_low, y, i, half);
       Store(new_high, y + half, i, half);
+    }
+  }
+}
+
+void RotaryTables(int64_t position, const float* frequencies, float amplitude, int64_t pairs,
+                  float* cos, float* sin) {
+  constexpr double kTurn = 2 * std::numbers::pi;
+  for (int64_t i = 0; i < pairs; i += kLanes) {
+    float angles[kLanes];
+    hn::StoreU(Load({frequencies}, i, pairs) * Splat(position), kTag, angles);
+    // SinCos holds only for small angles, so whole turns are taken off first, in double.
+    for (float& angle : angles)
+      angle = static_cast<float>(angle - kTurn * std::rint(angle * (1 / kTurn)));
+    Vec sines;
+    Vec cosines;
+    hn::SinCos(kTag, hn::LoadU(kTag, angles), sines, cosines);
+    for (const int64_t half : {int64_t{0}, pairs}) {
+      Store(cosines * Splat(amplitude), {cos + half}, i, pairs);
+      Store(sines * Splat(amplitude), {sin + half}, i, pairs);
     }
   }
 }
@@ -274,6 +294,12 @@ HWY_EXPORT(Rotary);
 void Rotary(const Rotation& rotation, int64_t first, int64_t cos_row, int64_t sin_row,
             int64_t rows) {
   HWY_DYNAMIC_DISPATCH(Rotary)(rotation, first, cos_row, sin_row, rows);
+}
+
+HWY_EXPORT(RotaryTables);
+void RotaryTables(int64_t position, const float* frequencies, float amplitude, int64_t pairs,
+                  float* cos, float* sin) {
+  HWY_DYNAMIC_DISPATCH(RotaryTables)(position, frequencies, amplitude, pairs, cos, sin);
 }
 
 }  // namespace partita::cpu::simd

@@ -42,8 +42,8 @@ void LayerNormGrad(const Norm& norm, ConstFloats dy, ConstFloats x, ConstFloats 
 struct Rotation {
   DType dtype = DType::kFloat32;
   const void* x = nullptr;
-  const void* cos = nullptr;
-  const void* sin = nullptr;
+  ConstFloats cos;
+  ConstFloats sin;
   void* y = nullptr;
   int64_t width = 0;
   int64_t cos_step = 0;
@@ -54,5 +54,9 @@ struct Rotation {
 // From the given row of x and y, and those of the tables.
 void Rotary(const Rotation& rotation, int64_t first, int64_t cos_row, int64_t sin_row,
             int64_t rows);
+
+// One row of each table, of twice the `pairs`, for a token at `position`.
+void RotaryTables(int64_t position, const float* frequencies, float amplitude, int64_t pairs,
+                  float* cos, float* sin);
 
 }  // namespace partita::cpu::simd

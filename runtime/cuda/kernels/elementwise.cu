@@ -78,32 +78,6 @@ __device__ void ConvertPack(In x, In addend, Out y, int64_t position) {
   StoreFloats(y, position, values);
 }
 
-// One thread turns both packs of a pair, so y may be x.
-template <typename P>
-void RotaryAs(const Operands& operands, const Broadcast& broadcast, int64_t half, bool adjoint) {
-  const auto* x = static_cast<const P*>(operands.in[0].data);
-  const auto* cos = static_cast<const P*>(operands.in[1].data);
-  const auto* sin = static_cast<const P*>(operands.in[2].data);
-  auto* y = static_cast<P*>(operands.out[0].data);
-  const int64_t apart = half / P::kSize;
-  ThreadForEach(operands.stream, broadcast.count / 2 / P::kSize, [=] __device__(int64_t pair) {
-    const int64_t low = pair / apart * apart + pair;
-    const int64_t cos_at = broadcast.inputs[1](low * P::kSize) / P::kSize;
-    const int64_t sin_at = broadcast.inputs[2](low * P::kSize) / P::kSize;
-    const P xs[] = {x[low], x[low + apart]};
-    const P cosines[] = {cos[cos_at], cos[cos_at + apart]};
-    const P sines[] = {sin[sin_at], sin[sin_at + apart]};
-    P ys[2];
-#pragma unroll
-    for (int e = 0; e < P::kSize; ++e) {
-      ys[0].Set(e, xs[0][e] * cosines[0][e] + xs[1][e] * (adjoint ? sines[1][e] : -sines[0][e]));
-      ys[1].Set(e, xs[1][e] * cosines[1][e] + xs[0][e] * (adjoint ? -sines[0][e] : sines[1][e]));
-    }
-    y[low] = ys[0];
-    y[low + apart] = ys[1];
-  });
-}
-
 }  // namespace
 
 void LaunchConvertFloats(const Operands& operands, int64_t count) {
@@ -141,13 +115,6 @@ void LaunchDropout(const Operands& operands, int64_t count, const DropoutMask& m
     const float factor = DropoutFactor(mask, key, GlobalPosition(mask, key, i));
     Store(y, i, factor == 0 ? 0.0F : factor * Load(x, i));
   });
-}
-
-void LaunchRotary(const Operands& operands, const Broadcast& broadcast, int64_t width,
-                  bool adjoint) {
-  const DType dtype = operands.in[0].dtype;
-  WithPack(dtype, PackSize(dtype, width / 2),
-           [&](auto pack) { RotaryAs<decltype(pack)>(operands, broadcast, width / 2, adjoint); });
 }
 
 }  // namespace partita::cuda

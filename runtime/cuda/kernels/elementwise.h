@@ -20,7 +20,5 @@ void LaunchCast(const Operands& operands, int64_t count);
 // Cast and AddInto among floats of at most 32 bits: the input, plus the second if there is one.
 void LaunchConvertFloats(const Operands& operands, int64_t count);
 void LaunchDropout(const Operands& operands, int64_t count, const DropoutMask& mask);
-void LaunchRotary(const Operands& operands, const Broadcast& broadcast, int64_t width,
-                  bool adjoint);
 
 }  // namespace partita::cuda

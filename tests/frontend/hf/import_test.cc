@@ -44,7 +44,7 @@ std::string Llama(std::string_view more = R"("use_cache": true)") {
 std::string Small(std::string_view type, std::string_view more = R"("use_cache": true)") {
   const std::string keys = fmt::format(R"("vocab_size": 11, "hidden_size": 16, "n_inner": 12,
       "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 4,
-      "num_key_value_heads": 2, "pad_token_id": null, "attn_logit_softcapping": null, {})",
+      "num_key_value_heads": 2, "pad_token_id": null, {})",
                                        more);
   const char* section = hf::FindFamily(type)->text_section;
   return fmt::format(R"({{"model_type": "{}", {}}})", type,
@@ -298,11 +298,9 @@ TEST_F(HuggingFaceTest, RefusesSettingsByName) {
        R"(name it "rope_type")"},
       {Small("gemma3", R"("use_bidirectional_attention": true)"), "text_config.use_bidirectional"},
       {Small("gemma3", R"("is_causal": false)"), "text_config.is_causal"},
-      {R"({"model_type": "gemma2"})", "cannot cap attention's scores at 50"},
       {Small("gemma2", R"("final_logit_softcapping": 0)"), "above 0"},
       {Small("gemma2", R"("hidden_act": "gelu")"), R"(did you mean "hidden_activation")"},
       {Small("gemma2", R"("sliding_window": null)"), "layer 0 is of the type sliding_attention"},
-      {Small("mistral", R"("sliding_window": 4)"), "to 4 or less"},
       {Small("phi3", R"("sliding_windows": 4)"), R"(did you mean "sliding_window")"},
       {Small("phi3", R"("partial_rotary_factor": 0.75)"), "an even number"},
       {Small("qwen3", R"("layer_types": ["full_attention"])"), "each of the 2 layers"},

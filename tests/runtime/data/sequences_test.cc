@@ -36,6 +36,25 @@ class SequencesTest : public testing::Test {
     return [=, this] { Open(tensors); };
   }
 
+  void TakeDocuments() {
+    fields_.push_back({.name = "position_ids",
+                       .dtype = DType::kInt64,
+                       .row_shape = {4},
+                       .limit = 9,
+                       .derived = DataField::Derived::kPosition});
+    fields_.push_back({.name = "starts",
+                       .dtype = DType::kInt64,
+                       .row_shape = {4},
+                       .derived = DataField::Derived::kDocumentStart});
+  }
+  // The positions, the documents' starts and the labels.
+  static std::vector<Ints> Marks(const Dataset& data) {
+    std::vector<Ints> marks;
+    for (const char* name : {"position_ids", "starts", "labels"})
+      marks.push_back(data.Read(name, Ints{0}).ToInts());
+    return marks;
+  }
+
   Scratch scratch_;
   std::vector<DataField> fields_ = {{"input_ids", DType::kInt64, {4}, 9},
                                     {"labels", DType::kInt64, {4}, 9, true}};
@@ -113,6 +132,50 @@ TEST_F(SequencesTest, ALabelDoesNotCrossIntoAnotherDocument) {
   EXPECT_THAT(Labels({{"position_ids", {0, 1, 0, 1}}}), ElementsAre(2, kNo, 4, kNo));
   fields_.back() = {"attention_mask", DType::kBool, {4}};
   EXPECT_THAT(Labels({{"attention_mask", {0, 1, 1, 1}}}), ElementsAre(kNo, 3, 4, kNo));
+}
+
+TEST_F(SequencesTest, DocumentsFollowFromPositionsAndTheMask) {
+  TakeDocuments();
+  const std::vector<std::pair<Tensors, std::vector<Ints>>> cases = {
+      {{}, {{0, 1, 2, 3}, {0, 0, 0, 0}, {2, 3, 4, kNo}}},
+      {{{"position_ids", {5, 7, 0, 1}}}, {{5, 7, 0, 1}, {0, 0, 2, 2}, {2, kNo, 4, kNo}}},
+      {{{"attention_mask", {0, 1, 1, 0}}}, {{0, 0, 1, 0}, {0, 1, 1, 3}, {kNo, 3, kNo, kNo}}},
+      {{{"attention_mask", {1, 1, 2, 2}}}, {{0, 1, 0, 1}, {0, 0, 2, 2}, {2, kNo, 4, kNo}}},
+      {{{"attention_mask", {0, 0, 1, 1}}, {"position_ids", {-1, 0, 2, 3}}},
+       {{0, 1, 2, 3}, {0, 0, 2, 2}, {kNo, kNo, 4, kNo}}},
+      {{{"attention_mask", {1, 0, 1, 1}}, {"position_ids", {0, 1, 0, 1}}, {"labels", {5, 6, 7, 8}}},
+       {{0, 0, 0, 1}, {0, 1, 2, 2}, {5, kNo, 7, 8}}},
+  };
+  for (const auto& [tensors, marks] : cases) EXPECT_EQ(Marks(Open(tensors)), marks);
+
+  const std::string tokens = scratch_.Write("tokens.txt", "\1\2\3\4\5");
+  EXPECT_EQ(Marks({{tokens}, fields_}),
+            (std::vector<Ints>{{0, 1, 2, 3}, {0, 0, 0, 0}, {2, 3, 4, 5}}));
+  EXPECT_FALSE(MarksDocuments({tokens}));
+  EXPECT_TRUE(MarksDocuments({tokens, scratch_.Path("data")}));
+}
+
+TEST_F(SequencesTest, PaddingIsNeitherTaughtNorCounted) {
+  EXPECT_EQ(Open({}).RealTokens(Ints{0}), std::nullopt);
+  TakeDocuments();
+  const Dataset padded = Open({{"attention_mask", {1, 1, 0, 0}}, {"labels", {1, 2, 3, 4}}});
+  EXPECT_THAT(padded.Read("labels", Ints{0}).ToInts(), ElementsAre(2, kNo, kNo, kNo));
+  EXPECT_THAT(padded.notices(), ElementsAre(HasSubstr("labels of padding")));
+  EXPECT_EQ(padded.RealTokens(Ints{0, 0}), 4);
+  const Tensors packed = {{"position_ids", {0, 1, 2, 0}}, {"labels", {kNo, 3, kNo, kNo}}};
+  EXPECT_EQ(Open(packed).RealTokens(Ints{0}), 3);
+}
+
+TEST_F(SequencesTest, MarksThatDescribeNoDocumentsAreRefused) {
+  TakeDocuments();
+  EXPECT_THAT(Opening({{"attention_mask", {1, 0, 1, 1}}}),
+              IsRefusedWith("position 2", "inside a document"));
+  EXPECT_THAT(Opening({{"attention_mask", {0, 0, -9, -9}}}), IsRefusedWith("1 for a token"));
+  EXPECT_THAT(Opening({{"position_ids", {0, 1, -1, 0}}}), IsRefusedWith("holds -1", "from 0"));
+  EXPECT_THAT(Opening({{"position_ids", {0, 1, 2, 3, 0, 1, 2, 3}}}),
+              IsRefusedWith("'position_ids'", "[2,4]"));
+  EXPECT_THAT([&] { Marks(Open({{"position_ids", {7, 8, 9, 10}}})); },
+              IsRefusedWith("'position_ids' holds 9"));
 }
 
 // So many files share the sample that each is looked at only at its two ends.
