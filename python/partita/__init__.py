@@ -1,9 +1,42 @@
-"""Takes PyTorch models and data to the partita trainer, and trained weights back."""
+"""Takes PyTorch models, data and chats to the partita trainer, and trained weights back."""
 
-from partita._data import write_dataset, write_tensors
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from partita._errors import Error
-from partita._export import export
-from partita._load import load_into
-from partita._tokens import write_tokens
 
-__all__ = ["Error", "export", "load_into", "write_dataset", "write_tensors", "write_tokens"]
+if TYPE_CHECKING:
+    from partita._data import write_dataset, write_tensors
+    from partita._export import export
+    from partita._load import load_into
+    from partita._prepare.pipeline import prepare
+    from partita._tokens import write_tokens
+else:
+    # Each is imported when it is first used, so that `prepare` runs without PyTorch.
+    _HOMES = {
+        "export": "_export",
+        "load_into": "_load",
+        "prepare": "_prepare.pipeline",
+        "write_dataset": "_data",
+        "write_tensors": "_data",
+        "write_tokens": "_tokens",
+    }
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'partita' has no attribute {name!r}")
+        return getattr(import_module(f"partita.{_HOMES[name]}"), name)
+
+    def __dir__():
+        return [*globals(), *_HOMES]
+
+
+__all__ = [
+    "Error",
+    "export",
+    "load_into",
+    "prepare",
+    "write_dataset",
+    "write_tensors",
+    "write_tokens",
+]

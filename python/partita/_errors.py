@@ -15,3 +15,8 @@ def some_of(names: Iterable[str]) -> str:
     shown = ", ".join(map(repr, islice(remaining, _SHOWN)))
     hidden = sum(1 for _ in remaining)
     return f"{shown} and {hidden} more" if hidden else shown
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that would steer a terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -1,8 +1,8 @@
 """Writes texts as a file of tokens, a few at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from partita._files import PathLike, staged
 # Enough at once for a fast tokenizer to use every core.
 _GROUP_CHARACTERS = 1 << 18
 _GROUP_TEXTS = 1 << 12
+
+_Item = TypeVar("_Item")
 
 
 def write_tokens(path: PathLike, texts: Iterable[str], tokenizer: Any) -> int:
@@ -38,7 +40,7 @@ def write_tokens(path: PathLike, texts: Iterable[str], tokenizer: Any) -> int:
     end = tokenizer.eos_token_id
     count = 0
     with staged(path) as draft, draft.open("wb") as file:
-        for group in _groups([texts] if isinstance(texts, str) else texts):
+        for group in in_groups(_checked([texts] if isinstance(texts, str) else texts), len):
             # The warning about long texts does not apply, as partita cuts the file into windows.
             for ids in tokenizer(group, return_attention_mask=False, verbose=False)["input_ids"]:
                 if end is not None and ids[-1:] != [end]:
@@ -50,17 +52,25 @@ def write_tokens(path: PathLike, texts: Iterable[str], tokenizer: Any) -> int:
     return count
 
 
-def _groups(texts: Iterable[object]) -> Iterator[list[str]]:
-    group: list[str] = []
+def in_groups(
+    items: Iterable[_Item], characters_of: Callable[[_Item], int]
+) -> Iterator[list[_Item]]:
+    """As many at a time as a tokenizer should get."""
+    group: list[_Item] = []
     characters = 0
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise Error(f"text {index} is of type {type(text).__name__}; give each as a str")
-        if text := text.removeprefix("\N{BYTE ORDER MARK}"):
-            group.append(text)
-            characters += len(text)
+    for item in items:
+        group.append(item)
+        characters += characters_of(item)
         if characters >= _GROUP_CHARACTERS or len(group) == _GROUP_TEXTS:
             yield group
             group, characters = [], 0
     if group:
         yield group
+
+
+def _checked(texts: Iterable[object]) -> Iterator[str]:
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise Error(f"text {index} is of type {type(text).__name__}; give each as a str")
+        if text := text.removeprefix("\N{BYTE ORDER MARK}"):
+            yield text

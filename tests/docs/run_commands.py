@@ -30,12 +30,13 @@ ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PYTHONPATH": str(ROOT / "python"),
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
 # The first pattern that a command matches says why it does not run.
 NOT_RUN = {
     r"^\./dev ": "it is a job of ./dev",
-    r"^(?!partita |mpirun )": "only partita and mpirun run here",
+    r"^(?!partita |mpirun |python -m partita )": "only partita and mpirun run here",
     r" --host| -H ": "it needs other hosts",
     r"--device cuda": "it needs a GPU",
 }
@@ -43,6 +44,26 @@ NOT_RUN = {
 
 class Skipped(Exception):
     pass
+
+
+def write_chat_model(folder):
+    import tokenizers
+    import transformers
+
+    chats = shutil.copy(ROOT / "examples/chat/chats.jsonl", folder)
+    shutil.copytree(ROOT / "examples/chat", folder / "examples/chat")
+    words = tokenizers.ByteLevelBPETokenizer()
+    words.train(str(chats), 512, show_progress=False, special_tokens=["<end>"])
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(words.to_str()),
+        eos_token="<end>",
+        chat_template=turns + "{{ 'assistant:' if add_generation_prompt }}",
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=1, **sizes)
+    for part in (tokenizer, transformers.LlamaForCausalLM(config)):
+        part.save_pretrained(folder / "SmolLM2-135M-Instruct")
 
 
 def write_stand_ins(folder):
@@ -64,6 +85,7 @@ def write_stand_ins(folder):
     transformers.GPT2LMHeadModel(config).save_pretrained(folder / "distilgpt2")
     torch.randint(256, (20_000,)).numpy().astype("<u2").tofile(folder / "train.bin")
     shutil.copytree(ROOT / "configs", folder / "configs")
+    write_chat_model(folder)
 
 
 def shell(command):

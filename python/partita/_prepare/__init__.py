@@ -1,0 +1,1 @@
+"""`prepare`: from files of conversations to packed rows of tokens."""
