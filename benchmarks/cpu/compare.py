@@ -63,17 +63,17 @@ class Side:
         raise NotImplementedError
 
 
-class Peer(Side):
+class Served(Side):
+    """Processes of PyTorch's that take steps when asked, as peer.py does."""
+
     def __init__(
-        self, job: str, blas: str, folder: Path, ranks: int = 1, way: str = "eager"
+        self, name: str, command: list[str], environment: dict[str, str], ranks: int
     ) -> None:
-        """`way` is "eager", "compiled", or "thrifty": eager, with malloc as it comes."""
-        super().__init__(f"{way}{', DDP' if ranks > 1 else ''}, {blas}", ranks)
-        flags = [job, f"--ranks={ranks}", f"--meeting={folder / f'{job}-{way}'}"]
+        super().__init__(name, ranks)
         self.processes = [
             subprocess.Popen(
-                [*PEER, *flags, f"--rank={rank}", *["--compile"] * (way == "compiled")],
-                env=peer_environment(blas, ranks, hoards=way != "thrifty"),
+                [*command, f"--ranks={ranks}", f"--rank={rank}"],
+                env=environment,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
@@ -81,7 +81,7 @@ class Peer(Side):
             for rank in range(ranks)
         ]
         # The first step compiles, and in the second DDP rebuilds its buckets.
-        self.flops: float = self.ask(2)[0].get("flops", 0)
+        self.facts = self.ask(2)[0]
 
     def ask(self, steps: int) -> list[dict[str, Any]]:
         for process in self.processes:
@@ -104,11 +104,33 @@ class Peer(Side):
             process.wait()
 
 
+class Peer(Served):
+    def __init__(
+        self, job: str, blas: str, folder: Path, ranks: int = 1, way: str = "eager"
+    ) -> None:
+        """`way` is "eager", "compiled", or "thrifty": eager, with malloc as it comes."""
+        super().__init__(
+            f"{way}{', DDP' if ranks > 1 else ''}, {blas}",
+            [
+                *PEER,
+                job,
+                f"--meeting={folder / f'{job}-{way}'}",
+                *["--compile"] * (way == "compiled"),
+            ],
+            peer_environment(blas, ranks, hoards=way != "thrifty"),
+            ranks,
+        )
+        self.flops: float = self.facts.get("flops", 0)
+
+
+def launcher(ranks: int) -> list[str]:
+    return f"mpirun --allow-run-as-root --bind-to none -np {ranks}".split() * (ranks > 1)
+
+
 class Partita(Side):
     def __init__(self, job: Job, model: Path, ranks: int) -> None:
         super().__init__(f"{ranks} rank{'s' * (ranks > 1)}", ranks)
-        launcher = f"mpirun --allow-run-as-root --bind-to none -np {ranks}".split() * (ranks > 1)
-        self.command = [*launcher, "partita", "bench", str(model), f"--batch={job.batch}"]
+        self.command = [*launcher(ranks), "partita", "bench", str(model), f"--batch={job.batch}"]
         self.command += [f"--seq={job.seq}", "--dropout=0"] * bool(job.config)
         self.command += ["--device=cpu", f"--threads={CORES // ranks}", "--json"]
 
@@ -188,6 +210,15 @@ def compare(name: str, blas: str, sgemm: Peer, folder: Path, rounds: int) -> Non
             )
 
 
+def time_sgemm(folder: Path, stack: ExitStack) -> tuple[str, Peer]:
+    """The faster BLAS, and its sgemm."""
+    say(f"sgemm on {CORES} cores")
+    libraries = {
+        blas: try_out(stack.enter_context(closing(Peer("sgemm", blas, folder))), 3) for blas in BLAS
+    }
+    return min(libraries.items(), key=lambda item: first_time(item[1]))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", choices=list(JOBS), help="all by default")
@@ -196,19 +227,14 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         folder = Path(name)
-        say(f"sgemm on {CORES} cores")
-        libraries = {
-            blas: try_out(stack.enter_context(closing(Peer("sgemm", blas, folder))), 3)
-            for blas in BLAS
-        }
-        fastest = min(libraries, key=lambda blas: libraries[blas].seconds[0])
+        fastest, sgemm = time_sgemm(folder, stack)
         print(
             "| job | partita, ms | PyTorch's best, ms | times as fast | sgemm, GFLOP/s "
             "| share of sgemm: partita, PyTorch | peak MiB: partita, PyTorch's least |"
         )
         print("| --- " * 7 + "|", flush=True)
         for job in args.jobs or JOBS:
-            compare(job, args.blas or fastest, libraries[fastest], folder, args.rounds)
+            compare(job, args.blas or fastest, sgemm, folder, args.rounds)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import models
@@ -88,16 +88,22 @@ def training_step(args: argparse.Namespace) -> Callable[[], object]:
     return step
 
 
-def serve(step: Callable[[], object], facts: dict[str, float]) -> None:
+def requested_steps(facts: dict[str, float]) -> Iterator[None]:
+    """Yields for each step that standard input asks for, and times it until it is resumed."""
     for line in sys.stdin:
         seconds = []
         for _ in range(int(line)):
             start = time.perf_counter()
-            step()
+            yield
             seconds.append(time.perf_counter() - start)
         (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         answer = {"seconds": seconds, "peak_bytes": 1024 * int(kibibytes)}
         print(json.dumps(answer | facts), flush=True)
+
+
+def serve(step: Callable[[], object], facts: dict[str, float]) -> None:
+    for _ in requested_steps(facts):
+        step()
 
 
 def main() -> None:

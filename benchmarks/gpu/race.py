@@ -27,6 +27,7 @@ MODES = ["reduce-overhead", "max-autotune"]  # Both use CUDA graphs. The second 
 FIRST_STEP_TARGET = 5  # Times as fast.
 OWN_RUN_SECONDS = 90  # So that a hang of ours leaves time for the rest.
 REPORT_SECONDS = 3
+LOSS_TOLERANCE = 1e-2  # Relative, between two first losses in bf16.
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Side:
     runs: list[dict[str, Any]] = field(default_factory=list)
     failed: bool = False
     ran_out_of_time: bool = False
+    metrics: Path | None = None  # If it runs `partita train`, since `bench` takes no data.
 
     @property
     def is_peer(self) -> bool:
@@ -72,10 +74,15 @@ class Side:
         for line in done.stderr.splitlines():
             if line.startswith("warning") and not self.runs:
                 print(f"  {line}", file=sys.stderr)
-        return dict(json.loads(done.stdout.splitlines()[-1] if self.is_peer else done.stdout))
+        result = dict(json.loads(done.stdout.splitlines()[-1] if self.is_peer else done.stdout))
+        if self.metrics:
+            first, *rest = map(json.loads, self.metrics.read_text().splitlines())
+            result["first_loss"] = first["loss"]
+            result["step_seconds"] = median(step["seconds"] for step in rest)
+        return result
 
     def take_turn(self, steps: int, deadline: float) -> bool:
-        if result := self.run(f"--steps={steps}", deadline):
+        if result := self.run(f"--steps={steps + bool(self.metrics)}", deadline):
             self.runs.append(result)
             milliseconds = 1e3 * result["step_seconds"]
             print(f"  {self.name:64} {milliseconds:9.2f} ms", file=sys.stderr, flush=True)
@@ -91,12 +98,20 @@ def our_sides(
     flags = [f"--batch={job.batch}", "--precision=bf16", "--dropout=0", "--json"]
     flags += [f"--device={'cpu' if args.tiny else 'cuda'}"]
     flags += [f"--cluster={args.cluster}"] * bool(args.cluster)
+    exporter = Side("The export", [*PEER, name, *["--tiny"] * args.tiny], folder / "export")
+    if job.has_chats:
+        exporter.run(f"--export={folder}", deadline)
+        metrics = folder / "metrics.jsonl"
+        flags += [f"--data={folder / 'chats.safetensors'}", "--no-shuffle", "--lr=1e-5"]
+        flags += [f"--epochs={args.steps + 1}", f"--metrics={metrics}"]
+        flags += [f"--lora={job.lora_rank}"] * bool(job.lora_rank)
+        command = ["partita", "train", str(folder / "model"), *flags]
+        return [Side(job.title, command, folder / "ours", metrics=metrics)]
     if job.config:
         (folder / "config.json").write_text(json.dumps(job.config))
         models = {"config.json": [str(folder / "config.json"), f"--seq={job.seq}"]}
     else:
         exported = folder / "model.onnx"
-        exporter = Side("The export", [*PEER, name, *["--tiny"] * args.tiny], folder / "export")
         exporter.run(f"--export={exported}", deadline)
         models = {"ONNX": [str(exported)]}
     if name == "gpt2" and args.gpt2_onnx:
@@ -117,19 +132,22 @@ def try_peers(
     """Changes one setting at a time, and keeps a change that wins. Only the first way is cold."""
     best = {"mode": "default"}
     changes: list[dict[str, str]] = [{}]
-    if job.config:
-        words = job.config["vocab_size"]
+    words = 0 if job.has_chats else job.config.get("vocab_size", 0)
+    if job.has_chats:
+        best |= {"masking": "sdpa"}
+        changes += [{"masking": "flex_attention"}] * (not args.tiny)
+    elif job.config:
         best |= {"vocabulary": str(words + -words % 128), "attention": "flash"}
         changes += [{"attention": "cudnn"}] * (not args.tiny)
     if not args.quick:
         changes += [{"mode": mode} for mode in args.modes]
-        if job.config and words % 128:
+        if words % 128:
             changes.append({"vocabulary": str(words)})
     sides: list[Side] = []
     for change in changes:
         way = best | change
         flags = [f"--{key}={value}" for key, value in way.items()]
-        command = [*PEER, name, *["--tiny"] * args.tiny, *flags]
+        command = [*PEER, name, *["--tiny"] * args.tiny, f"--folder={folder}", *flags]
         side = Side(f"PyTorch, {' '.join(flags).replace('--', '')}", command, folder / "peer")
         sides.append(side)
         if side.take_turn(args.steps, deadline) and side is fastest(sides):
@@ -153,13 +171,13 @@ def print_contest(job: Workload, ours: Side, best: Side, peers: list[Side]) -> b
         for mine, theirs in zip(ours.runs, best.runs, strict=False)
     ]
     steps = [side.typical("step_seconds") for side in (ours, best)]
-    peaks = [ours.typical("peak_bytes"), min(peer.typical("peak_bytes") for peer in peers)]
-    firsts = [side.runs[0]["first_step_seconds"] for side in (ours, peers[0])]
-    lines = [
-        ("step, ms", 1e-3, steps, median(ratios), job.target),
-        ("peak memory, GB", 1e9, peaks, peaks[1] / peaks[0], 1),
-        ("cold first step, s", 1, firsts, firsts[1] / firsts[0], FIRST_STEP_TARGET),
-    ]
+    lines = [("step, ms", 1e-3, steps, median(ratios), job.target)]
+    if "peak_bytes" in ours.runs[0]:
+        peaks = [ours.typical("peak_bytes"), min(peer.typical("peak_bytes") for peer in peers)]
+        lines.append(("peak memory, GB", 1e9, peaks, peaks[1] / peaks[0], 1))
+    if not job.has_chats:
+        firsts = [side.runs[0]["first_step_seconds"] for side in (ours, peers[0])]
+        lines.append(("cold first step, s", 1, firsts, firsts[1] / firsts[0], FIRST_STEP_TARGET))
     print(f"## {ours.name}\n\n{best.runs[0]['setting']}, fastest as {best.name}.")
     print(
         f"The ratios of {len(ratios)} round(s) lie from {min(ratios):.2f} to {max(ratios):.2f}.\n"
@@ -175,9 +193,18 @@ def print_contest(job: Workload, ours: Side, best: Side, peers: list[Side]) -> b
     return all(ratio >= target for *_, ratio, target in lines)
 
 
+def losses_agree(ours: Side, best: Side) -> bool:
+    mine, theirs = (float(side.runs[0]["first_loss"]) for side in (ours, best))
+    agree = abs(mine / theirs - 1) <= LOSS_TOLERANCE
+    print(f"The first losses, {mine:.4f} and {theirs:.4f}, {'agree' if agree else 'DIFFER'}.\n")
+    return agree
+
+
 def print_prediction(ours: Side) -> None:
     rows = [["", "measured", "predicted", "error"]]
     for title, key, unit in (("step, ms", "step_seconds", 1e-3), ("memory, GB", "peak_bytes", 1e9)):
+        if f"predicted_{key}" not in ours.runs[0]:
+            continue
         measured, predicted = ours.typical(key), ours.typical(f"predicted_{key}")
         error = f"{predicted / measured - 1:+.1%}"
         rows.append([title, f"{measured / unit:.4g}", f"{predicted / unit:.4g}", error])
@@ -204,7 +231,7 @@ def measure_ours(side: Side, args: argparse.Namespace, deadline: float) -> None:
             return
     print(f"## {side.name}: the profile\n")
     print_prediction(side)
-    if result := side.run("--profile", deadline):
+    if not side.metrics and (result := side.run("--profile", deadline)):
         print_kernels(result["profile"]["operators"])
         print_kernels(result["profile"]["kernels"][: args.kernels])
 
@@ -230,6 +257,7 @@ def race(name: str, folder: Path, args: argparse.Namespace) -> bool:
     if untried := [side.name for side in tried if side.ran_out_of_time and not side.runs]:
         print(f"Time ran out for: {'; '.join(untried)}. So no target is shown to be met.")
     sound = all(side.runs and not side.failed for side in ours)
+    sound &= not job.has_chats or losses_agree(runners[0], best)
     return sound and (args.quick or args.tiny or (met and not untried))
 
 

@@ -8,8 +8,10 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 
+import chats
 import models
 import torch
 from torch import Tensor, nn
@@ -76,27 +78,33 @@ def make(job: Workload, vocabulary: int) -> tuple[nn.Module, Tensor, Tensor]:
     return models.Gpt2(config) if is_gpt2 else models.llama(config, job.seq), ids, labels
 
 
-def training_step(job: Workload, device: str, args: argparse.Namespace) -> Callable[[], None]:
-    with torch.device(device):
-        model, inputs, labels = make(job, args.vocabulary)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+def training_step(job: Workload, device: str, args: argparse.Namespace) -> Callable[[], Tensor]:
+    if job.has_chats:
+        with_loss, batch = chats.load(job, args.folder, args.masking, device)
+    else:
+        with torch.device(device):
+            model, *batch = make(job, args.vocabulary)
+        with_loss = models.WithLoss(model)
+    trained = [weight for weight in with_loss.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
     # For a CPU, generating code would take minutes and show nothing more of this script.
     how = {"backend": "aot_eager"} if args.tiny else {"mode": args.mode}
-    loss_of = torch.compile(models.WithLoss(model), **how)
+    loss_of = torch.compile(with_loss, **how)
 
-    def step() -> None:
+    def step() -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()  # For the modes that use CUDA graphs.
         attention = sdpa_kernel(ATTENTION[args.attention]) if args.attention else nullcontext()
         with attention, torch.autocast(device, torch.bfloat16):
-            loss = loss_of(inputs, labels)
+            loss = loss_of(*batch)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        return loss.detach()
 
     return step
 
 
-def seconds_of(step: Callable[[], None], count: int, device: str) -> list[float]:
+def seconds_of(step: Callable[[], object], count: int, device: str) -> list[float]:
     """On a GPU, the host runs ahead as far as it likes, and events time the steps."""
     if device == "cpu":
         times = [time.perf_counter()]
@@ -118,7 +126,7 @@ def measure(job: Workload, args: argparse.Namespace) -> dict[str, object]:
     start = time.perf_counter()
     torch.backends.cudnn.benchmark = True
     step = training_step(job, device, args)
-    seconds_of(step, 1, device)
+    first_loss = step().item()  # This waits for the whole step.
     first_step_seconds = time.perf_counter() - start
     seconds_of(step, WARM_UP_STEPS, device)
     torch.cuda.empty_cache()  # What tuning took does not count as the step's memory.
@@ -131,6 +139,7 @@ def measure(job: Workload, args: argparse.Namespace) -> dict[str, object]:
     return {
         "step_seconds": median(seconds),
         "first_step_seconds": first_step_seconds,
+        "first_loss": first_loss,
         "peak_bytes": peak_bytes,
         "setting": f"{'CPU' if args.tiny else torch.cuda.get_device_name()}, "
         f"PyTorch {torch.__version__}",
@@ -141,7 +150,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=list(FULL))
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--export", metavar="ONNX", help="only write the ResNet for partita")
+    parser.add_argument(
+        "--export", metavar="PATH", help="only write the ResNet, or the chats' files"
+    )
+    parser.add_argument("--folder", type=Path, help="where the chats' files were written")
+    parser.add_argument("--masking", choices=["sdpa", "flex_attention"], default="sdpa")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--mode", default="default")
     parser.add_argument("--attention", choices=list(ATTENTION))
@@ -149,7 +162,9 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     job = (TINY if args.tiny else FULL)[args.job]
-    if args.export:
+    if args.export and job.has_chats:
+        chats.write(job, Path(args.export))
+    elif args.export:
         export(job, args.export)
     print(json.dumps({} if args.export else measure(job, args)))
 

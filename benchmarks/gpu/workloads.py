@@ -23,7 +23,27 @@ class Workload:
     config: dict[str, Any] = field(default_factory=dict)  # Without one, it is a ResNet.
     depths: tuple[int, ...] = ()
     image_side: int = 0
+    has_chats: bool = False  # Packed into its rows. The peer is then transformers.
+    lora_rank: int = 0
 
+
+CHATS = Workload(
+    "SmolLM2-135M on chats, 32 x 512",
+    target=1.2,
+    batch=32,
+    seq=512,
+    config={
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+    },
+    has_chats=True,
+)
 
 FULL = {
     "gpt2": Workload(
@@ -51,12 +71,14 @@ FULL = {
     "resnet": Workload(
         "ResNet-50, batch 256", target=1.0, batch=256, depths=(3, 4, 6, 3), image_side=224
     ),
+    "chats": CHATS,
+    "lora": replace(CHATS, title=f"{CHATS.title}, with LoRA", lora_rank=16),
 }
 
 
 def shrunk(name: str, **settings: int) -> Workload:
     config = FULL[name].config | settings
-    return replace(FULL[name], title=f"a tiny {name}", batch=2, seq=16, config=config)
+    return replace(FULL[name], title=f"a tiny job of {name}", batch=2, seq=16, config=config)
 
 
 TINY = {
@@ -65,4 +87,10 @@ TINY = {
         "llama", vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=1
     ),
     "resnet": replace(FULL["resnet"], title="a tiny resnet", batch=2, depths=(2, 1), image_side=16),
+    **{
+        name: shrunk(
+            name, vocab_size=256, hidden_size=72, intermediate_size=96, num_hidden_layers=1
+        )
+        for name in ("chats", "lora")
+    },
 }

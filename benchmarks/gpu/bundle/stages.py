@@ -199,5 +199,5 @@ LONG: dict[str, Part] = {
     "schedules": schedules,
     "sanitizer": sanitizer,
     **{level: partial(accept, level) for level in ("sharded", "pipelined", "bf16")},
-    **{job: partial(full_race, job) for job in ("gpt2", "llama", "resnet")},
+    **{job: partial(full_race, job) for job in ("gpt2", "llama", "resnet", "chats", "lora")},
 }
