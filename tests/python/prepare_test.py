@@ -137,6 +137,7 @@ class Templates(Case):
                     {"messages": chat(" a \n", "\n b", "c", "", "d", " e")}, family
                 )
                 self.assertEqual(lessons, self.replies(family, "b", "", "e"))
+                self.assertIn("some replies are empty", self.notices)
 
     def test_turns_that_quote_the_templates_own_marks(self):
         for family in FAMILIES:
@@ -321,7 +322,7 @@ class Files(Case):
         text = io.StringIO()
         writer = csv.writer(text, delimiter=delimiter)
         writer.writerows(
-            [["Prompt", " completion"], *(row.values() for row in self.ROWS), ["", ""]]
+            [["Prompt", "completion "], *(row.values() for row in self.ROWS), ["", ""]]
         )
         return text.getvalue()
 
@@ -337,6 +338,7 @@ class Files(Case):
             "indented.json": json.dumps(self.ROWS, indent=2, ensure_ascii=False).encode("utf-16"),
             "commas.csv": self.table(",").encode("utf-8-sig"),
             "excel.csv": "sep=;\r\n" + self.table(";"),
+            "typed.csv": self.table("|").replace("|", "| "),
             "tabs.tsv": self.table("\t").encode("utf-16"),
         }
         for (name, data), block in product(files.items(), (7, 1000)):
@@ -393,7 +395,7 @@ class Files(Case):
         path = self.write("a.jsonl", "{\n" + lines_of([*self.ROWS, {}]))
         self.assertEqual(len(self.prepare(path, skip_bad=True)), len(self.ROWS))
         self.assertRegex(self.notices, r"left out \(2 records, first .*line 1: it is not JSON")
-        with self.assert_refused("nothing to teach"):
+        with self.assert_refused("nothing to teach.*chats.jsonl has no records"):
             self.prepare([])
 
 

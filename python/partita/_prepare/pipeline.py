@@ -132,18 +132,20 @@ def _stretches(tokens: Tokens, encoder: Encoder) -> list[tuple[str, bool]]:
     return stretches + [(" ...", False)] * (len(bounds) > _EXAMPLE_STRETCHES + 1)
 
 
-def _records(paths: list[Path]) -> Iterator[Record]:
+def _records(paths: list[Path], notices: Notices) -> Iterator[Record]:
     sizes = [path.stat().st_size for path in paths]
     bar = tqdm(
         desc="Reading", total=sum(sizes), unit="B", unit_scale=True, leave=False, disable=None
     )
     with bar:
         for path, size in zip(paths, sizes, strict=True):
-            shown = 0
+            shown, record = 0, None
             for record in read_records(path):
                 yield record
                 bar.update(int(record.share_read * size) - shown)
                 shown = int(record.share_read * size)
+            if record is None:
+                notices.say(f"{path} has no records")
 
 
 class _Reader:
@@ -159,7 +161,7 @@ class _Reader:
         self.notices.add(notice, self._place)
 
     def _rendered(self, paths: list[Path], encoder: Encoder) -> Iterator[Rendered]:
-        for record in _records(paths):
+        for record in _records(paths, self.notices):
             self._place = record.place
             self.records += not isinstance(record.value, Text) or record.value.ends
             try:

@@ -83,24 +83,25 @@ def _json_values(file: IO[str]) -> Numbered:
         line, at = line + text.count("\n", at, end), end
 
 
-def _header(file: IO[str]) -> tuple[int, str, list[str]]:
-    """Its line, its delimiter and its names. The names that we know tell the other two."""
+def _header(file: IO[str]) -> tuple[int, dict[str, Any], list[str]]:
+    """Its line, its dialect and its names. The names that we know tell the other two."""
     for number, line in enumerate(islice(file, _TITLE_LINES + 1), 1):
         for delimiter in ",;\t|":
-            names = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter))]
-            names = [name.strip('"') for name in names]
+            is_spaced = f"{delimiter} " in line
+            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
+            names = [name.strip().lower() for name in next(csv.reader([line], **dialect))]
             if format_of(names):
                 if twice := [name for name in names if name and names.count(name) > 1]:
                     raise Error(f"line {number}: two columns are called {twice[0]!r}")
-                return number, delimiter, names
+                return number, dialect, names
     raise Error(f"line 1: no header names the columns of a known format: {FORMATS}")
 
 
 def _table(file: IO[str]) -> Numbered:
     csv.field_size_limit(2**31 - 1)
-    above, delimiter, names = _header(file)
-    rows = csv.reader(file, delimiter=delimiter, strict=True)
-    number = above + 1
+    above, dialect, names = _header(file)
+    rows = csv.reader(file, strict=True, **dialect)
+    number, delimiter = above + 1, dialect["delimiter"]
     try:
         for cells in rows:
             if any(map(_STRAY_BYTE.search, cells)):

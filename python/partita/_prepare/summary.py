@@ -57,13 +57,18 @@ class Notices:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
+        self._general: list[str] = []
+
+    def say(self, notice: str) -> None:
+        """One that concerns no record."""
+        self._general.append(notice)
 
     def add(self, notice: str, place: str) -> None:
         self._counts[notice] += 1
         self._firsts.setdefault(notice, place)
 
     def lines(self) -> list[str]:
-        return [
+        return self._general + [
             f"{notice} ({counted(count, 'record')}, first {self._firsts[notice]})"
             for notice, count in self._counts.items()
         ]

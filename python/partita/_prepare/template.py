@@ -128,6 +128,8 @@ class Template:
         for what, part_of in ("reasoning", _reasoning_of), ("text", answer_of):
             if any(part_of(reply) not in text[start:end] for reply, (start, end) in lessons):
                 self._note(f"the template leaves out or changes the {what} of some replies")
+        if any(not reply["content"].strip() and "tool_calls" not in reply for reply, _ in lessons):
+            self._note("some replies are empty, which teaches the model to say nothing")
         if not self._end_is_token:
             self._note(f"replies end with {self._finder.end!r}, which is not a special token")
         if "strftime_now" in self._source:
