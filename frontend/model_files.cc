@@ -87,10 +87,9 @@ std::vector<ModelPartFile> FilesOfModel(const Model& model) {
 
 std::vector<ModelPartFile> FilesOfWeights(const std::string& path) {
   if (IsFolder(path)) {
-    std::vector<ModelPartFile> files =
-        FilesOfWeights(fs::path(path) / "model.safetensors.index.json");
-    files.push_back({fs::path(path) / "model.safetensors", ModelPart::kWeights});
-    files.push_back({fs::path(path) / "config.json", ModelPart::kFolderFile});
+    std::vector<ModelPartFile> files = FilesOfWeights(fs::path(path) / kIndexFile);
+    files.push_back({fs::path(path) / kWeightsFile, ModelPart::kWeights});
+    files.push_back({fs::path(path) / kConfigFile, ModelPart::kFolderFile});
     for (const std::string& name : CompanionFiles(path))
       files.push_back({fs::path(path) / name, ModelPart::kFolderFile});
     return files;

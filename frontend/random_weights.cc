@@ -11,11 +11,15 @@
 namespace partita {
 namespace {
 
-// An endless row of normal numbers, to be read at any index.
-class NormalSequence {
+// An endless row of random numbers, to be read at any index.
+class RandomSequence {
  public:
-  NormalSequence(uint64_t seed, uint64_t stream, float mean, float deviation)
-      : seed_(seed), stream_(stream), mean_(mean), deviation_(deviation) {}
+  RandomSequence(uint64_t seed, uint64_t stream, const Initialization& start)
+      : seed_(seed),
+        stream_(stream),
+        mean_(start.mean),
+        deviation_(start.deviation),
+        is_uniform_(start.is_uniform) {}
 
   void Read(int64_t index, int64_t count, float* target) {
     while (count > 0) {
@@ -32,7 +36,6 @@ class NormalSequence {
   static constexpr int64_t kBlock = 128;
   static constexpr int64_t kPairs = kBlock / 2;
 
-  // The Box-Muller transform.
   void Draw(int64_t block) {
     block_ = block;
     for (int64_t i = 0; i < kBlock; i += 4) {
@@ -41,6 +44,11 @@ class NormalSequence {
       for (int w = 0; w < 4; ++w) values_[i + w] = static_cast<int32_t>(words.word[w] >> 8) + 1;
     }
     values_ *= 0x1p-24F;  // Uniform on (0, 1].
+    if (is_uniform_) {
+      values_ = mean_ + deviation_ * std::numbers::sqrt3_v<float> * (2 * values_ - 1);
+      return;
+    }
+    // The Box-Muller transform.
     const Eigen::Array<float, kPairs, 1> radius = (-2 * values_.head<kPairs>().log()).sqrt();
     const Eigen::Array<float, kPairs, 1> angle =
         2 * std::numbers::pi_v<float> * values_.tail<kPairs>();
@@ -53,12 +61,13 @@ class NormalSequence {
   uint64_t stream_;
   float mean_;
   float deviation_;
+  bool is_uniform_;
   int64_t block_ = -1;
   Eigen::Array<float, kBlock, 1> values_;
 };
 
 // Fills the shard's local positions from `begin` to `end`.
-void FillPart(NormalSequence sequence, StridedCopy runs, float* values, int64_t begin,
+void FillPart(RandomSequence sequence, StridedCopy runs, float* values, int64_t begin,
               int64_t end) {
   int64_t length = 1;
   if (runs.source_strides.back() == 1) {
@@ -77,7 +86,7 @@ void FillPart(NormalSequence sequence, StridedCopy runs, float* values, int64_t 
 }
 
 // On several threads, or a GPU would wait longer for its weights than for all else.
-void FillNormal(const NormalSequence& sequence, const Shard& shard, std::span<float> values) {
+void FillRandom(const RandomSequence& sequence, const Shard& shard, std::span<float> values) {
   constexpr int64_t kSmallestPart = 1 << 18;
   constexpr int64_t kMostParts = 16;
   const int64_t size = values.size();
@@ -109,7 +118,7 @@ WeightReader RandomWeights(const Model& model, uint64_t seed) {
     const float mean = start.mean;
     const float deviation = start.deviation;
     if (deviation == 0) std::ranges::fill(values, mean);
-    if (deviation != 0) FillNormal({seed, StableHash(name), mean, deviation}, shard, values);
+    if (deviation != 0) FillRandom({seed, StableHash(name), start}, shard, values);
     if (start.zero_row) ZeroRow(*start.zero_row, shard, values);
     return local;
   };

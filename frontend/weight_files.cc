@@ -9,6 +9,7 @@
 #include "frontend/weights.h"
 #include "io/array_reader.h"
 #include "io/json.h"
+#include "io/slabs.h"
 
 namespace partita {
 namespace {
@@ -73,7 +74,7 @@ std::string FolderOf(const std::string& path) {
 }
 
 std::optional<std::string> FindWeightsFile(const std::string& folder) {
-  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+  for (const char* name : {kWeightsFile, kIndexFile}) {
     const std::filesystem::path path = std::filesystem::path(folder) / name;
     // A broken link counts, so that it is reported rather than passed over.
     std::error_code ignored;
@@ -125,6 +126,32 @@ WeightReader ReaderOf(StoredArrays located) {
              const std::string& name, const Shard& shard) {
     return reader->Read(located.at(name), shard);
   };
+}
+
+SavedTensor TensorToSave(const std::string& name, const TensorType& type,
+                         const WeightReader& weights) {
+  const auto read = [name, &weights](const Shard& slab) { return weights(name, slab); };
+  return {name, type.dtype, {type.shape, read}};
+}
+
+std::vector<SavedTensor> ParametersToSave(const Model& model, DType dtype,
+                                          const WeightReader& weights) {
+  std::vector<SavedTensor> tensors;
+  for (const TensorId t : model.graph.TensorsOfKind(TensorKind::kParameter)) {
+    const Tensor& parameter = model.graph.tensors[t];
+    tensors.push_back(TensorToSave(parameter.name, {dtype, parameter.shape}, weights));
+  }
+  return tensors;
+}
+
+void WriteTensors(const std::string& path, const std::vector<SavedTensor>& tensors) {
+  std::vector<SafetensorsWriter::Entry> entries;
+  for (const auto& [name, dtype, values] : tensors) entries.push_back({name, dtype, values.shape});
+  SafetensorsWriter writer(path, entries, {{"format", "pt"}});
+  for (const auto& [name, dtype, values] : tensors) {
+    for (const Shard& slab : SlabsOf(values.shape)) writer.Append(name, values.read(slab));
+  }
+  writer.Commit();
 }
 
 WeightReader SafetensorsWeights(const std::string& path, const Model& model) {

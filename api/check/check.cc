@@ -10,8 +10,9 @@
 #include "api/check/check_comparison.h"
 #include "api/data.h"
 #include "api/session/agreement.h"
+#include "api/session/base_weights.h"
 #include "api/session/run_files.h"
-#include "frontend/weights.h"
+#include "frontend/lora/adapters.h"
 #include "runtime/comm/local_world.h"
 
 namespace partita {
@@ -40,16 +41,19 @@ std::string ChooseWeights(const Ranks& ranks, RunOptions& run) {
   std::string random = fmt::format("random, from seed {}", run.seed);
   if (!run.weights.empty()) return run.weights == "random" ? random : run.weights;
   const std::string why_not =
-      ranks.OnFirst([&] { return WhyNotOwnWeights(LoadJob(run.job).model); });
+      ranks.OnFirst([&] { return WhyNotOwnWeights(BaseOf(LoadJob(run.job).model)); });
   if (why_not.empty()) return "the model's own";
   run.weights = "random";
   return fmt::format("{}, as {}", random, why_not);
 }
 
-WeightReader WeightsOf(const RunOptions& run, const Model& model) {
-  if (run.weights.empty()) return model.weights;
-  return run.weights == "random" ? RandomWeights(model, run.seed)
-                                 : SafetensorsWeights(run.weights, model);
+// A new adapter's B is zero, which would hide the whole branch and leave A without a gradient.
+WeightReader WeightsOf(const RunOptions& run, Model model) {
+  if (model.adapters) {
+    for (const Adapter& adapter : model.adapters->all)
+      model.initializations[adapter.UpName()] = model.initializations[adapter.DownName()];
+  }
+  return WithAdapterWeights(model, BaseWeightsOf(model, run.weights, run.seed), run.seed);
 }
 
 Dataset InputsOf(const Session& session, const DataFiles& files, uint64_t seed) {
@@ -76,6 +80,9 @@ Truth FindTruth(RunOptions run, const DataFiles& files, int batches) {
   const Dataset data = InputsOf(session, files, run.seed);
   const Job& job = session.job();
 
+  const WeightReader weights = WeightsOf(run, job.model);
+  if (job.model.adapters) session.LoadWeights(weights);
+
   Truth truth;
   std::vector<int64_t> rows = Ascending(job.step.batch);
   for (TensorId t = 0; t < std::ssize(job.step.types); ++t) {
@@ -85,7 +92,7 @@ Truth FindTruth(RunOptions run, const DataFiles& files, int batches) {
     if (tensor.kind == TensorKind::kRandomKey)
       truth.leaves[t] = Array::FromInts({3}, {static_cast<int64_t>(run.seed), kRecordedStep, 0});
   }
-  truth.recording = RecordStep(session, WeightsOf(run, job.model), data);
+  truth.recording = RecordStep(session, weights, data);
   if (!std::isfinite(truth.recording.loss + truth.recording.gradient_norm)) {
     throw InputError(
         "{}: even in float64, the loss or its gradient is not finite, so there is no truth to "

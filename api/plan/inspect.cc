@@ -7,7 +7,7 @@ namespace partita {
 Inspection Inspect(const JobOptions& options) {
   ModelOptions model_options = options.model;
   model_options.assume_open_dims = true;
-  const Model model = options.load(model_options);
+  const Model model = LoadAdaptedModel(options, model_options);
   const Graph& graph = model.graph;
   Inspection result{.stored = model.stored, .warnings = model.warnings};
   result.warnings.insert(result.warnings.end(), model.folds.begin(), model.folds.end());

@@ -9,6 +9,7 @@
 #include "api/plan/first_release.h"
 #include "api/plan/option_checks.h"
 #include "frontend/load.h"
+#include "frontend/lora/add_adapters.h"
 #include "io/glob.h"
 #include "ops_info/step/logits.h"
 #include "ops_info/step/optimizers/optimizer_info.h"
@@ -63,7 +64,7 @@ void BuildStep(const Purpose& purpose, Job& job) {
 }
 
 void Build(const ModelOptions& model_options, const Purpose& purpose, Job& job) {
-  job.model = job.options.load(model_options);
+  job.model = LoadAdaptedModel(job.options, model_options);
   try {
     BuildStep(purpose, job);
   } catch (const InputError& error) {
@@ -128,6 +129,13 @@ std::function<Model(const ModelOptions&)> ModelBuiltBy(std::string name,
     if (!options.training || options.dropout) model.fingerprint = build_for(usual).fingerprint;
     return model;
   };
+}
+
+Model LoadAdaptedModel(const JobOptions& options, const ModelOptions& model_options) {
+  if (!WantsAdapters(model_options.lora)) return options.load(model_options);
+  ModelOptions of_base = model_options;
+  of_base.freeze.clear();
+  return WithAdapters(options.load(of_base), model_options);
 }
 
 Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int> microbatches) {

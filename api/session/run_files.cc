@@ -1,8 +1,11 @@
 #include "api/session/run_files.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <map>
+#include <set>
 
+#include "frontend/lora/peft_folder.h"
 #include "io/file.h"
 #include "io/file_identity.h"
 #include "runtime/checkpoint/folder.h"
@@ -27,6 +30,10 @@ RunFiles::RunFiles(const Session& session, const RunOptions& run)
 
 void RunFiles::ListInputs(const Job& job, const RunOptions& run) {
   for (const auto& [path, part] : FilesOfModel(job.model)) Reads("the model's", path, part);
+  if (const std::string& adapter = job.options.model.lora.folder; !adapter.empty()) {
+    for (const std::string& path : FilesOfAdapter(adapter))
+      Reads("`adapter`", path, ModelPart::kAdapter);
+  }
   Reads("`config`", job.options.run_file);
   Reads("`plan`", run.planning.plan_file);
   Reads("`pins`", run.planning.pins_file);
@@ -116,6 +123,19 @@ void RunFiles::RequireApart() const {
   ranks_.Together([&] {
     if (ranks_.is_first()) CompareAll();
   });
+}
+
+bool RunFiles::ReplacesWeights() const {
+  const auto holds_weights = [](const File& file) {
+    return file.part != ModelPart::kNone && file.part != ModelPart::kAdapter &&
+           file.part != ModelPart::kFolderFile;
+  };
+  std::set<std::string> written;
+  for (const File& output : outputs_) written.insert(FileIdentity(output.path));
+  const bool replaces = std::ranges::any_of(inputs_, [&](const File& input) {
+    return holds_weights(input) && written.contains(FileIdentity(input.path));
+  });
+  return ranks_.Largest(replaces) > 0;
 }
 
 void RunFiles::WriteDump() const {

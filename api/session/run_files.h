@@ -31,6 +31,8 @@ class RunFiles {
 
   // The error names both files.
   void RequireApart() const;
+  // Whether an output takes the place of the model's weights. All ranks must call it.
+  bool ReplacesWeights() const;
 
   // For when the command can no longer be refused. It involves no other rank.
   void WriteDump() const;

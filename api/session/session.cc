@@ -30,7 +30,7 @@ Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& p
   device_ = device ? *device : OpenDevice(ranks, options.device, options.job.precision);
   MakePlan(options);
   Start(/*lender=*/nullptr);
-  if (weights) LoadWeights(weights);
+  if (weights) LoadChosenWeights(weights, options);
 }
 
 Session::Session(Session& trained, const Purpose& purpose)

@@ -5,19 +5,61 @@
 #include <utility>
 
 #include "api/session.h"
-#include "frontend/weights.h"
+#include "api/session/base_weights.h"
+#include "frontend/lora/adapters.h"
+#include "io/slabs.h"
 #include "runtime/shard_overlap.h"
 
 namespace partita {
+namespace {
+
+std::string SourceOf(const RunOptions& options, const Model& model) {
+  return options.weights.empty() && !model.weights ? kRandomSource : options.weights;
+}
+
+}  // namespace
 
 WeightReader Session::ChooseWeights(const RunOptions& options) const {
-  if (options.weights.empty() && job_.model.weights) return job_.model.weights;
-  if (!options.weights.empty() && options.weights != "random")
-    return SafetensorsWeights(options.weights, job_.model);
-  if (options.weights.empty())
-    ranks_.Say(fmt::format("{} has no weights, so they start at random, from seed {}",
-                           job_.model.path, seed_));
-  return RandomWeights(job_.model, seed_);
+  const Model& model = job_.model;
+  const std::string source = SourceOf(options, model);
+  if (source != options.weights)
+    ranks_.Say(
+        fmt::format("{} has no weights, so they start at random, from seed {}", model.path, seed_));
+  return WithAdapterWeights(model, BaseWeightsOf(model, source, seed_), seed_);
+}
+
+void Session::LoadChosenWeights(const WeightReader& weights, const RunOptions& options) {
+  LoadWeights(weights);
+  base_ = {SourceOf(options, job_.model), seed_};
+  const Graph& graph = BaseOf(job_.model).graph;
+  for (const TensorId t : graph.TensorsOfKind(TensorKind::kParameter)) {
+    const std::string& name = graph.tensors[t].name;
+    if (!job_.step.uses[ParameterNamed(name)].has_gradient) base_.checksums.try_emplace(name);
+  }
+  for (const StateUpdate& update : graph.updates)
+    base_.checksums.erase(graph.tensors[update.parameter].name);
+}
+
+// The ranks take the tensors in turn.
+void Session::ChecksumBase() {
+  std::vector<std::string> names;
+  for (const auto& [name, checksum] : base_.checksums) {
+    if (!checksum) names.push_back(name);
+  }
+  if (names.empty()) return;
+  const Ranks::Activity activity = ranks_.Doing("Taking checksums of the frozen weights");
+  std::vector<int64_t> checksums(names.size());
+  ranks_.Together([&] {
+    for (size_t i = ranks_.world().rank(); i < names.size(); i += ranks_.world().size()) {
+      const Tensor& tensor = job_.step.tensor(ParameterNamed(names[i]));
+      for (const Shard& slab : SlabsOf(tensor.shape))
+        checksums[i] = ExtendChecksum(checksums[i], loaded_(tensor, 0, slab));
+    }
+  });
+  ranks_.everyone()
+      .AllReduce(checksums.data(), checksums.size(), DType::kInt64, Reduction::kSum)
+      ->Wait();
+  for (size_t i = 0; i < names.size(); ++i) base_.checksums[names[i]] = checksums[i];
 }
 
 void Session::LoadWeights(const WeightReader& weights) {
@@ -31,7 +73,7 @@ void Session::LoadWeights(const WeightReader& weights) {
 void Session::LoadWeights(const RunOptions& options) {
   WeightReader weights;
   ranks_.Together([&] { weights = ChooseWeights(options); });
-  LoadWeights(weights);
+  LoadChosenWeights(weights, options);
 }
 
 void Session::WriteState(const ParameterBuffers& buffers, const StateReader& state, int slots) {
@@ -62,6 +104,7 @@ void Session::LoadState(StateReader state, bool with_moments) {
   }
   loaded_ = std::move(state);
   replaced_.clear();
+  base_ = {};
 }
 
 void Session::SetParameter(const std::string& name, const Array& values) {
@@ -75,6 +118,7 @@ void Session::SetParameter(const std::string& name, const Array& values) {
     }
     own = BuffersOf(ParameterNamed(name));
   });
+  base_.checksums.erase(name);
   if (own != nullptr)
     WriteState(
         *own, [&](const Tensor&, int, const Shard& shard) { return ExtractShard(values, shard); },

@@ -93,6 +93,28 @@ Settings OfJob(JobOptions& job) {
   };
 }
 
+Settings OfAdapters(LoraOptions& lora) {
+  return {
+      Field("lora", lora.rank, "Train only adapters of this rank, beside the linear layers")
+          .Within(1, 1 << 16)
+          .Kept(),
+      Field("lora-alpha", lora.alpha, "Their scale is this over the rank; 8 by default")
+          .Within(0, 1e9)
+          .Kept(),
+      Field("rslora", lora.rank_stabilized, "Their scale is alpha over the root of the rank")
+          .Kept(),
+      Field("lora-dropout", lora.dropout, "The rate of dropout on their inputs")
+          .Within(0, 0.999)
+          .Kept(),
+      Field("lora-targets", lora.targets, "The layers to adapt; by default all but the head")
+          .Takes(Form::kCommas, "GLOB")
+          .Kept(),
+      Field("adapter", lora.folder, "A PEFT folder of adapters to start from, with their settings")
+          .Path()
+          .Kept(),
+  };
+}
+
 Setting Without(PlanningOptions& planning, JobOptions& job) {
   const Words names = {"attention-fusion", "fusion", "overlap"};
   const std::vector<bool*> switches = {&job.model.fuse_attention, &job.fuse, &planning.overlap};
@@ -234,7 +256,8 @@ Settings OfOptimizer(Hyperparameters& numbers) {
   LearningRate& rate = numbers.learning_rate;
   return {
       Field("lr", rate.peak,
-            "The learning rate; by default 0.001, or 2e-5 from a Hugging Face model's weights")
+            "The learning rate; by default 0.001, 2e-5 from a Hugging Face model's weights, or "
+            "2e-4 for adapters")
           .Within(0, kHuge)
           .Kept(),
       Field("weight-decay", numbers.weight_decay, "0.01 by default, but 0 for sgd")
@@ -306,6 +329,9 @@ Settings OfTrain(TrainOptions& train) {
           .Path()
           .Agreed(),
       Choice("save-dtype", train.save_dtype, DevicePrecisions(), "The type of those weights"),
+      Field("merge", train.merge, "Save the model with its adapters added in, not those alone")
+          .Needs("save")
+          .Agreed(),
       Field("save-unsound", train.saves_unsound, "").Agreed(),
       TraceOf("the last step", train.trace_file).Agreed(),
   };
@@ -395,6 +421,7 @@ Settings SettingsOf(Command command, CommandOptions& options) {
   const auto add_job = [&] {
     add(OfModel(run.job));
     add(OfJob(run.job), "Job");
+    add(OfAdapters(run.job.model.lora), "Adapters");
   };
   const auto add_planning = [&] {
     add_job();

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <stdexcept>
 
+#include "api/session/base_weights.h"
 #include "io/safetensors.h"
 #include "ops_info/step/optimizers/optimizer_info.h"
 #include "ops_info/step/update_kind.h"
@@ -47,6 +49,10 @@ OwnShards FindOwnShards(const Session& session) {
       .AllReduce(held.data(), held.size(), DType::kInt64, Reduction::kSum)
       ->Wait();
   for (const TensorId t : ParametersOf(session.job())) {
+    if (session.base().checksums.contains(step.tensor(t).name)) {
+      own.erase(t);
+      continue;
+    }
     const Shape& shape = step.tensor(t).shape;
     if (held[t] == NumElements(shape)) continue;
     PARTITA_CHECK(held[t] == 0);  // No operator reads it.
@@ -81,15 +87,25 @@ Manifest DescribeJob(const Session& session, const OwnShards& own) {
   manifest.set_model_fingerprint(job.model.fingerprint);
   manifest.set_optimizer(OptimizerOf(job));
   manifest.set_batch(job.batch);
+  const BaseWeights& base = session.base();
+  if (!base.checksums.empty()) {
+    const bool is_path = !base.source.empty() && base.source != kRandomSource;
+    manifest.set_base(is_path ? std::filesystem::absolute(base.source).string() : base.source);
+    manifest.set_base_seed(base.seed);
+  }
   std::map<std::string, int> known;
   for (size_t p = 0; p < parameters.size(); ++p) {
-    const auto [entry, is_new] = known.try_emplace(tilings[p].SerializeAsString(), known.size());
-    if (is_new) *manifest.add_tilings() = std::move(tilings[p]);
     const Tensor& tensor = job.step.tensor(parameters[p]);
     Manifest::Parameter& parameter = *manifest.add_parameters();
     parameter.set_name(tensor.name);
     parameter.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
     parameter.set_trained(Trains(job, parameters[p]));
+    if (const auto checksum = base.checksums.find(tensor.name); checksum != base.checksums.end()) {
+      parameter.set_checksum(checksum->second.value());
+      continue;
+    }
+    const auto [entry, is_new] = known.try_emplace(tilings[p].SerializeAsString(), known.size());
+    if (is_new) *manifest.add_tilings() = std::move(tilings[p]);
     parameter.set_tiling(entry->second);
   }
   return manifest;

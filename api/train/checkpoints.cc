@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <functional>
 #include <utility>
 #include <vector>
 
 #include "api/plan/first_release.h"
 #include "api/plan/option_checks.h"
+#include "api/session/base_weights.h"
 #include "api/train/checkpoint_contents.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/reader.h"
@@ -37,6 +39,7 @@ Manifest OutlineOfNewest(const Ranks& ranks, const std::string& folder) {
   outline.set_version(newest->version());
   outline.set_first_release(newest->first_release());
   *outline.mutable_settings() = newest->settings();
+  if (!newest->base().empty()) AddSetting("weights", {newest->base()}, outline);
   if (std::ranges::any_of(newest->parameters(), IsHead))
     outline.add_parameters()->set_name(kHeadWeight);
   if (newest->version() > 1) return outline;
@@ -66,15 +69,12 @@ ResumedSettings SettingsToResume(const Ranks& ranks, const CheckpointOptions& op
 
 class Checkpoints::Impl {
  public:
-  Impl(Session& session, CheckpointOptions options, DataOrder order, const SettingValues& settings)
+  Impl(Session& session, CheckpointOptions options, DataOrder order, SettingValues settings)
       : session_(session),
         ranks_(session.ranks()),
         options_(std::move(options)),
         order_(order),
-        own_(FindOwnShards(session)),
-        of_job_(DescribeJob(session, own_)) {
-    of_job_.set_first_release(HasFirstParameters(session.job().options));
-    for (const auto& [name, values] : settings) AddSetting(name, values, of_job_);
+        settings_(std::move(settings)) {
     const std::string trial = ranks_.OnFirst([&] {
       RequirePositive("keep", options_.keep);
       RequirePositive("every", options_.every);
@@ -167,20 +167,60 @@ class Checkpoints::Impl {
     });
   }
 
+  [[noreturn]] static void RefuseBase(const std::string& path, const std::string& fault) {
+    throw InputError(
+        "{}: keeps only checksums of the frozen weights, and {}. Give the weights that the run "
+        "began with, as the model's or with `weights`",
+        path, fault);
+  }
+
+  // Without checksums, as those of the weights that are there now are yet to be taken.
+  BaseWeights BaseNamedBy(const Manifest& manifest) const {
+    const std::string& given = session_.weights_option();
+    BaseWeights base{given.empty() ? manifest.base() : given, manifest.base_seed()};
+    for (const Manifest::Parameter& parameter : manifest.parameters()) {
+      if (parameter.has_checksum()) base.checksums.try_emplace(parameter.name());
+    }
+    return base;
+  }
+
+  // Reads the checkpoint, and the base for what that lacks.
+  Session::StateReader ReaderOf(const BaseWeights& base, const std::string& path) const {
+    WeightReader weights;
+    try {
+      if (!base.checksums.empty())
+        weights = BaseWeightsOf(session_.job().model, base.source, base.seed);
+    } catch (const InputError& error) {
+      RefuseBase(path, fmt::format("those cannot be read ({})", error.what()));
+    }
+    return [source = source_, weights, fixed = base.checksums](const Tensor& tensor, int slot,
+                                                               const Shard& shard) {
+      if (fixed.contains(tensor.name)) return weights(tensor.name, shard);
+      return (*source)->Read(tensor.name, slot, shard, AccumulatorOf(tensor.dtype));
+    };
+  }
+
+  void RequireSameBase(const std::string& path) {
+    session_.ChecksumBase();
+    const BaseWeights& base = session_.base();
+    ranks_.Together([&] {
+      for (const Manifest::Parameter& parameter : (*source_)->manifest().parameters()) {
+        if (!parameter.has_checksum() ||
+            base.checksums.at(parameter.name()) == parameter.checksum())
+          continue;
+        RefuseBase(
+            path, fmt::format("the base has changed: '{}' of {} is not as it was", parameter.name(),
+                              base.source.empty() ? session_.job().model.path : base.source));
+      }
+    });
+  }
+
   // Returns what any rank found damaged, or nothing.
-  std::string Load(const std::string& path) {
+  std::string FindDamage(const std::function<void()>& read) const {
     std::string damage;
     ranks_.Together([&] {
       try {
-        RequireSameJob(session_.job(), source_->emplace(path).manifest(), path);
-        session_.LoadState([source = source_](const Tensor& tensor, int slot, const Shard& shard) {
-          return (*source)->Read(tensor.name, slot, shard, AccumulatorOf(tensor.dtype));
-        });
-        // Found now, and not by the next save, if it is in what stays off the device.
-        for (const auto& [t, shard] : own_) {
-          if (!session_.job().step.uses[t].has_gradient)
-            session_.ReadState(t, 0, shard, [](const Array&) {});
-        }
+        read();
       } catch (const DamagedCheckpoint& error) {
         damage = error.what();
       }
@@ -189,6 +229,27 @@ class Checkpoints::Impl {
       if (!other.empty()) return std::move(other);
     }
     return "";
+  }
+
+  // The same.
+  std::string Load(const std::string& path) {
+    std::string damage = FindDamage([&] {
+      const Manifest& manifest = source_->emplace(path).manifest();
+      RequireSameJob(session_.job(), manifest, path);
+      BaseWeights base = BaseNamedBy(manifest);
+      session_.LoadState(ReaderOf(base, path));
+      session_.set_base(std::move(base));
+    });
+    if (!damage.empty()) return damage;
+    RequireSameBase(path);
+    const OwnShards own = FindOwnShards(session_);
+    // Found now, and not by the next save, if it is in what stays off the device.
+    return FindDamage([&] {
+      for (const auto& [t, shard] : own) {
+        if (!session_.job().step.uses[t].has_gradient)
+          session_.ReadState(t, 0, shard, [](const Array&) {});
+      }
+    });
   }
 
   Trainer::State Adopt(const Manifest& manifest) {
@@ -209,12 +270,16 @@ class Checkpoints::Impl {
 
   void Write(const Trainer::State& state) {
     const Ranks::Activity activity = ranks_.Doing("Writing a checkpoint");
+    session_.ChecksumBase();
+    const OwnShards own = FindOwnShards(session_);
+    Manifest manifest = DescribeJob(session_, own);
     const std::string draft = ranks_.OnFirst([&] { return folder_->NewDraft(); });
     Manifest::File own_file;
-    ranks_.Together([&] { own_file = WriteOwnShards(session_, own_, draft); });
+    ranks_.Together([&] { own_file = WriteOwnShards(session_, own, draft); });
     const std::vector<std::string> files = ranks_.world().Exchange(own_file.SerializeAsString());
     ranks_.OnFirst([&] {
-      Manifest manifest = of_job_;
+      manifest.set_first_release(HasFirstParameters(session_.job().options));
+      for (const auto& [name, values] : settings_) AddSetting(name, values, manifest);
       for (const std::string& file : files)
         PARTITA_CHECK(manifest.add_files()->ParseFromString(file));
       manifest.set_step(state.steps);
@@ -238,9 +303,8 @@ class Checkpoints::Impl {
   const Ranks& ranks_;
   const CheckpointOptions options_;
   const DataOrder order_;
-  const OwnShards own_;
-  // These three serve only the first rank.
-  Manifest of_job_;
+  const SettingValues settings_;
+  // These two serve only the first rank.
   std::optional<CheckpointFolder> folder_;
   std::vector<int64_t> found_;
   // Where a resumed session reads the weights that stay off the device. It moves on to each new

@@ -41,7 +41,7 @@ std::string WriteWeights(const RescuedRun& run) {
   const std::string path =
       FreePathBeside(run, fmt::format(".step-{}.safetensors", run.state.steps));
   if (path.empty()) return "";
-  SaveWeights(run.session, path);
+  SaveWeights(run.session, path, DType::kFloat32, run.merge);
   return fmt::format("The weights of step {} are saved in {}", run.state.steps, path);
 }
 

@@ -15,6 +15,7 @@ struct RescuedRun {
   Checkpoints* checkpoints = nullptr;  // The run's own, if it has a folder.
   std::string checkpoint_folder;
   std::string save_path;
+  bool merge = false;
 };
 
 // Keeps the state of a run that has failed: in its folder of checkpoints, or in a new one beside

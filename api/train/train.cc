@@ -84,6 +84,7 @@ class TrainingRun {
     const std::optional<Trainer::State> restored =
         checkpoints_ ? checkpoints_->Restore() : std::nullopt;
     if (options.checkpoints.resume && !restored) session_.LoadWeights(run);
+    WatchBase();
     ranks.Together([&] {
       order_.emplace(data_.rows(), session_.job().batch, session_.seed(), options.shuffle,
                      checkpoints_ ? checkpoints_->restored_place() : DataPlace());
@@ -136,7 +137,7 @@ class TrainingRun {
     files.ReadsData("`eval-data`", options_.eval_paths);
     files.KeepsCheckpointsIn(options_.checkpoints.folder);
     if (!options_.save_file.empty())
-      saver_.emplace(session_, options_.save_file, options_.save_dtype, files);
+      saver_.emplace(session_, options_.save_file, options_.save_dtype, options_.merge, files);
     files.Writes("`metrics`", options_.metrics_file);
     files.Writes("`trace`", options_.trace_file);
     files.RequireApart();
@@ -145,6 +146,14 @@ class TrainingRun {
       if (traces()) RequireWritable(options_.trace_file);
       if (!options_.metrics_file.empty()) MetricsFile::RequireWritable(options_.metrics_file);
     });
+  }
+
+  // Checkpoints and the save count on the frozen weights staying as they are now. If the save
+  // itself will replace them, the checkpoints hold them instead.
+  void WatchBase() {
+    if (files_->ReplacesWeights()) session_.set_base({});
+    const bool saves_base = saver_ && (options_.merge || !session_.job().model.adapters);
+    if (checkpoints_ || saves_base) session_.ChecksumBase();
   }
 
   // Not before the first step is whole, as a bad row in it refuses the run too.
@@ -161,6 +170,7 @@ class TrainingRun {
     ranks_.Say(session_.executor().recording_notice());
     ranks_.Say(DescribeDelegation(session_.job().step, session_.job().options.optimizer));
     const char* origin = options_.hyperparameters.learning_rate.peak ? ""
+                         : session_.job().model.adapters ? " (the default for adapters; see `lr`)"
                          : IsFineTuning(session_) ? " (the default for fine-tuning; see `lr`)"
                                                   : " (the default; see `lr`)";
     ranks_.Say(fmt::format("Learning rate: {}{}",
@@ -262,7 +272,7 @@ class TrainingRun {
   std::string KeepLastStep() {
     return Rescue({session_, trainer_->state(), data_order(), settings_,
                    checkpoints_ ? &*checkpoints_ : nullptr, options_.checkpoints.folder,
-                   options_.save_file});
+                   options_.save_file, options_.merge});
   }
 
   const Ranks& ranks_;
@@ -287,7 +297,10 @@ TrainResult Train(const Ranks& ranks, const RunOptions& given_run, const TrainOp
                   const OnStep& on_step) {
   RunOptions run = given_run;
   TrainOptions options = given;
-  const ResumedSettings resumed = SettingsToResume(ranks, options.checkpoints);
+  ResumedSettings resumed = SettingsToResume(ranks, options.checkpoints);
+  // That is where the frozen weights were read. They may have moved since.
+  if (const auto base = resumed.values.extract("weights"); base && run.weights.empty())
+    run.weights = run.job.model.weights = base.mapped()[0];
   if (resumed.has_own_head) run.job.model.has_own_head = resumed.has_own_head;
   ranks.Together([&] {
     RequirePositive("eval_every", options.eval_every);

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "frontend/model_files.h"
+#include "frontend/weight_files.h"
 #include "ops_info/step/optimizers/optimizer_info.h"
 
 namespace partita {
@@ -16,6 +17,8 @@ namespace {
 constexpr double kUsualRate = 1e-3;
 // At the usual rate, a few steps undo much of what a pretrained model has learned.
 constexpr double kFineTuningRate = 2e-5;
+// An adapter moves its layer far less at the same rate.
+constexpr double kAdapterRate = 2e-4;
 
 double LossOf(const Executor::Totals& totals) {
   return totals[kLossSum] / std::max(totals[kCount], 1.0);
@@ -54,14 +57,16 @@ bool IsFineTuning(const Session& session) {
   if (ConfigPathOf(model)) return !weights.empty() || model.weights;
   std::error_code ignored;
   if (fs::is_directory(weights, ignored)) return true;
-  return fs::path(weights).filename().string().starts_with("model.safetensors") &&
-         fs::exists(fs::path(weights).replace_filename("config.json"), ignored);
+  return fs::path(weights).filename().string().starts_with(kWeightsFile) &&
+         fs::exists(fs::path(weights).replace_filename(kConfigFile), ignored);
 }
 
 Hyperparameters WithDefaultRate(Hyperparameters hyperparameters, const Session& session) {
   LearningRate& rate = hyperparameters.learning_rate;
   if (rate.peak) return hyperparameters;
-  rate.peak = IsFineTuning(session) ? kFineTuningRate : kUsualRate;
+  rate.peak = session.job().model.adapters ? kAdapterRate
+              : IsFineTuning(session)      ? kFineTuningRate
+                                           : kUsualRate;
   if (rate.decay != LearningRate::Decay::kConstant && rate.least > *rate.peak) {
     throw SharedError(2, fmt::format("`min-lr={}` is above the default rate of {}; give `lr`",
                                      rate.least, *rate.peak));

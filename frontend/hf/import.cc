@@ -13,6 +13,7 @@
 #include "frontend/hf/families.h"
 #include "frontend/hf/folder_weights.h"
 #include "frontend/trainable.h"
+#include "frontend/weight_files.h"
 #include "io/file.h"
 
 namespace partita {
@@ -22,6 +23,10 @@ std::string ConfigPath(const std::string& path) {
   std::string file = HuggingFaceConfigOf(path).value_or(path);
   std::error_code ignored;
   if (file != path && !std::filesystem::exists(file, ignored)) {
+    if (std::filesystem::exists(std::filesystem::path(path) / kAdapterConfigFile, ignored)) {
+      throw InputError("{}: holds only an adapter; name its base as the model, and it as `adapter`",
+                       path);
+    }
     throw InputError("{}: is a folder with no config.json; name a Hugging Face folder or ONNX file",
                      path);
   }
@@ -58,12 +63,26 @@ void RefuseCommonSettings(const hf::Config& config) {
   }
 }
 
+// Says which layer is the head. Beside a vision tower, transformers' modules have the other prefix.
+void NoteLinearLayers(const hf::TensorNames& names, Model& model) {
+  constexpr std::string_view kEnding = ".weight";
+  for (const auto& [name, aliases] : model.aliases) {
+    if (names.vision.empty() || !name.ends_with(kEnding)) continue;
+    model.linear_layers[name] = {aliases[0].substr(0, aliases[0].size() - kEnding.size())};
+  }
+  const LinearLayerNote head{"lm_head", /*is_adapted_by_default=*/false};
+  model.linear_layers[kHeadWeight] = head;
+  for (const auto& [name, aliases] : model.aliases) {
+    if (std::ranges::count(aliases, kHeadWeight) > 0) model.linear_layers[name] = head;
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> HuggingFaceConfigOf(const std::string& path) {
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored))
-    return std::filesystem::path(path) / "config.json";
+    return std::filesystem::path(path) / kConfigFile;
   return HasExtension(path, ".json") ? std::optional(path) : std::nullopt;
 }
 
@@ -81,6 +100,7 @@ Model LoadHuggingFace(const std::string& path, const ModelOptions& options) {
         "{}: \"auto_map\" names the model's own code, which is not run; this is the standard {}",
         config.path(), family.architectures[0]));
   }
+  NoteLinearLayers(family.names, model);
   ApplyFreezing(options, model);
   hf::AttachFolderWeights(config.path(), family.names, model);
   return model;

@@ -24,7 +24,7 @@ bool HoldsWeightsOf(const Model& model, const std::string& path) {
 
 bool HasTransformersName(const fs::path& path) {
   return MatchesAnyGlob({"pytorch_model*.bin", "tf_model*.h5", "flax_model*.msgpack",
-                         "consolidated*.pth", "model-*-of-*.safetensors"},
+                         "consolidated*.pth", kShardFiles},
                         path.filename());
 }
 
@@ -88,7 +88,7 @@ std::vector<fs::path> PlacesIn(const fs::path& folder) {
 void RefuseOtherWeights(const std::string& config_path, Model& model) {
   const fs::path folder = FolderOf(config_path);
   // A config under another name is a loose file, and what lies beside it is seldom its own.
-  const bool is_model_folder = fs::path(config_path).filename() == "config.json";
+  const bool is_model_folder = fs::path(config_path).filename() == kConfigFile;
   std::vector<fs::path> suspects;
   std::error_code error;
   for (const fs::path& place : PlacesIn(folder)) {

@@ -3,26 +3,21 @@
 #include <algorithm>
 #include <filesystem>
 #include <nlohmann/json.hpp>
-#include <random>
+#include <utility>
 
 #include "frontend/hf/families.h"
-#include "frontend/hf/weight_packer.h"
 #include "graph/error.h"
+#include "io/draft_folder.h"
 #include "io/file.h"
 #include "io/glob.h"
 #include "io/json.h"
-#include "io/rename.h"
 
 namespace partita {
 namespace {
 
 namespace fs = std::filesystem;
 
-using hf::kIndexFile;
-using hf::kWeightsFile;
-
 constexpr int64_t kMostConfigBytes = 1 << 30;
-constexpr const char* kConfig = "config.json";
 constexpr const char* kTemplateFolder = "additional_chat_templates";
 
 // The names under which transformers' tokenizers keep a vocabulary.
@@ -79,31 +74,6 @@ std::string ConfigFor(DType dtype, nlohmann::json settings, const hf::Family* fa
   return settings.dump(2) + "\n";
 }
 
-// New files for a folder, which wait inside it until all are written.
-class Draft {
- public:
-  explicit Draft(const fs::path& folder)
-      : folder_(folder), path_(folder / fmt::format(".save.{:08x}.tmp", std::random_device()())) {
-    fs::create_directories(path_ / kTemplateFolder);
-  }
-  ~Draft() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  std::string PathOf(const std::string& name) const { return path_ / name; }
-
-  // A link is replaced, and not followed: in transformers' cache, other models share its target.
-  void Publish(const std::string& name) const {
-    fs::create_directories((folder_ / name).parent_path());
-    RenameDurably(path_ / name, folder_ / name);
-  }
-
- private:
-  fs::path folder_;
-  fs::path path_;
-};
-
 }  // namespace
 
 std::vector<std::string> CompanionFiles(const std::string& folder) {
@@ -117,17 +87,16 @@ std::vector<std::string> CompanionFiles(const std::string& folder) {
 }
 
 FolderContents::FolderContents(const std::string& config_path, DType dtype,
-                               int64_t most_shard_bytes) {
+                               int64_t most_shard_bytes)
+    : packer_(config_path), most_shard_bytes_(most_shard_bytes) {
   const nlohmann::json settings =
       ParseJsonObject(ReadTextFile(config_path, kMostConfigBytes), config_path);
   const auto type = settings.find("model_type");
   const hf::Family* family = type != settings.end() && type->is_string()
                                  ? hf::FindFamily(type->get<std::string>())
                                  : nullptr;
-  files_[kConfig] = ConfigFor(dtype, settings, family);
+  files_[kConfigFile] = ConfigFor(dtype, settings, family);
   const fs::path source = fs::absolute(config_path).parent_path();
-  packer_ = std::make_shared<hf::WeightPacker>(
-      source, family != nullptr ? family->names : hf::TensorNames(), most_shard_bytes);
   for (const std::string& name : CompanionFiles(source)) {
     files_[name] = BytesOf(source / name);
     has_tokenizer_ |= IsVocabulary(name);
@@ -138,12 +107,11 @@ FolderContents::Changes FolderContents::ChangesTo(const std::string& folder) con
   Changes changes;
   for (const auto& [name, bytes] : files_) changes.written.push_back(name);
   for (const std::string& name : FilesIn(folder)) {
-    if (MatchesAnyGlob({kIndexFile, "model-*-of-*.safetensors"}, name))
-      changes.old_shards.push_back(name);
+    if (MatchesAnyGlob({kIndexFile, kShardFiles}, name)) changes.old_shards.push_back(name);
   }
   // Only an earlier model's tokenizer goes, and only for another.
   std::error_code ignored;
-  if (!has_tokenizer_ || !fs::exists(fs::path(folder) / kConfig, ignored)) return changes;
+  if (!has_tokenizer_ || !fs::exists(fs::path(folder) / kConfigFile, ignored)) return changes;
   for (const std::string& name : CompanionFiles(folder)) {
     if (!files_.contains(name) && !IsCode(name)) changes.old_companions.push_back(name);
   }
@@ -153,20 +121,17 @@ FolderContents::Changes FolderContents::ChangesTo(const std::string& folder) con
 void FolderContents::RequireWritableIn(const std::string& folder) const {
   std::vector<std::string> names = ChangesTo(folder).written;
   names.insert(names.end(), {kWeightsFile, kIndexFile});
-  for (const std::string& name : names) {
-    const fs::path path = fs::path(folder) / name;
-    if (fs::exists(path.parent_path()))
-      RequireWritable(path.string() + (fs::is_symlink(path) ? ".new" : ""));
-  }
+  for (const std::string& name : names) RequirePublishable(fs::path(folder) / name);
+  if (const std::optional<std::string> old = FindWeightsFile(folder))
+    packer_.RequireNoTowerLost(*old);
 }
 
-void FolderContents::Save(const std::string& folder,
-                          const std::function<void(const std::string&)>& write_weights) const {
+void FolderContents::Save(const std::string& folder, std::vector<SavedTensor> parameters) const {
   const Changes changes = ChangesTo(folder);
-  const Draft draft(folder);
+  const DraftFolder draft(folder);
   for (const auto& [name, bytes] : files_) WriteFileAtomically(draft.PathOf(name), bytes);
-  write_weights(draft.PathOf(kWeightsFile));
-  const std::vector<std::string> weights = packer_->Pack(draft.PathOf(kWeightsFile));
+  const std::vector<std::string> weights =
+      packer_.WriteFolder(draft.path(), std::move(parameters), most_shard_bytes_);
 
   // Shards replace their namesakes one by one, and no index may pass a mixture off as a model.
   if (weights.size() > 1 && std::ranges::count(changes.old_shards, weights.front()) > 0) {
@@ -175,10 +140,10 @@ void FolderContents::Save(const std::string& folder,
   // The config comes last, so a new folder is no model until it is whole.
   for (const std::string& name : weights) draft.Publish(name);
   for (const std::string& name : changes.written) {
-    if (name != kConfig) draft.Publish(name);
+    if (name != kConfigFile) draft.Publish(name);
   }
   for (const std::string& name : changes.old_companions) fs::remove(fs::path(folder) / name);
-  draft.Publish(kConfig);
+  draft.Publish(kConfigFile);
   std::vector<std::string> old_weights = changes.old_shards;
   old_weights.insert(old_weights.begin(), kWeightsFile);
   for (const std::string& name : old_weights) {

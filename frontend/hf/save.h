@@ -3,21 +3,13 @@
 // Writing a folder that transformers' from_pretrained opens.
 
 #include <cstdint>
-#include <functional>
 #include <map>
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "graph/dtype.h"
+#include "frontend/hf/weight_packer.h"
 
 namespace partita {
-
-namespace hf {
-class WeightPacker;
-}
-
-inline constexpr int64_t kMostShardBytes = 5'000'000'000;
 
 // The files of the tokenizer and of generation that a folder holds, relative to it.
 std::vector<std::string> CompanionFiles(const std::string& folder);
@@ -34,19 +26,18 @@ class FolderContents {
 
   // For weights of `dtype`. Throws InputError.
   FolderContents(const std::string& config_path, DType dtype,
-                 int64_t most_shard_bytes = kMostShardBytes);
+                 int64_t most_shard_bytes = hf::kMostShardBytes);
 
   Changes ChangesTo(const std::string& folder) const;
   // These two take a folder that exists. Throws the InputError that Save would.
   void RequireWritableIn(const std::string& folder) const;
-  // `write_weights` writes safetensors to the path that it is given, which become shards if they
-  // are large. No file is replaced until all are on disk.
-  void Save(const std::string& folder,
-            const std::function<void(const std::string&)>& write_weights) const;
+  // The parameters go into shards if they are large. No file is replaced until all are on disk.
+  void Save(const std::string& folder, std::vector<SavedTensor> parameters) const;
 
  private:
   std::map<std::string, std::string> files_;
-  std::shared_ptr<const hf::WeightPacker> packer_;
+  hf::WeightPacker packer_;
+  int64_t most_shard_bytes_;
   bool has_tokenizer_ = false;
 };
 

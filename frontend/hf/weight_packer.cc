@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <memory>
 #include <nlohmann/json.hpp>
+#include <utility>
 
-#include "frontend/weight_files.h"
+#include "frontend/hf/families.h"
+#include "io/array_reader.h"
 #include "io/glob.h"
 
 namespace partita::hf {
@@ -12,22 +15,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct TensorToSave {
-  std::string name;
-  StoredArray stored;
-  const InputFile* file;
-
-  int64_t bytes() const { return NumElements(stored.shape) * SizeOf(stored.dtype); }
-};
-
-using ShardContents = std::vector<TensorToSave>;
+using ShardContents = std::vector<SavedTensor>;
 
 // In order. A tensor that is too large has a shard to itself.
-std::vector<ShardContents> CutIntoShards(const std::vector<TensorToSave>& tensors,
+std::vector<ShardContents> CutIntoShards(const std::vector<SavedTensor>& tensors,
                                          int64_t most_bytes) {
   std::vector<ShardContents> shards;
   int64_t bytes = 0;
-  for (const TensorToSave& tensor : tensors) {
+  for (const SavedTensor& tensor : tensors) {
     if (shards.empty() || bytes + tensor.bytes() > most_bytes) {
       shards.emplace_back();
       bytes = 0;
@@ -38,30 +33,12 @@ std::vector<ShardContents> CutIntoShards(const std::vector<TensorToSave>& tensor
   return shards;
 }
 
-void WriteShard(const std::string& path, const ShardContents& tensors) {
-  constexpr int64_t kElementsAtOnce = 1 << 20;
-  std::vector<SafetensorsWriter::Entry> entries;
-  for (const auto& [name, stored, file] : tensors) {
-    entries.push_back({name, stored.dtype, stored.shape});
-  }
-  SafetensorsWriter writer(path, entries, {{"format", "pt"}});
-  for (const auto& [name, stored, file] : tensors) {
-    const int64_t elements = NumElements(stored.shape);
-    for (int64_t first = 0; first < elements; first += kElementsAtOnce) {
-      const Array part(stored.dtype, {std::min(kElementsAtOnce, elements - first)});
-      file->ReadAt(stored.offset + first * SizeOf(stored.dtype), part.data(), part.bytes());
-      writer.Append(name, part);
-    }
-  }
-  writer.Commit();
-}
-
 void WriteIndex(const std::string& path, const std::vector<ShardContents>& shards,
                 const std::vector<std::string>& files) {
   nlohmann::json index;
   int64_t bytes = 0;
   for (size_t shard = 0; shard < shards.size(); ++shard) {
-    for (const TensorToSave& tensor : shards[shard]) {
+    for (const SavedTensor& tensor : shards[shard]) {
       index["weight_map"][tensor.name] = files[shard];
       bytes += tensor.bytes();
     }
@@ -72,57 +49,70 @@ void WriteIndex(const std::string& path, const std::vector<ShardContents>& shard
 
 }  // namespace
 
-WeightPacker::WeightPacker(const std::string& source_folder, const TensorNames& names,
-                           int64_t most_shard_bytes)
-    : names_(names), most_shard_bytes_(most_shard_bytes) {
-  const std::optional<std::string> file = FindWeightsFile(source_folder);
-  if (names.vision.empty() || !file) return;
-  source_ = ReadWeightsFile(*file);
-  for (const auto& [name, stored] : source_) {
-    if (MatchesAnyGlob(names.vision, name) && !source_files_.contains(stored.path)) {
-      source_files_[stored.path] = std::make_shared<const InputFile>(stored.path);
+WeightPacker::WeightPacker(const std::string& config_path) {
+  const Family* family = FindFamily(Config(config_path).Text("model_type", ""));
+  if (family == nullptr || family->names.vision.empty()) return;
+  const TensorNames& names = family->names;
+  tower_globs_ = names.vision;
+  const std::optional<std::string> file = FindWeightsFile(FolderOf(config_path));
+  if (!file) return;
+  const auto reader = std::make_shared<ArrayReader>();
+  for (const auto& entry : ReadWeightsFile(*file)) {
+    const auto& [name, stored] = entry;
+    if (MatchesAnyGlob(tower_globs_, name)) {
+      reader->Read(stored, {{{Span{NumElements(stored.shape), 0, 0}}}});  // It opens the file.
+      const auto read = [reader, stored = entry.second](const Shard& slab) {
+        return reader->Read(stored, slab);
+      };
+      tower_.push_back({name, stored.dtype, {stored.shape, read}});
+    } else if (name == names.other_head) {
+      source_names_[kHeadWeight] = name;
+    } else if (name.starts_with(names.other_prefix)) {
+      source_names_[names.prefix + name.substr(names.other_prefix.size())] = name;
     }
   }
 }
 
-std::vector<std::string> WeightPacker::Pack(const std::string& parameters) const {
-  const InputFile whole(parameters);
-  std::vector<TensorToSave> tensors;
-  for (const auto& [name, stored] : ReadSafetensors(parameters)) {
-    tensors.push_back({SavedName(name), stored, &whole});
+void WeightPacker::RequireNoTowerLost(const std::string& file) const {
+  if (tower_globs_.empty() || !tower_.empty() || !fs::is_regular_file(file)) return;
+  for (const auto& [name, stored] : ReadWeightsFile(file)) {
+    if (!MatchesAnyGlob(tower_globs_, name)) continue;
+    throw InputError(
+        "`save` {}: it holds a vision tower, which this save would lose. Save under another name, "
+        "or train the folder that has the tower",
+        file);
   }
-  std::ranges::sort(tensors, {}, [](const TensorToSave& tensor) { return tensor.stored.offset; });
-  for (const auto& [name, stored] : source_) {
-    if (MatchesAnyGlob(names_.vision, name)) {
-      tensors.push_back({name, stored, source_files_.at(stored.path).get()});
-    }
-  }
-  const std::vector<ShardContents> shards = CutIntoShards(tensors, most_shard_bytes_);
-  if (shards.size() <= 1) {
-    if (!source_.empty()) WriteShard(parameters, tensors);
-    return {kWeightsFile};
-  }
+}
 
-  // The whole file shrinks from its end as the shards appear, so the disk needs room for one more.
-  const fs::path folder = fs::path(parameters).parent_path();
-  std::vector<std::string> files(shards.size());
-  for (size_t shard = shards.size(); shard-- > 0;) {
-    files[shard] = fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
-    WriteShard(folder / files[shard], shards[shard]);
-    const TensorToSave& first = shards[shard].front();
-    if (first.file == &whole) fs::resize_file(parameters, first.stored.offset);
+std::vector<SavedTensor> WeightPacker::WithTower(std::vector<SavedTensor> parameters) const {
+  for (SavedTensor& parameter : parameters) {
+    const auto other = source_names_.find(parameter.name);
+    if (other != source_names_.end()) parameter.name = other->second;
   }
-  fs::remove(parameters);
-  WriteIndex(folder / kIndexFile, shards, files);
+  parameters.insert(parameters.end(), tower_.begin(), tower_.end());
+  return parameters;
+}
+
+void WeightPacker::WriteFile(const std::string& path, std::vector<SavedTensor> parameters) const {
+  WriteTensors(path, WithTower(std::move(parameters)));
+}
+
+std::vector<std::string> WeightPacker::WriteFolder(const std::string& folder,
+                                                   std::vector<SavedTensor> parameters,
+                                                   int64_t most_shard_bytes) const {
+  const std::vector<ShardContents> shards =
+      CutIntoShards(WithTower(std::move(parameters)), most_shard_bytes);
+  std::vector<std::string> files;
+  for (const ShardContents& shard : shards) {
+    files.push_back(shards.size() == 1 ? kWeightsFile
+                                       : fmt::format("model-{:05}-of-{:05}.safetensors",
+                                                     files.size() + 1, shards.size()));
+    WriteTensors(fs::path(folder) / files.back(), shard);
+  }
+  if (shards.size() == 1) return files;
+  WriteIndex(fs::path(folder) / kIndexFile, shards, files);
   files.emplace_back(kIndexFile);
   return files;
-}
-
-std::string WeightPacker::SavedName(const std::string& name) const {
-  const std::string other = name.starts_with(names_.prefix)
-                                ? names_.other_prefix + name.substr(names_.prefix.size())
-                                : names_.other_head.value_or(name);
-  return source_.contains(other) ? other : name;
 }
 
 }  // namespace partita::hf

@@ -2,38 +2,38 @@
 
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "frontend/hf/families.h"
-#include "io/safetensors.h"
+#include "frontend/weight_files.h"
 
 namespace partita::hf {
 
-inline constexpr const char* kWeightsFile = "model.safetensors";
-inline constexpr const char* kIndexFile = "model.safetensors.index.json";
+inline constexpr int64_t kMostShardBytes = 5'000'000'000;
 
-// Makes the weight files of a folder from one file of the parameters: it adds the vision tower of
-// the folder that the model came from, and cuts a large model into shards.
+// Writes a model's parameters with all else that its own weight files hold for it, which is the
+// vision tower of a family that has one.
 class WeightPacker {
  public:
   // Keeps the tower's files open, so a later save may replace them. Throws InputError.
-  WeightPacker(const std::string& source_folder, const TensorNames& names,
-               int64_t most_shard_bytes);
+  explicit WeightPacker(const std::string& config_path);
 
-  // Consumes `parameters`, a file named kWeightsFile. Returns the names of the files that stand in
-  // its place, with any index last.
-  std::vector<std::string> Pack(const std::string& parameters) const;
+  // Throws InputError if `file` holds a tower, and this has none to put in its place.
+  void RequireNoTowerLost(const std::string& file) const;
+
+  void WriteFile(const std::string& path, std::vector<SavedTensor> parameters) const;
+  // Cuts a large model into shards. Returns the names of the files, with any index last.
+  std::vector<std::string> WriteFolder(const std::string& folder,
+                                       std::vector<SavedTensor> parameters,
+                                       int64_t most_shard_bytes) const;
 
  private:
-  // A parameter's name as the source spells it, so that it goes with the tower's.
-  std::string SavedName(const std::string& name) const;
+  // Under the names that the source has, so that they go with the tower's.
+  std::vector<SavedTensor> WithTower(std::vector<SavedTensor> parameters) const;
 
-  TensorNames names_;
-  int64_t most_shard_bytes_;
-  StoredArrays source_;  // Empty for a family without a tower.
-  std::map<std::string, std::shared_ptr<const InputFile>> source_files_;
+  std::vector<std::string> tower_globs_;
+  std::map<std::string, std::string> source_names_;  // Of parameters, where they differ.
+  std::vector<SavedTensor> tower_;
 };
 
 }  // namespace partita::hf

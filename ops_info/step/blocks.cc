@@ -4,6 +4,8 @@
 #include <map>
 #include <numeric>
 
+#include "ops_info/step/low_rank.h"
+
 namespace partita {
 namespace {
 
@@ -42,7 +44,8 @@ std::vector<int> CountMatrices(const StepGraph& step) {
     const bool reads_one = std::ranges::any_of(op.inputs, [&](TensorId t) {
       return step.IsParameter(t) && step.tensor(t).shape.size() > 1;
     });
-    matrices.push_back(matrices.back() + (reads_one ? 1 : 0));
+    const bool counts = reads_one && !IsLowRank(step.kinds[op.kind]->node());
+    matrices.push_back(matrices.back() + (counts ? 1 : 0));
   }
   return matrices;
 }
@@ -102,7 +105,8 @@ std::vector<OperatorId> LayerBounds(const StepGraph& step) {
     for (OperatorId op = bounds[b]; op < bounds[b + 1]; ++op) {
       for (const TensorId t : step.operators[op].inputs) {
         const Shape& shape = step.tensor(t).shape;
-        if (step.IsParameter(t) && shape.size() > 1) weights.push_back(shape);
+        if (step.IsParameter(t) && shape.size() > 1 && !IsLowRank(step.KindOf(op).node()))
+          weights.push_back(shape);
       }
     }
     id_of_block.push_back(ids.emplace(weights, ids.size()).first->second);

@@ -3,11 +3,19 @@
 #include <algorithm>
 #include <iterator>
 
+#include "ops_info/step/low_rank.h"
+
 namespace partita {
 namespace {
 
 std::vector<int> OperatorUses(const OperatorKind& kind, Role axis, bool sequence_parallel) {
   std::vector<int> uses = WithRole(kind.roles, axis);
+  // Splitting its rank would leave it a sum as wide as its layer's to reduce.
+  if (axis == Role::kModel && IsLowRank(kind.node())) {
+    if (sequence_parallel)
+      std::ranges::copy(WithRole(kind.roles, Role::kSequence), std::back_inserter(uses));
+    uses.push_back(Layout::kReplicated);
+  }
   if (uses.empty() && axis == Role::kModel && sequence_parallel) {
     uses = WithRole(kind.roles, Role::kSequence);
     // Only what has the model's width is worth a collective to split.

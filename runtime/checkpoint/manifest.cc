@@ -43,6 +43,10 @@ std::string FaultOf(const Manifest& manifest) {
     if (!IsGrid(tiling)) return "a tensor's tiles overlap, or form no grid";
   }
   for (const Manifest::Parameter& parameter : manifest.parameters()) {
+    if (parameter.has_checksum()) {
+      if (!parameter.trained()) continue;
+      return fmt::format("{:?} trains, but has only a checksum", parameter.name());
+    }
     if (parameter.tiling() < 0 || parameter.tiling() >= manifest.tilings_size() ||
         !IsFor(manifest.tilings(parameter.tiling()),
                {parameter.shape().begin(), parameter.shape().end()})) {

@@ -304,10 +304,8 @@ class FamiliesTest(Case):
         self.saved.mkdir()
         shutil.copy(self.model / "config.json", self.saved)
         job = ["--data", self.data, "--batch", str(BATCH), "--steps", "1"]
-        for words in [
-            [self.model, "--save", weights],
-            [self.saved, "--weights", self.model, "--save", self.model],
-        ]:
+        for target in [weights, self.model]:
+            words = [self.saved, "--weights", self.model, "--save", target]
             done = subprocess.run(
                 ["partita", "train", *words, *job], capture_output=True, text=True
             )
@@ -330,6 +328,8 @@ class FamiliesTest(Case):
                     self.assertNotIn("warning", self.stderr)
                     saved = load_file(self.saved / "model.safetensors")
                     self.assertEqual(saved.keys(), stored.keys())
+                    self.train("--dropout", 0)
+                    torch.testing.assert_close(load_file(self.weights), saved, rtol=0, atol=0)
                     for name in stored:
                         if "vision" in name or "projector" in name:
                             torch.testing.assert_close(saved[name], stored[name], rtol=0, atol=0)

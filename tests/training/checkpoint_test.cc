@@ -130,14 +130,27 @@ TEST_F(Checkpointing, EveryOptimizerResumesOnAnyRanksAndPlan) {
   }
 }
 
-TEST_F(Checkpointing, StoresEachElementOnce) {
+TEST_F(Checkpointing, StoresEachElementThatTrainsOnce) {
   TrainTo(1, 4, "data");
   int64_t elements = 0;
   for (const fs::path& file : fs::directory_iterator(scratch_.Path("saved/step-00000001"))) {
     if (file.extension() != ".safetensors") continue;
     for (const auto& [name, stored] : ReadSafetensors(file)) elements += NumElements(stored.shape);
   }
-  EXPECT_EQ(elements, 3 * (40 + 1 + 48 + 6) + 18 + 3);
+  EXPECT_EQ(elements, 3 * (40 + 1 + 48 + 6));
+}
+
+TEST_F(Checkpointing, HoldsAFrozenWeightThatNoFileHas) {
+  const auto solo = MakeSoloWorld();
+  const Ranks ranks(*solo);
+  {
+    Session session(ranks, run_);
+    session.SetParameter("frozen", Filled({6, 3}, 0.25));
+    Checkpoints(session, options_.checkpoints, {}).Save({.steps = 1});
+  }
+  Session session(ranks, run_);
+  Checkpoints(session, options_.checkpoints, {}).Restore();
+  EXPECT_TRUE(AllNear(*session.Parameter("frozen"), 0.25));
 }
 
 TEST_F(Checkpointing, ADamagedOneIsNamedAndTheOneBeforeItIsUsed) {

@@ -223,9 +223,11 @@ TEST_F(HuggingFaceTest, ALargeModelIsSavedInShardsThatReplaceTheEarlierFiles) {
   for (const int64_t most : {4000, 4000, 1000, 1'000'000}) {
     saves.emplace_back(most, FolderContents(scratch_.Path("config.json"), DType::kFloat32, most));
   }
+  const WeightReader read = [&](const std::string& name, const Shard& slab) {
+    return ExtractShard(parameters.at(name), slab);
+  };
   for (const auto& [most, contents] : saves) {
-    contents.Save(scratch_.folder(),
-                  [&](const std::string& path) { WriteSafetensors(path, parameters); });
+    contents.Save(scratch_.folder(), ParametersToSave(start, DType::kFloat32, read));
     const StoredArrays saved = ReadWeightsFile(*FindWeightsFile(scratch_.folder()));
     ASSERT_EQ(saved.size(), all.size());
     std::map<std::string, std::vector<int64_t>> sizes_in_file;
