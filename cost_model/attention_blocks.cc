@@ -29,11 +29,28 @@ constexpr int64_t kKeysPerCausalQuery = 8;
 // Each length of a range of keys has products of its own to choose algorithms for.
 constexpr int64_t kMostKeyLengths = 32;
 
+// The most keys that one query sees.
+int64_t Reach(const AttentionDescription& sizes) {
+  return sizes.mask.window > 0 ? std::min(sizes.mask.window, sizes.keys) : sizes.keys;
+}
+
+// What both ends of a block's keys are multiples of.
+int64_t KeyStep(const AttentionDescription& sizes) {
+  const int64_t reach = RoundUp(Reach(sizes), kRowStep);
+  return std::bit_ceil<uint64_t>(std::max(reach / kMostKeyLengths, kRowStep));
+}
+
+int64_t MostKeysOfABlock(const AttentionDescription& sizes) {
+  const int64_t most_queries = std::max(kFewestCausalRows, Reach(sizes) / kKeysPerCausalQuery);
+  const int64_t step = KeyStep(sizes);
+  return std::min(RoundUp(Reach(sizes) + most_queries, step) + step, RoundUp(sizes.keys, kRowStep));
+}
+
 int64_t BlockQueries(const AttentionDescription& sizes, int64_t rows_that_fit) {
   int64_t queries = std::max(rows_that_fit, kFewestRows) / sizes.group;
   if (sizes.mask.HidesKeys()) {
-    queries = std::min(queries,
-                       std::max(kFewestCausalRows / sizes.group, sizes.keys / kKeysPerCausalQuery));
+    queries = std::min(
+        queries, std::max(kFewestCausalRows / sizes.group, Reach(sizes) / kKeysPerCausalQuery));
   }
   if (queries < sizes.queries) {
     const int64_t step = kRowStep / std::gcd(kRowStep, sizes.group);
@@ -47,18 +64,22 @@ bool SuitsFusedKernels(const AttentionDescription& sizes, int64_t widest) {
   return IsHalf(sizes.dtype) && suits(sizes.width) && suits(sizes.value_width);
 }
 
+// docs/cuda-libraries.md gives the reason for each.
+bool DnnLacksForm(const AttentionForm& form) {
+  return form.drops() || form.has_documents || form.cap != 0 ||
+         (form.mask.window > 0 && form.has_bias);
+}
+
 }  // namespace
 
-// cuDNN's dropout has a mask that depends on the plan, and some of its kernels drop only at
-// multiples of 1/16 (PyTorch's pull request 174245).
 bool RunsInTiles(const AttentionDescription& attention) {
-  return attention.drops() && !attention.trains_bias &&
+  return DnnLacksForm(attention) && !attention.trains_bias &&
          SuitsFusedKernels(attention, kWidestTiledHead);
 }
 
 bool NeedsBlocks(const AttentionDescription& attention) {
-  return attention.drops() ? !RunsInTiles(attention)
-                           : !SuitsFusedKernels(attention, kWidestDnnHead);
+  return DnnLacksForm(attention) ? !RunsInTiles(attention)
+                                 : !SuitsFusedKernels(attention, kWidestDnnHead);
 }
 
 AttentionBlocks::AttentionBlocks(const AttentionDescription& sizes)
@@ -76,9 +97,10 @@ AttentionBlocks::AttentionBlocks(const AttentionDescription& sizes)
                                 (sizes.queries * sizes.group + sizes.keys) *
                                 (sizes.width + sizes.value_width);
   budget = std::clamp(kBudgetPerOperandByte * operand_bytes, kLeastBudget, kMostBudget);
-  block_queries = BlockQueries(sizes, budget / 2 / (copies * (kWide + narrow) * keys));
+  const int64_t block_keys = MostKeysOfABlock(sizes);
+  block_queries = BlockQueries(sizes, budget / 2 / (copies * (kWide + narrow) * block_keys));
 
-  const int64_t scores = block_queries * sizes.group * keys;
+  const int64_t scores = block_queries * sizes.group * block_keys;
   head_bytes[kQueries] = rows * width * size;
   head_bytes[kKeys] = keys * width * size;
   head_bytes[kValues] = keys * value_width * size;
@@ -90,7 +112,8 @@ AttentionBlocks::AttentionBlocks(const AttentionDescription& sizes)
     head_bytes[kKeySlopes] = keys * width * kWide;
     head_bytes[kValueSlopes] = keys * value_width * kWide;
     head_bytes[kWeightSlopes] = scores * kWide;
-    head_bytes[kNarrowScoreSlopes] = scores * narrow;
+    // Under a cap, the bias's gradient differs from that of the dots, so both are kept.
+    head_bytes[kNarrowScoreSlopes] = scores * (sizes.trains_bias && sizes.cap != 0 ? size : narrow);
   } else {
     head_bytes[kRowFactors] = rows * kWide;
   }
@@ -112,7 +135,7 @@ AttentionBlocks::Range AttentionBlocks::QueriesOf(int64_t block) const {
 
 AttentionBlocks::Range AttentionBlocks::KeysOf(Range queries, int64_t first_query) const {
   const KeyRange seen = sizes.mask.KeysOfRun(first_query + queries.begin, queries.size, keys);
-  const int64_t step = std::bit_ceil<uint64_t>(std::max(keys / kMostKeyLengths, kRowStep));
+  const int64_t step = KeyStep(sizes);
   const int64_t begin = seen.begin / step * step;
   return {begin, std::min(keys, RoundUp(seen.end, step)) - begin};
 }

@@ -49,8 +49,8 @@ struct AttentionBlocks {
   int64_t Blocks() const;
   int64_t Rounds() const;
   Range QueriesOf(int64_t block) const;
-  // Covers every key that those queries may see, in whole steps of the padding. `first_query` is
-  // the global position of the rank's first query.
+  // Covers every key that those queries may see, whatever their documents, in whole steps of the
+  // padding. `first_query` is the global position of the rank's first query.
   Range KeysOf(Range queries, int64_t first_query) const;
 
   AttentionDescription sizes;

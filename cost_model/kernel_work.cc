@@ -77,16 +77,21 @@ Work WorkInBlocks(const Device& device, const AttentionBlocks& blocks, double op
                          blocks.width, Work::Products::Style::kBlockedAttention}};
 }
 
-// A call that runs in tiles counts as the work that cuDNN's kernels would do in its time. The two
-// constants are from GPT-2's heads on an H100.
+// A call that runs in tiles counts as the work that cuDNN's kernels would do in its time. The
+// constants are from GPT-2's heads with dropout on an H100. The softmax's part of the sum is an
+// estimate.
 KernelWork WorkInTiles(const AttentionDescription& sizes, Work work) {
-  constexpr double kFlopsPerDraw = 830;  // For a score's dropout and softmax, in each kernel.
+  // For each score, in each kernel. A cap's tanh counts as a second softmax.
+  constexpr double kSoftmaxFlops = 280;
+  constexpr double kDrawFlops = 550;
   constexpr double kProductSlowness = 1.5;
   const double scores = work.flops / FlopsPerScore(sizes, sizes.width, sizes.value_width);
   const int64_t padded = RoundUp(std::max(sizes.width, sizes.value_width), 64);
   // Each of the gradient's two kernels makes the scores and their weights' gradients.
   const auto [kernels, products] = sizes.backward ? std::pair(2, 7) : std::pair(1, 2);
-  work.flops = scores * (kernels * kFlopsPerDraw + kProductSlowness * 2 * products * padded);
+  const double between_products =
+      (sizes.cap != 0 ? 2 : 1) * kSoftmaxFlops + (sizes.drops() ? kDrawFlops : 0);
+  work.flops = scores * (kernels * between_products + kProductSlowness * 2 * products * padded);
   return {sizes.backward ? kTiledGrad : kTiled, work};
 }
 

@@ -1,6 +1,7 @@
 #include "ops_info/attention_description.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "graph/error.h"
 #include "ops_info/op_names.h"
@@ -20,22 +21,48 @@ AttentionInputs AttentionForm::InputsOf(AttentionPass pass) const {
   AttentionInputs inputs{.count = (pass.packed ? 1 : 3) + (pass.backward ? 3 : 0)};
   if (has_bias) inputs.bias = inputs.count++;
   if (drops()) inputs.random_key = inputs.count++;
+  if (has_documents) inputs.document_starts = inputs.count++;
+  if (has_sinks && !pass.backward) inputs.sinks = inputs.count++;
   return inputs;
 }
 
+void CheckForm(const AttentionForm& form, int64_t queries, int64_t keys) {
+  if (!(form.cap >= 0) || std::isinf(form.cap)) {
+    throw InputError("the cap on the scores is {}, but must be finite and at least 0", form.cap);
+  }
+  if (form.mask.window < 0) {
+    throw InputError("the window is {}, but must be at least 0", form.mask.window);
+  }
+  if (form.mask.window == 0 && !form.has_documents) return;
+  if (!form.mask.causal) throw InputError("a window or documents need a causal mask");
+  if (queries > keys) {
+    throw InputError("with a window or documents, {} queries need as many keys, not {}", queries,
+                     keys);
+  }
+}
+
 Attributes AttributesOf(const AttentionForm& form) {
-  return {{"scale", form.scale},
-          {"causal", form.mask.causal},
-          {"has_bias", form.has_bias},
-          {"dropout", form.dropout},
-          {"stream", form.dropout_stream}};
+  Attributes attributes = {{"scale", form.scale},
+                           {"causal", form.mask.causal},
+                           {"has_bias", form.has_bias},
+                           {"dropout", form.dropout},
+                           {"stream", form.dropout_stream}};
+  if (form.mask.window != 0) attributes.Set("window", form.mask.window);
+  if (form.has_documents) attributes.Set("has_documents", 1);
+  if (form.cap != 0) attributes.Set("cap", form.cap);
+  if (form.has_sinks) attributes.Set("has_sinks", 1);
+  return attributes;
 }
 
 AttentionForm AttentionFormOf(const Attributes& attributes) {
   AttentionForm form{.scale = attributes.Float("scale"),
                      .mask = {.causal = attributes.Flag("causal")},
                      .has_bias = attributes.Flag("has_bias"),
-                     .dropout = attributes.Float("dropout")};
+                     .dropout = attributes.Float("dropout"),
+                     .has_documents = attributes.Flag("has_documents"),
+                     .has_sinks = attributes.Flag("has_sinks")};
+  if (attributes.Has("window")) form.mask.window = attributes.Int("window");
+  if (attributes.Has("cap")) form.cap = attributes.Float("cap");
   if (form.drops()) form.dropout_stream = attributes.Int("stream");
   return form;
 }

@@ -25,7 +25,9 @@ AttentionPass AttentionPassOf(std::string_view op);
 struct AttentionInputs {
   std::optional<int> bias;
   std::optional<int> random_key;
-  int count = 0;  // Of all inputs.
+  std::optional<int> document_starts;
+  std::optional<int> sinks;  // The gradient needs none, since they are part of `out` and `lse`.
+  int count = 0;             // Of all inputs.
 };
 
 // What attention computes, whatever its sizes and its pass.
@@ -38,7 +40,14 @@ struct AttentionForm {
   bool has_bias = false;
   double dropout = 0;
   int64_t dropout_stream = 0;
+  bool has_documents =
+      false;  // They hide more keys than `mask` does, but only the data says which.
+  double cap = 0;
+  bool has_sinks = false;
 };
+
+// Throws InputError if the settings contradict each other, or these numbers of queries and keys.
+void CheckForm(const AttentionForm& form, int64_t queries, int64_t keys);
 
 Attributes AttributesOf(const AttentionForm& form);
 // Throws InputError if an attribute is missing.

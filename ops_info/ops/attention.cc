@@ -1,6 +1,7 @@
-// Attention(q, k, v[, bias][, key]) -> (out, lse), where lse is each query's log-sum-exp, and
-// AttentionGrad(q, k, v, out, lse, dout[, bias][, key]) -> (dq, dk, dv[, dbias]).
-// Operands are [batch, sequence, heads, width]; the bias is [batch, heads, queries, keys].
+// Attention(q, k, v[, bias][, key][, document starts][, sinks]) -> (out, lse), where lse is each
+// query's log-sum-exp, and
+// AttentionGrad(q, k, v, out, lse, dout[, bias][, key][, document starts]) -> (dq, dk, dv[,
+// dbias]). Operands are [batch, sequence, heads, width]; the bias is [batch, heads, queries, keys].
 
 #include <algorithm>
 
@@ -23,7 +24,7 @@ constexpr AttentionPass kBackward = {.backward = true};
 
 Shape ScoresShape(const Shape& q, const Shape& k) { return {q[0], q[2], q[1], k[1]}; }
 
-// Checks q, k, v, the bias and the key, and returns the types of out and lse.
+// Checks q, k, v and the optional inputs, and returns the types of out and lse.
 std::vector<TensorType> CheckOperands(const Attributes& attributes,
                                       const std::vector<TensorType>& inputs, AttentionPass pass) {
   const AttentionForm form = AttentionFormOf(attributes);
@@ -48,6 +49,14 @@ std::vector<TensorType> CheckOperands(const Attributes& attributes,
     ExpectBroadcastsTo(bias, ScoresShape(q.shape, k.shape), "the bias");
   }
   if (at.random_key) ExpectDropout(form.dropout, inputs[*at.random_key]);
+  CheckForm(form, q.shape[1], k.shape[1]);
+  if (at.document_starts) {
+    ExpectType(inputs[*at.document_starts], {DType::kInt64, {q.shape[0], q.shape[1]}},
+               "the list of document starts");
+  }
+  if (at.sinks) {
+    ExpectType(inputs[*at.sinks], {AccumulatorOf(q.dtype), {q.shape[2]}}, "the list of sinks");
+  }
   return {{q.dtype, {q.shape[0], q.shape[1], q.shape[2], v.shape[3]}},
           {AccumulatorOf(q.dtype), {q.shape[0], q.shape[1], q.shape[2]}}};
 }
@@ -74,9 +83,12 @@ Signature ForwardSignature(const OpTypes& types, AttentionPass pass) {
   if (at.random_key) {
     signature.inputs.push_back({{signature.Add("key", 3, FactorKind::kWhole)}});
   }
+  if (at.document_starts) signature.inputs.push_back({b, q});
+  if (at.sinks) signature.inputs.push_back({heads});
   return signature;
 }
 
+// Documents count as one, since a plan is made without the data.
 Work AttentionWork(const OpTypes& types, AttentionPass pass) {
   const AttentionDescription attention(pass, types);
   const double share = attention.mask.ShareSeen(attention.queries, attention.keys);
@@ -94,34 +106,67 @@ std::vector<Sample> ForwardSamples() {
     Shape q, v, bias;
     bool causal = false;
     double dropout = 0;
+    int64_t window = 0;
+    bool has_documents = false;
+    double cap = 0;
+    bool has_sinks = false;
   };
-  const std::vector<Case> cases = {{{2, 5, 4, 3}, {2, 5, 2, 3}, {}, true},
-                                   {{2, 3, 2, 8}, {2, 7, 2, 8}},
-                                   {{2, 4, 3, 5}, {2, 6, 1, 2}, {2, 1, 1, 6}},
-                                   {{2, 5, 2, 4}, {2, 5, 2, 4}, {1, 2, 5, 5}, true},
-                                   {{3, 5, 4, 2}, {3, 3, 2, 3}, {3, 4, 5, 3}, false, 0.25},
-                                   {{2, 6, 2, 3}, {2, 4, 2, 3}, {}, true, 0.5},
-                                   {{1, 3, 2, 4}, {1, 5, 1, 4}, {1, 1, 3, 1}, true},
-                                   {{1, 70, 1, 2}, {1, 70, 1, 2}, {}, true}};
+  const std::vector<Case> cases = {
+      {{2, 5, 4, 3}, {2, 5, 2, 3}, {}, true},
+      {{2, 3, 2, 8}, {2, 7, 2, 8}},
+      {{2, 4, 3, 5}, {2, 6, 1, 2}, {2, 1, 1, 6}},
+      {{2, 5, 2, 4}, {2, 5, 2, 4}, {1, 2, 5, 5}, true},
+      {{3, 5, 4, 2}, {3, 3, 2, 3}, {3, 4, 5, 3}, false, 0.25},
+      {{2, 6, 2, 3}, {2, 4, 2, 3}, {}, true, 0.5},
+      {{1, 3, 2, 4}, {1, 5, 1, 4}, {1, 1, 3, 1}, true},
+      {{1, 70, 1, 2}, {1, 70, 1, 2}, {}, true},
+      {.q = {2, 7, 2, 8}, .v = {2, 7, 1, 8}, .causal = true, .window = 3, .has_sinks = true},
+      {.q = {2, 7, 4, 2},
+       .v = {2, 7, 2, 2},
+       .causal = true,
+       .dropout = 0.25,
+       .window = 4,
+       .has_documents = true,
+       .has_sinks = true},
+      {.q = {2, 5, 2, 3},
+       .v = {2, 6, 2, 2},
+       .bias = {1, 2, 5, 6},
+       .causal = true,
+       .has_documents = true,
+       .cap = 0.6}};
   std::vector<Sample> samples;
-  for (const auto& [q, v, bias, causal, dropout] : cases) {
+  for (const auto& [q, v, bias, causal, dropout, window, has_documents, cap, has_sinks] : cases) {
     Sample sample{{Floats(q), Floats({v[0], v[1], v[2], q[3]}), Floats(v)},
                   AttributesOf(AttentionForm{.scale = 0.7,
-                                             .mask = {.causal = causal},
+                                             .mask = {causal, window},
                                              .has_bias = !bias.empty(),
                                              .dropout = dropout,
-                                             .dropout_stream = 3})};
+                                             .dropout_stream = 3,
+                                             .has_documents = has_documents,
+                                             .cap = cap,
+                                             .has_sinks = has_sinks})};
     if (!bias.empty()) sample.inputs.push_back(Floats(bias));
     if (dropout > 0) sample.inputs.push_back(Ints({3}, 0, 99));
+    if (has_documents) sample.inputs.push_back(Ints({q[0], q[1]}, 0, 3));
+    if (has_sinks) sample.inputs.push_back(Floats({q[2]}));
     samples.push_back(sample);
   }
   return samples;
 }
 
+// A sink is a key whose value is 0, so its score's gradient is minus its probability times the dot
+// product of the output with its gradient.
+Value SinksGradient(Value sinks, Value out, Value lse, Value dout) {
+  const Value dots = ReduceSum(Cast(out, lse.dtype()) * Cast(dout, lse.dtype()), {3});
+  return ReduceSum(-(Unary("Exp", sinks - lse) * dots), {0, 1});
+}
+
 class AttentionInfo : public OpInfo {
  public:
   std::string_view Summary() const override {
-    return "Scaled dot-product attention, with grouped queries, a causal mask, a bias and dropout.";
+    return "Scaled dot-product attention, with grouped queries, a causal mask, a window, "
+           "documents, "
+           "a cap on the scores, a bias, sinks and dropout.";
   }
 
   std::vector<TensorType> Infer(const Attributes& attributes,
@@ -136,14 +181,23 @@ class AttentionInfo : public OpInfo {
   std::vector<Value> Gradient(const Backward& backward) const override {
     PARTITA_CHECK(!backward.output_gradients[1]);  // Only AttentionGrad reads lse.
     const Value dout = backward.output_gradients[0];
-    std::vector<Value> inputs = backward.inputs;
-    inputs.insert(inputs.begin() + kForwardInputs,
-                  {backward.outputs[0], backward.outputs[1], dout});
-    Attributes attributes = backward.attributes;
-    const std::optional<int> bias = AttentionFormOf(attributes).InputsOf(kForward).bias;
-    attributes.Set("bias_gradient", bias && backward.wanted[*bias]);
-    std::vector<Value> gradients = dout.builder().ApplyMany("AttentionGrad", inputs, attributes);
+    const Value out = backward.outputs[0];
+    const Value lse = backward.outputs[1];
+    const AttentionInputs at = AttentionFormOf(backward.attributes).InputsOf(kForward);
+    const bool trains_bias = at.bias && backward.wanted[*at.bias];
+    std::vector<Value> gradients;
+    if (backward.wanted[0] || backward.wanted[1] || backward.wanted[2] || trains_bias) {
+      std::vector<Value> inputs = backward.inputs;
+      if (at.sinks) inputs.pop_back();
+      inputs.insert(inputs.begin() + kForwardInputs, {out, lse, dout});
+      Attributes attributes = backward.attributes;
+      attributes.Set("bias_gradient", trains_bias);
+      gradients = dout.builder().ApplyMany(ops::kAttentionGrad, inputs, attributes);
+    }
     gradients.resize(backward.inputs.size());
+    if (at.sinks && backward.wanted[*at.sinks]) {
+      gradients[*at.sinks] = SinksGradient(backward.inputs[*at.sinks], out, lse, dout);
+    }
     return gradients;
   }
 
@@ -157,7 +211,8 @@ class AttentionInfo : public OpInfo {
   std::vector<Sample> Samples() const override { return ForwardSamples(); }
 
   Autocast AutocastOf(const Attributes& attributes, int input) const override {
-    return Autocast::kLow;
+    const bool is_sinks = AttentionFormOf(attributes).InputsOf(kForward).sinks == input;
+    return is_sinks ? Autocast::kHigh : Autocast::kLow;
   }
   KernelFamily Family() const override { return KernelFamily::kAttention; }
 };
@@ -206,9 +261,13 @@ class AttentionGradInfo : public OpInfo {
       Shape shape = inputs[0].type.shape;
       shape[3] = inputs[2].type.shape[3];
       // A bias along the keys alone is a padding mask, which does not train.
-      const std::optional<int> bias = AttentionFormOf(attributes).InputsOf(kForward).bias;
-      const bool trains = bias && inputs[*bias].type.shape[2] > 1;
+      const AttentionInputs at = AttentionFormOf(attributes).InputsOf(kForward);
+      const bool trains = at.bias && inputs[*at.bias].type.shape[2] > 1;
       attributes.Set("bias_gradient", trains);
+      if (at.sinks) {
+        inputs.pop_back();
+        attributes.Set("has_sinks", 0);
+      }
       inputs.insert(inputs.begin() + kForwardInputs,
                     {Floats(shape), Floats({shape[0], shape[1], shape[2]}, 1, 3), Floats(shape)});
     }
@@ -236,11 +295,17 @@ Value Attention(Value query, Value key, Value value, const AttentionOptions& opt
     inputs.push_back(Reshape(options.bias, shape));
   }
   if (options.dropout != 0) inputs.push_back(builder.RandomKey());
+  if (options.document_starts) inputs.push_back(options.document_starts);
+  if (options.sinks) inputs.push_back(options.sinks);
+  const bool window_is_idle = options.causal && query.rank() == 4 && options.window >= query.dim(1);
   const AttentionForm form{.scale = options.scale,
-                           .mask = {.causal = options.causal},
+                           .mask = {options.causal, window_is_idle ? 0 : options.window},
                            .has_bias = static_cast<bool>(options.bias),
                            .dropout = options.dropout,
-                           .dropout_stream = options.dropout_stream};
+                           .dropout_stream = options.dropout_stream,
+                           .has_documents = static_cast<bool>(options.document_starts),
+                           .cap = options.cap,
+                           .has_sinks = static_cast<bool>(options.sinks)};
   return builder.ApplyMany(ops::kAttention, inputs, AttributesOf(form))[0];
 }
 
@@ -248,11 +313,16 @@ AttentionOptions AttentionOptionsOf(const Attributes& attributes,
                                     const std::vector<Value>& inputs) {
   const AttentionForm form = AttentionFormOf(attributes);
   const AttentionInputs at = form.InputsOf(kForward);
+  const auto input = [&](std::optional<int> place) { return place ? inputs[*place] : Value(); };
   return {.scale = form.scale,
           .causal = form.mask.causal,
-          .bias = at.bias ? inputs[*at.bias] : Value(),
+          .bias = input(at.bias),
           .dropout = form.dropout,
-          .dropout_stream = form.dropout_stream};
+          .dropout_stream = form.dropout_stream,
+          .window = form.mask.window,
+          .document_starts = input(at.document_starts),
+          .cap = form.cap,
+          .sinks = input(at.sinks)};
 }
 
 }  // namespace partita

@@ -40,6 +40,12 @@ class Scores {
       bias_strides_ = BroadcastStrides(attention_.bias, {attention_.batch, attention_.query_heads(),
                                                          attention_.queries, keys()});
     }
+    if (const std::optional<int> starts = attention_.input_at.document_starts) {
+      document_starts_ = inputs[*starts].values<int64_t>();
+    }
+    if (const std::optional<int> sinks = attention_.input_at.sinks) {
+      sinks_ = inputs[*sinks].values<double>();
+    }
     Shard shard = call.input_shards[0];
     if (const std::optional<int> key = attention_.input_at.random_key) {
       mask_.emplace(inputs[*key], attention_.dropout_stream, attention_.dropout);
@@ -48,8 +54,6 @@ class Scores {
     global_shape_ = shard.GlobalShape();
     for (int d = 0; d < 3; ++d) global_indices_.push_back(shard.GlobalIndices(d));
   }
-
-  double scale() const { return attention_.scale; }
 
   template <typename Visitor>
   void ForEachQuery(const Visitor& visit) const {
@@ -77,16 +81,28 @@ class Scores {
            query.position * bias_strides_[2] + key * bias_strides_[3];
   }
 
-  // Scaled and biased, up to the last key that the query sees.
+  // Scaled, capped and biased, up to the last key that the query sees.
   std::vector<double> Of(const Query& query) const {
-    const KeyRange seen = attention_.mask.KeysOf(global_indices_[1][query.position], keys());
+    const int64_t token = query.batch * attention_.queries + query.position;
+    const KeyRange seen =
+        attention_.mask.KeysOf(global_indices_[1][query.position], keys(),
+                               document_starts_.empty() ? 0 : document_starts_[token]);
     std::vector<double> scores(seen.end, -INFINITY);
     for (int64_t key = seen.begin; key < seen.end; ++key) {
-      scores[key] = scale() * Dot(OfQuery(q_, query), OfKey(k_, query, key));
+      scores[key] = Scaled(query, key);
+      if (cap() != 0) scores[key] = cap() * std::tanh(scores[key] / cap());
       if (!bias_.empty()) scores[key] += bias_[BiasOffset(query, key)];
     }
     return scores;
   }
+
+  // Of a score, by the dot product of its query and its key.
+  double Slope(const Query& query, int64_t key) const {
+    const double bend = cap() == 0 ? 0 : std::tanh(Scaled(query, key) / cap());
+    return attention_.scale * (1 - bend * bend);
+  }
+
+  double Sink(const Query& query) const { return sinks_.empty() ? -INFINITY : sinks_[query.head]; }
 
   // `x` under the dropout mask of one score.
   double Dropped(double x, const Query& query, int64_t key) const {
@@ -99,18 +115,26 @@ class Scores {
 
  private:
   int64_t keys() const { return attention_.keys; }
+  double cap() const { return attention_.cap; }
+
+  double Scaled(const Query& query, int64_t key) const {
+    return attention_.scale * Dot(OfQuery(q_, query), OfKey(k_, query, key));
+  }
 
   AttentionDescription attention_;
   Array q_;
   Array k_;
   Vector bias_;
   Shape bias_strides_;
+  std::span<int64_t> document_starts_;
+  Vector sinks_;
   std::optional<DropoutMask> mask_;
   Shape global_shape_;  // Of q, as are the indices.
   std::vector<std::vector<int64_t>> global_indices_;
 };
 
-double LogSumExp(const std::vector<double>& scores) {
+double LogSumExp(std::vector<double> scores, double sink) {
+  scores.push_back(sink);
   double largest = -INFINITY;
   for (const double score : scores) {
     if (score > largest || std::isnan(score)) largest = score;
@@ -137,7 +161,7 @@ void EvaluateAttention(const Call& call, const std::vector<Array>& inputs,
   const Vector lse = outputs[1].values<double>();
   scores.ForEachQuery([&](const Query& query) {
     const std::vector<double> row = scores.Of(query);
-    lse[query.row] = LogSumExp(row);
+    lse[query.row] = LogSumExp(row, scores.Sink(query));
     if (lse[query.row] == -INFINITY) return;
     const Vector out = Scores::OfQuery(outputs[0], query);
     const std::vector<double> probabilities = Probabilities(row, lse[query.row]);
@@ -166,8 +190,9 @@ void EvaluateAttentionGrad(const Call& call, const std::vector<Array>& inputs,
       const double probability = row[key];
       const double kept = scores.Dropped(probability, query, key);
       const double dscore = kept * Dot(dout, of_key(inputs[2])) - probability * mean;
-      AddScaled(dq, dscore * scores.scale(), of_key(inputs[1]));
-      AddScaled(of_key(outputs[1]), dscore * scores.scale(), q);
+      const double ddot = dscore * scores.Slope(query, key);
+      AddScaled(dq, ddot, of_key(inputs[1]));
+      AddScaled(of_key(outputs[1]), ddot, q);
       AddScaled(of_key(outputs[2]), kept, dout);
       if (!dbias.empty()) dbias[scores.BiasOffset(query, key)] += dscore;
     }

@@ -1,4 +1,5 @@
-// AttentionPacked(qkv[, bias][, key]) and AttentionPackedGrad(qkv, out, lse, dout[, bias][, key]).
+// AttentionPacked(qkv, ...) and AttentionPackedGrad(qkv, out, lse, dout, ...), with the optional
+// inputs of Attention and AttentionGrad.
 // The heads of qkv, and of its gradient, are the queries', the keys' and then the values'.
 
 #include <string>
@@ -38,7 +39,7 @@ class PackedAttentionInfo : public FusedInfo {
       Signature::Operand dims;
       for (const int64_t extent : type.shape) {
         const std::string name = fmt::format("d{}", signature.factors.size());
-        const bool is_batch = dims.empty() && IsFloat(type.dtype);
+        const bool is_batch = dims.empty() && type.shape.size() > 1;
         dims.push_back({is_batch ? batch : signature.Add(name, extent, FactorKind::kWhole)});
       }
       return dims;

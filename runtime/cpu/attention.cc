@@ -43,18 +43,23 @@ class AttentionKernel final : public Kernel {
   }
 
  private:
+  simd::RunningSoftmax BeforeAnyKey(Inputs inputs, int64_t head) const {
+    if (!p_.has_sinks) return {-std::numeric_limits<float>::infinity(), 0};
+    return {static_cast<const float*>(inputs[*p_.input_at.sinks])[head], 1};
+  }
+
   void Attend(Inputs inputs, Outputs outputs, const Stretch& queries, void* mine) const {
     const simd::Tile weighted = weighted_.In(mine);
     simd::RunningSoftmax softmax[kBlockQueries];
-    std::fill_n(softmax, queries.size,
-                simd::RunningSoftmax{-std::numeric_limits<float>::infinity(), 0});
+    std::fill_n(softmax, queries.size, BeforeAnyKey(inputs, queries.head));
     std::fill(weighted.data, weighted.Row(queries.size), 0.0F);
     p_.Pack(inputs[0], p_.q, queries, queries_.In(mine), p_.scale);
 
-    for (int64_t first = 0; first < p_.k.length; first += kTileKeys) {
-      Stretch keys = p_.KeysAt(queries.batch, queries.head / p_.group, first);
-      keys.size = p_.Visible(queries.first + queries.size - 1, keys);
-      if (keys.size == 0) break;
+    const Stretch seen =
+        p_.SeenPart(inputs, queries, {queries.batch, queries.head / p_.group, 0, p_.k.length});
+    for (int64_t done = 0; done < seen.size; done += kTileKeys) {
+      const Stretch keys{seen.batch, seen.head, seen.first + done,
+                         std::min(kTileKeys, seen.size - done)};
       p_.PackTransposed(inputs[1], p_.k, keys, keys_.In(mine));
       p_.Pack(inputs[2], p_.v, keys, values_.In(mine));
       for (int64_t band = 0; band < queries.size; band += kBandQueries) {
@@ -77,21 +82,20 @@ class AttentionKernel final : public Kernel {
               simd::RunningSoftmax* softmax, void* mine) const {
     const Stretch at{queries.batch, queries.head, queries.first + band,
                      std::min(kBandQueries, queries.size - band)};
-    const simd::Scores scores = p_.ScoresOf(scores_.In(mine), at, keys);
-    if (scores.columns == 0) return;
+    const Stretch seen = p_.SeenPart(inputs, at, keys);
+    if (seen.size == 0) return;
+    const int64_t skipped = seen.first - keys.first;
     const simd::Tile weighted = weighted_.In(mine).From(band);
-    simd::Multiply({queries_.In(mine).From(band), keys_.In(mine), scores.tile, at.size,
-                    scores.columns, p_.q.width});
-    for (int64_t row = 0; p_.has_bias && row < at.size; ++row) {
-      p_.AddBias(inputs, at, row, keys, scores.tile.Row(row), scores.Visible(row));
-    }
+    simd::Multiply({queries_.In(mine).From(band), keys_.In(mine).From(0, skipped), scores_.In(mine),
+                    at.size, seen.size, p_.q.width});
+    const simd::Scores scores = p_.ScoresOf(inputs, scores_.In(mine), at, seen);
     simd::AbsorbScores(scores, softmax + band, weighted, p_.v.width);
     for (int64_t row = 0; p_.dropout > 0 && row < at.size; ++row) {
       float* line = scores.tile.Row(row);
-      p_.Drop(inputs, at, row, keys, line, line, scores.Visible(row));
+      p_.Drop(inputs, at, row, seen, line, line, scores.Visible(row));
     }
     simd::Multiply({.a = scores.tile,
-                    .b = values_.In(mine),
+                    .b = values_.In(mine).From(skipped),
                     .c = weighted,
                     .m = at.size,
                     .n = p_.v.width,

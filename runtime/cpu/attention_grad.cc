@@ -46,6 +46,7 @@ class AttentionGradKernel final : public Kernel {
         weights_(layout_, band_, p_.tile_keys),
         dscores_(layout_, band_, p_.tile_keys),
         kept_(layout_, p_.dropout > 0 ? band_ : 0, p_.tile_keys),
+        cap_slopes_(layout_, p_.cap != 0 ? band_ : 0, p_.tile_keys),
         dq_(layout_, by_heads_ ? p_.group * p_.q.length : std::min(kBlockQueries, p_.q.length),
             p_.q.width),
         dk_(layout_, p_.tile_keys, p_.k.width),
@@ -61,7 +62,8 @@ class AttentionGradKernel final : public Kernel {
   void Run(Inputs inputs, Outputs outputs, void* workspace) override {
     const auto run = [&](const Parallel& pass, auto method) {
       p_.Share(pass, [&](int64_t task, int worker) {
-        (this->*method)({inputs, outputs, layout_.OfWorker(workspace, worker)}, task);
+        (this->*method)(
+            {inputs, outputs, layout_.OfWorker(workspace, worker), &pass == &bias_pass_}, task);
       });
     };
     run(key_pass_, by_heads_ ? &AttentionGradKernel::HeadTask : &AttentionGradKernel::KeyTask);
@@ -74,6 +76,13 @@ class AttentionGradKernel final : public Kernel {
     Inputs inputs;
     Outputs outputs;
     void* mine;
+    bool for_bias;  // It wants the gradient of the scores after their cap.
+  };
+
+  // Where the scores at hand lie, among a stretch of queries and the packed keys.
+  struct Patch {
+    int64_t row, rows;
+    int64_t column, columns;
   };
 
   // Along each dimension of the bias: one task for all that a broadcast element serves.
@@ -96,25 +105,27 @@ class AttentionGradKernel final : public Kernel {
   }
 
   // For each band of `queries` that sees any of the packed `keys`: fills weights_ and dscores_,
-  // and calls `use(band's first row in queries, rows, columns)`.
+  // and calls `use(patch)`.
   template <typename Use>
   void ForBands(const Job& job, const Stretch& queries, const Stretch& keys, const Use& use) const {
     for (int64_t row = 0; row < queries.size; row += kBandQueries) {
       const Stretch band{queries.batch, queries.head, queries.first + row,
                          std::min(kBandQueries, queries.size - row)};
-      const int64_t columns = p_.Visible(band.first + band.size - 1, keys);
-      if (columns == 0) continue;
-      Recompute(job, band, keys, columns);
-      use(row, band.size, columns);
+      const Stretch seen = p_.SeenPart(job.inputs, band, keys);
+      if (seen.size == 0) continue;
+      const Patch patch{row, band.size, seen.first - keys.first, seen.size};
+      Recompute(job, band, seen, patch.column);
+      use(patch);
     }
   }
 
   int64_t CountTies(const Job& job, const Stretch& band, int64_t row, int64_t key_head,
                     float log_sum) const {
     int64_t ties = 0;
-    for (int64_t first = 0; first < p_.k.length; first += kTileKeys) {
+    const KeyRange seen = p_.KeysOf(job.inputs, band, row);
+    for (int64_t first = seen.begin; first < seen.end; first += kTileKeys) {
       const Stretch keys = p_.KeysAt(band.batch, key_head, first);
-      const int64_t visible = p_.Visible(band.first + row, keys);
+      const int64_t visible = std::min(keys.size, seen.end - first);
       float bias[kTileKeys] = {};
       p_.AddBias(job.inputs, band, row, keys, bias, visible);
       ties += std::count_if(bias, bias + visible, [&](float one) { return Ties(one, log_sum); });
@@ -122,7 +133,8 @@ class AttentionGradKernel final : public Kernel {
     return std::max<int64_t>(ties, 1);
   }
 
-  void Recompute(const Job& job, const Stretch& band, const Stretch& keys, int64_t columns) const {
+  // `keys` are the packed ones from `column` on.
+  void Recompute(const Job& job, const Stretch& band, const Stretch& keys, int64_t column) const {
     const simd::Tile douts = douts_.In(job.mine);
     const simd::Tile weights = weights_.In(job.mine);
     const simd::Tile dscores = dscores_.In(job.mine);
@@ -141,61 +153,62 @@ class AttentionGradKernel final : public Kernel {
     float output_dots[kBandQueries];
     simd::DotRows(douts, simd::ConstFloats{job.inputs[kOut], p_.dtype} + p_.out.OffsetOf(band),
                   p_.out.stride(), band.size, p_.out.width, output_dots);
-    simd::Multiply({queries_.In(job.mine), transposed_keys_.In(job.mine), weights, band.size,
-                    columns, p_.q.width});
-    simd::Multiply(
-        {douts, transposed_values_.In(job.mine), dscores, band.size, columns, p_.v.width});
+    simd::Multiply({queries_.In(job.mine), transposed_keys_.In(job.mine).From(0, column), weights,
+                    band.size, keys.size, p_.q.width});
+    simd::Multiply({douts, transposed_values_.In(job.mine).From(0, column), dscores, band.size,
+                    keys.size, p_.v.width});
 
-    const simd::Scores scores = p_.ScoresOf(weights, band, keys);
+    const simd::Tile cap_slopes =
+        p_.cap != 0 && !job.for_bias ? cap_slopes_.In(job.mine) : simd::Tile();
+    const simd::Scores scores = p_.ScoresOf(job.inputs, weights, band, keys, cap_slopes);
     const simd::Tile kept = p_.dropout > 0 ? kept_.In(job.mine) : simd::Tile();
-    for (int64_t row = 0; row < band.size; ++row) {
-      if (p_.has_bias)
-        p_.AddBias(job.inputs, band, row, keys, weights.Row(row), scores.Visible(row));
-      if (kept.data == nullptr) continue;
+    for (int64_t row = 0; p_.dropout > 0 && row < band.size; ++row) {
       p_.Drop(job.inputs, band, row, keys, nullptr, kept.Row(row),
               RoundUp(scores.Visible(row), simd::kMaxLanes));
     }
-    simd::BackpropagateScores(scores, dscores, kept, log_sums, output_dots);
+    simd::BackpropagateScores(scores, dscores, kept, cap_slopes, log_sums, output_dots);
   }
 
-  // `dq` lacks the scale until it is unpacked; dk has it from the packed queries.
-  void AddQueryGradient(const Job& job, int64_t dq_row, int64_t rows, int64_t columns) const {
+  // `dq` lacks the scale until it is unpacked; dk has it from the packed queries. The patch's
+  // queries start at its row `first_row`.
+  void AddQueryGradient(const Job& job, int64_t first_row, const Patch& patch) const {
+    const simd::Tile dq = dq_.In(job.mine).From(first_row + patch.row);
     simd::Multiply({.a = dscores_.In(job.mine),
-                    .b = keys_.In(job.mine),
-                    .c = dq_.In(job.mine).From(dq_row),
-                    .m = rows,
+                    .b = keys_.In(job.mine).From(patch.column),
+                    .c = dq,
+                    .m = patch.rows,
                     .n = p_.q.width,
-                    .k = columns,
-                    .addend = dq_.In(job.mine).From(dq_row)});
+                    .k = patch.columns,
+                    .addend = dq});
+  }
+
+  // Adds the transpose of `scores` times `rows` to the sums of the patch's keys.
+  static void AddKeyGradient(simd::Tile scores, simd::Tile rows, simd::Tile sums, int64_t width,
+                             const Patch& patch) {
+    simd::Multiply({.a = scores,
+                    .b = rows,
+                    .c = sums.From(patch.column),
+                    .m = patch.columns,
+                    .n = width,
+                    .k = patch.rows,
+                    .transpose_a = true,
+                    .addend = sums.From(patch.column)});
   }
 
   // Writes dk and dv for one tile, and if `with_queries` adds its part to the group's dq.
   void FinishKeys(const Job& job, const Stretch& keys, bool with_queries) const {
     const simd::Tile dk = dk_.In(job.mine);
     const simd::Tile dv = dv_.In(job.mine);
-    PackKeys(job, keys);
+    if (p_.SeenPart(job.inputs, {keys.batch, 0, 0, p_.q.length}, keys).size > 0)
+      PackKeys(job, keys);
     Clear(dk, keys.size);
     Clear(dv, keys.size);
     for (int64_t member = 0; member < p_.group; ++member) {
       const Stretch queries{keys.batch, keys.head * p_.group + member, 0, p_.q.length};
-      ForBands(job, queries, keys, [&](int64_t row, int64_t rows, int64_t columns) {
-        simd::Multiply({.a = weights_.In(job.mine),
-                        .b = douts_.In(job.mine),
-                        .c = dv,
-                        .m = columns,
-                        .n = p_.v.width,
-                        .k = rows,
-                        .transpose_a = true,
-                        .addend = dv});
-        simd::Multiply({.a = dscores_.In(job.mine),
-                        .b = queries_.In(job.mine),
-                        .c = dk,
-                        .m = columns,
-                        .n = p_.k.width,
-                        .k = rows,
-                        .transpose_a = true,
-                        .addend = dk});
-        if (with_queries) AddQueryGradient(job, member * p_.q.length + row, rows, columns);
+      ForBands(job, queries, keys, [&](const Patch& patch) {
+        AddKeyGradient(weights_.In(job.mine), douts_.In(job.mine), dv, p_.v.width, patch);
+        AddKeyGradient(dscores_.In(job.mine), queries_.In(job.mine), dk, p_.k.width, patch);
+        if (with_queries) AddQueryGradient(job, member * p_.q.length, patch);
       });
     }
     p_.Unpack(dk, job.outputs[kDK], p_.k, keys);
@@ -231,7 +244,7 @@ class AttentionGradKernel final : public Kernel {
   template <typename Use>
   void ForBandsOfTile(const Job& job, const Stretch& queries, int64_t tile, const Use& use) const {
     const Stretch keys = p_.KeysAt(queries.batch, queries.head / p_.group, tile * kTileKeys);
-    if (p_.Visible(queries.first + queries.size - 1, keys) == 0) return;
+    if (p_.SeenPart(job.inputs, queries, keys).size == 0) return;
     PackKeys(job, keys);
     ForBands(job, queries, keys, use);
   }
@@ -242,9 +255,8 @@ class AttentionGradKernel final : public Kernel {
         BlockAt(head / p_.q.heads, head % p_.q.heads, blocks_ - 1 - task % blocks_);
     Clear(dq_.In(job.mine), queries.size);
     for (int64_t tile = 0; tile < tiles_; ++tile) {
-      ForBandsOfTile(job, queries, tile, [&](int64_t row, int64_t rows, int64_t columns) {
-        AddQueryGradient(job, row, rows, columns);
-      });
+      ForBandsOfTile(job, queries, tile,
+                     [&](const Patch& patch) { AddQueryGradient(job, 0, patch); });
     }
     p_.Unpack(dq_.In(job.mine), job.outputs[kDQ], p_.q, queries, p_.scale);
   }
@@ -264,14 +276,14 @@ class AttentionGradKernel final : public Kernel {
     const simd::Tile dbias = dbias_.In(job.mine);
     const simd::Block block{has_rows ? first_queries.size : 1, has_columns ? first_keys.size : 1,
                             dbias.stride, p_.bias_strides[2]};
-    const auto add = [&](int64_t first_row, int64_t rows, int64_t columns) {
-      for (int64_t row = 0; row < rows; ++row) {
+    const auto add = [&](const Patch& patch) {
+      for (int64_t row = 0; row < patch.rows; ++row) {
         const simd::Terms dscores{{dscores_.In(job.mine).Row(row)}};
-        float* sums = dbias.Row(has_rows ? first_row + row : 0);
+        float* sums = dbias.Row(has_rows ? patch.row + row : 0);
         if (has_columns) {
-          simd::FoldEach(simd::Fold::kSum, dscores, sums, columns);
+          simd::FoldEach(simd::Fold::kSum, dscores, sums + patch.column, patch.columns);
         } else {
-          *sums += simd::FoldRun(simd::Fold::kSum, dscores, columns);
+          *sums += simd::FoldRun(simd::Fold::kSum, dscores, patch.columns);
         }
       }
     };
@@ -300,7 +312,7 @@ class AttentionGradKernel final : public Kernel {
   Parallel key_pass_, query_pass_, bias_pass_;
   WorkspaceLayout layout_;
   TileSlot queries_, douts_, keys_, transposed_keys_, transposed_values_;
-  TileSlot weights_, dscores_, kept_;
+  TileSlot weights_, dscores_, kept_, cap_slopes_;
   TileSlot dq_, dk_, dv_, dbias_;
 };
 

@@ -1,8 +1,8 @@
 #include "runtime/cpu/attention_problem.h"
 
 #include <array>
+#include <limits>
 
-#include "graph/error.h"
 #include "runtime/cpu/simd/move.h"
 #include "runtime/cpu/simd/random.h"
 
@@ -21,8 +21,6 @@ AttentionProblem::AttentionProblem(const Call& call, bool in_one_tensor)
       tile_keys(std::min(kTileKeys, k.length)),
       first_query(call.input_shards[0].Begin(1)),
       add(simd::MapOf(ScalarOp::kAdd)) {
-  // Tiles are cut only where a query's keys end.
-  PARTITA_CHECK(mask.KeysOf(first_query + queries - 1, keys).begin == 0);
   if (in_one_tensor) {
     q.stored_heads = k.stored_heads = v.stored_heads = q.heads + k.heads + v.heads;
     k.first_head = q.heads;
@@ -39,6 +37,23 @@ AttentionProblem::AttentionProblem(const Call& call, bool in_one_tensor)
   head_terms = shard.GlobalIndices(2);
   micro_batch_stride = shard.BatchStride(0) * global[2] + shard.BatchStride(2);
   global_queries = global[1];
+}
+
+simd::Scores AttentionProblem::ScoresOf(Inputs inputs, simd::Tile dots, const Stretch& band,
+                                        const Stretch& seen, simd::Tile cap_slopes) const {
+  const simd::Scores scores = {dots, band.size, seen.size,
+                               mask.causal ? first_query + band.first + 1 - seen.first : seen.size};
+  if (cap != 0) simd::CapScores(scores, cap, cap_slopes);
+  for (int64_t row = 0; has_bias && row < band.size; ++row) {
+    AddBias(inputs, band, row, seen, dots.Row(row), scores.Visible(row));
+  }
+  for (int64_t row = band.size - 1; row >= 0; --row) {
+    const int64_t hidden = KeysOf(inputs, band, row).begin - seen.first;
+    if (hidden <= 0) break;  // No earlier query's keys begin later.
+    std::fill_n(dots.Row(row), std::min(hidden, seen.size),
+                -std::numeric_limits<float>::infinity());
+  }
+  return scores;
 }
 
 void AttentionProblem::Pack(const void* operand, const HeadLayout& layout, const Stretch& at,
@@ -85,7 +100,7 @@ void AttentionProblem::Drop(Inputs inputs, const Stretch& queries, int64_t row, 
 
 std::unique_ptr<Kernel> OnPackedOperands(const std::shared_ptr<Kernel>& kernel, bool is_gradient) {
   return MakeKernel(kernel->WorkspaceBytes(), [=](Inputs inputs, Outputs outputs, void* workspace) {
-    std::array<const void*, 8> reads = {inputs[0], inputs[0]};
+    std::array<const void*, 9> reads = {inputs[0], inputs[0]};
     std::array<void*, 4> writes = {outputs[0], outputs[0]};
     std::ranges::copy(inputs, reads.begin() + 2);
     std::ranges::copy(outputs, writes.begin() + 2);

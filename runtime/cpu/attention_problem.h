@@ -62,17 +62,28 @@ struct AttentionProblem : AttentionDescription {
   // to one packed tensor, and so do their gradients.
   AttentionProblem(const Call& call, bool in_one_tensor);
 
-  // How many of `keys` the local query at `position` sees.
-  int64_t Visible(int64_t position, const Stretch& keys) const {
-    const KeyRange seen = mask.KeysOf(first_query + position, k.length);
-    return std::clamp<int64_t>(seen.end - keys.first, 0, keys.size);
+  // Those that the query in row `row` of `queries` sees.
+  KeyRange KeysOf(Inputs inputs, const Stretch& queries, int64_t row) const {
+    const int64_t position = queries.first + row;
+    if (!has_documents) return mask.KeysOf(first_query + position, k.length);
+    const auto* starts = static_cast<const int64_t*>(inputs[*input_at.document_starts]);
+    return mask.KeysOf(first_query + position, k.length,
+                       starts[queries.batch * q.length + position]);
   }
 
-  // The scores of `band` against `keys`, as far as its last query sees.
-  simd::Scores ScoresOf(simd::Tile tile, const Stretch& band, const Stretch& keys) const {
-    return {tile, band.size, Visible(band.first + band.size - 1, keys),
-            mask.causal ? first_query + band.first + 1 - keys.first : keys.size};
+  // The part of `keys` that any of `queries` sees. It skips only whole vectors of them.
+  Stretch SeenPart(Inputs inputs, const Stretch& queries, const Stretch& keys) const {
+    const int64_t begin = std::max(KeysOf(inputs, queries, 0).begin, keys.first);
+    const int64_t end =
+        std::min(KeysOf(inputs, queries, queries.size - 1).end, keys.first + keys.size);
+    const int64_t first = begin - (begin - keys.first) % simd::kMaxLanes;
+    return {keys.batch, keys.head, first, begin < end ? end - first : 0};
   }
+
+  // Makes scores of `dots`, those of `band` with the part of the keys that it sees. Before a
+  // query's first key they are minus infinity. `cap_slopes` is as for simd::CapScores.
+  simd::Scores ScoresOf(Inputs inputs, simd::Tile dots, const Stretch& band, const Stretch& seen,
+                        simd::Tile cap_slopes = {}) const;
 
   // Short sequences make even tasks, and their operands are still in the cache of the thread that
   // wrote them.

@@ -167,22 +167,46 @@ void AddAttention(Samples& s) {
     Shape q, v, bias;
     bool causal = false;
     double dropout = 0;
+    int64_t window = 0;
+    int64_t document_length = 0;  // On average.
+    double cap = 0;
+    bool has_sinks = false;
   };
-  const std::vector<Case> cases = {{{1, 291, 2, 5}, {1, 291, 1, 3}, {}, true},
-                                   {{2, 37, 2, 64}, {2, 141, 2, 80}},
-                                   {{2, 70, 3, 19}, {2, 133, 3, 19}, {2, 1, 1, 133}, false, 0.2},
-                                   {{2, 261, 1, 4}, {2, 139, 1, 4}, {1, 1, 261, 139}, true, 0.1},
-                                   {{1, 259, 2, 3}, {1, 131, 2, 3}, {1, 2, 259, 1}}};
-  for (const auto& [q, v, bias, causal, dropout] : cases) {
+  const std::vector<Case> cases = {
+      {{1, 291, 2, 5}, {1, 291, 1, 3}, {}, true},
+      {{2, 37, 2, 64}, {2, 141, 2, 80}},
+      {{2, 70, 3, 19}, {2, 133, 3, 19}, {2, 1, 1, 133}, false, 0.2},
+      {{2, 261, 1, 4}, {2, 139, 1, 4}, {1, 1, 261, 139}, true, 0.1},
+      {{1, 259, 2, 3}, {1, 131, 2, 3}, {1, 2, 259, 1}},
+      {.q = {1, 330, 2, 8}, .v = {1, 330, 1, 8}, .causal = true, .window = 45, .has_sinks = true},
+      {.q = {2, 291, 1, 16}, .v = {2, 291, 1, 8}, .causal = true, .document_length = 70},
+      {.q = {1, 300, 2, 3},
+       .v = {1, 310, 1, 5},
+       .bias = {1, 1, 300, 310},
+       .causal = true,
+       .dropout = 0.1,
+       .window = 150,
+       .document_length = 120,
+       .cap = 0.4,
+       .has_sinks = true}};
+  for (const auto& [q, v, bias, causal, dropout, window, document_length, cap, has_sinks] : cases) {
     std::vector inputs = {Floats(q), Floats({v[0], v[1], v[2], q[3]}), Floats(v)};
     if (!bias.empty()) inputs.push_back(Floats(bias));
     if (dropout > 0) inputs.push_back(Key());
+    if (document_length > 0) inputs.push_back(Ints({q[0], q[1]}, 0, document_length - 1));
     Attributes attributes = {{"scale", 0.3},
                              {"causal", causal},
                              {"has_bias", !bias.empty()},
                              {"dropout", dropout},
-                             {"stream", 5}};
+                             {"stream", 5},
+                             {"window", window},
+                             {"has_documents", document_length > 0},
+                             {"cap", cap}};
     Add(s, "Attention", inputs, attributes);
+    if (has_sinks) {
+      s.back().sample.inputs.push_back(Floats({q[2]}, -2, 5));
+      s.back().sample.attributes.Set("has_sinks", 1);
+    }
     const Sample::Input out = Floats({q[0], q[1], q[2], v[3]});
     inputs.insert(inputs.begin() + 3, {out, Floats({q[0], q[1], q[2]}, 4, 5), out});
     attributes.Set("bias_gradient", !bias.empty());

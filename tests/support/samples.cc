@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ops_info/attention_description.h"
 #include "tests/support/arrays.h"
 
 namespace partita {
@@ -13,6 +14,15 @@ std::vector<TensorType> InputTypes(const Sample& sample) {
   std::vector<TensorType> types;
   for (const Sample::Input& input : sample.inputs) types.push_back(input.type);
   return types;
+}
+
+// Makes valid starts of random numbers: each 0 starts a document.
+void MakeDocumentStarts(const Array& numbers) {
+  const int64_t length = numbers.shape()[1];
+  const std::span<int64_t> starts = numbers.values<int64_t>();
+  for (int64_t i = 0; i < numbers.size(); ++i) {
+    starts[i] = i % length == 0 || starts[i] == 0 ? i % length : starts[i - 1];
+  }
 }
 
 // The forward operator's inputs come first, `count` of them before its results.
@@ -69,6 +79,10 @@ std::vector<Array> RandomInputs(const std::string& op, const Sample& sample, uin
   std::vector<Array> inputs;
   for (const auto& [type, low, high] : sample.inputs) {
     inputs.push_back(RandomArray(type, seed * 1000 + inputs.size(), low, high));
+  }
+  if (InfoOf(op).Family() == KernelFamily::kAttention) {
+    const AttentionInputs at = AttentionFormOf(sample.attributes).InputsOf(AttentionPassOf(op));
+    if (at.document_starts) MakeDocumentStarts(inputs[*at.document_starts]);
   }
   if (op == "AttentionGrad") SetAttentionResults("Attention", 3, sample, inputs);
   if (op == "AttentionPackedGrad") SetAttentionResults("AttentionPacked", 1, sample, inputs);

@@ -58,8 +58,16 @@ class FusableModel {
     for (Value& part : parts) {
       part = Reshape(part, {rows_, length_, part.dim(-1) * heads_ / width_, width_ / heads_});
     }
-    const AttentionOptions options{
+    AttentionOptions options{
         .scale = 0.3, .causal = Below(2) == 0, .dropout = 0.2 * Below(2), .dropout_stream = stream};
+    if (options.causal && stream % 2 == 0) {
+      std::vector<int64_t> starts(rows_ * length_);
+      for (int64_t i = 0; i < std::ssize(starts); ++i) starts[i] = i % length_ / 3 * 3;
+      options.document_starts = x.builder().Constant(Array::FromInts({rows_, length_}, starts));
+      options.window = 2;
+      options.cap = 0.5;
+      options.sinks = Weight({heads_});
+    }
     return Reshape(Attention(parts[0], parts[1], parts[2], options), x.shape());
   }
 

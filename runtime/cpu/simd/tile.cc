@@ -16,6 +16,21 @@ HWY_INLINE Vec VisibleScores(const float* scores, int64_t i, int64_t visible) {
   return Padded(hn::LoadU(kTag, scores + i), -kInfinity, i, visible);
 }
 
+void CapScores(const Scores& given, float cap, Tile slopes) {
+  const Scores scores = given;
+  const Vec inverse = Splat(1 / cap);
+  for (int64_t row = 0; row < scores.rows; ++row) {
+    float* line = scores.tile.Row(row);
+    const int64_t visible = scores.Visible(row);
+    for (int64_t i = 0; i < visible; i += kLanes) {
+      const Vec bend = HyperbolicTangent(hn::LoadU(kTag, line + i) * inverse);
+      hn::StoreU(bend * Splat(cap), kTag, line + i);
+      if (slopes.data == nullptr) continue;
+      hn::StoreU(hn::NegMulAdd(bend, bend, Splat(1)), kTag, slopes.Row(row) + i);
+    }
+  }
+}
+
 // Each pass goes over all rows, so that one row's reduction overlaps the next row's loads.
 void AbsorbScores(const Scores& given, RunningSoftmax* softmax, Tile weighted, int64_t width) {
   const Scores scores = given;
@@ -57,8 +72,8 @@ void AbsorbScores(const Scores& given, RunningSoftmax* softmax, Tile weighted, i
   }
 }
 
-void BackpropagateScores(const Scores& given, Tile gradient, Tile kept, const float* log_sums,
-                         const float* output_dots) {
+void BackpropagateScores(const Scores& given, Tile gradient, Tile kept, Tile cap_slopes,
+                         const float* log_sums, const float* output_dots) {
   const Scores scores = given;
   for (int64_t row = 0; row < scores.rows; ++row) {
     const int64_t visible = log_sums[row] == -kInfinity ? 0 : scores.Visible(row);
@@ -70,7 +85,8 @@ void BackpropagateScores(const Scores& given, Tile gradient, Tile kept, const fl
     for (; i < visible; i += kLanes) {
       const Vec factor = kept.data == nullptr ? Splat(1) : hn::LoadU(kTag, kept.Row(row) + i);
       const Vec probability = Exponential(VisibleScores(line, i, visible) - log_sum);
-      const Vec excess = hn::MulSub(hn::LoadU(kTag, slopes + i), factor, output_dot);
+      Vec excess = hn::MulSub(hn::LoadU(kTag, slopes + i), factor, output_dot);
+      if (cap_slopes.data != nullptr) excess *= hn::LoadU(kTag, cap_slopes.Row(row) + i);
       hn::StoreU(Padded(probability * factor, 0, i, visible), kTag, line + i);
       hn::StoreU(Padded(probability * excess, 0, i, visible), kTag, slopes + i);
     }
@@ -98,15 +114,21 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace partita::cpu::simd {
 
+HWY_EXPORT(CapScores);
+void CapScores(const Scores& scores, float cap, Tile slopes) {
+  HWY_DYNAMIC_DISPATCH(CapScores)(scores, cap, slopes);
+}
+
 HWY_EXPORT(AbsorbScores);
 void AbsorbScores(const Scores& scores, RunningSoftmax* softmax, Tile weighted, int64_t width) {
   HWY_DYNAMIC_DISPATCH(AbsorbScores)(scores, softmax, weighted, width);
 }
 
 HWY_EXPORT(BackpropagateScores);
-void BackpropagateScores(const Scores& scores, Tile gradient, Tile kept, const float* log_sums,
-                         const float* output_dots) {
-  HWY_DYNAMIC_DISPATCH(BackpropagateScores)(scores, gradient, kept, log_sums, output_dots);
+void BackpropagateScores(const Scores& scores, Tile gradient, Tile kept, Tile cap_slopes,
+                         const float* log_sums, const float* output_dots) {
+  HWY_DYNAMIC_DISPATCH(BackpropagateScores)(scores, gradient, kept, cap_slopes, log_sums,
+                                            output_dots);
 }
 
 HWY_EXPORT(DotRows);

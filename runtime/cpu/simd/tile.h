@@ -29,14 +29,18 @@ struct RunningSoftmax {
   float sum;  // Of exp(score - largest).
 };
 
+// Turns each score s into cap * tanh(s / cap). Unless it is null, `slopes` gets the derivative.
+void CapScores(const Scores& scores, float cap, Tile slopes);
+
 // Takes in each row of scores, and leaves exp(score - largest) in its place. If the largest grows,
 // it scales down the row of `weighted`, the sum of values so far, to match.
 void AbsorbScores(const Scores& scores, RunningSoftmax* softmax, Tile weighted, int64_t width);
 
 // Turns scores into probabilities after dropout, and `gradient`, which is theirs, into that of the
-// scores. `kept` holds dropout's factors, or is null.
-void BackpropagateScores(const Scores& scores, Tile gradient, Tile kept, const float* log_sums,
-                         const float* output_dots);
+// scores. `kept` holds dropout's factors, or is null. With `cap_slopes`, the gradient is that of
+// the scores before their cap.
+void BackpropagateScores(const Scores& scores, Tile gradient, Tile kept, Tile cap_slopes,
+                         const float* log_sums, const float* output_dots);
 
 // The dot product of each row of `a` and the same row of `b`.
 void DotRows(Tile a, ConstFloats b, int64_t b_stride, int64_t rows, int64_t width, float* dots);

@@ -129,16 +129,34 @@ TEST(KernelCost, AttentionInTilesTakesItsMeasuredTime) {
   }
 }
 
+TEST(KernelCost, AWindowCountsAsAWindowOnEveryPathAndForSplitQueries) {
+  const Device device = FindPreset("h100")->device;
+  const auto seconds = [&](const Call& call) { return KernelSeconds(device, call.op, call); };
+  for (const auto& [dtype, dropout] :
+       {std::pair{DType::kBFloat16, 0.0}, {DType::kBFloat16, 0.1}, {DType::kFloat32, 0.0}}) {
+    for (const char* op : {"Attention", "AttentionGrad"}) {
+      const Call full = CausalAttention(op, dtype, {4, 32768, 32, 128}, 8, dropout);
+      Call windowed = full;
+      windowed.attributes.Set("window", 1024);
+      SCOPED_TRACE(Describe(windowed));
+      // The window leaves a sixteenth of the causal scores, and each rank a quarter of those.
+      EXPECT_NEAR(seconds(windowed) / seconds(full), 0.08, 0.03);
+      const Call part = SplitCall(windowed, /*factor=*/1, 4).back();
+      EXPECT_NEAR(seconds(part) / seconds(windowed), 0.27, 0.05);
+    }
+  }
+}
+
 TEST(KernelCost, TheLeastWorkBoundsAttentionInBlocksOfAnySize) {
   const Device device = FindPreset("h100")->device;
   std::mt19937 random(2);
   const auto size = [&](int bits) -> int64_t { return 1 + random() % (2U << random() % bits); };
   for (int trial = 0; trial < 300; ++trial) {
     const int64_t key_heads = size(4);
-    const Call whole =
-        CausalAttention(trial % 2 == 0 ? "Attention" : "AttentionGrad",
-                        trial % 3 == 0 ? DType::kFloat32 : DType::kBFloat16,
-                        {size(6), size(18), key_heads * size(3), size(8)}, key_heads, 0.1);
+    Call whole = CausalAttention(trial % 2 == 0 ? "Attention" : "AttentionGrad",
+                                 trial % 3 == 0 ? DType::kFloat32 : DType::kBFloat16,
+                                 {size(6), size(18), key_heads * size(3), size(8)}, key_heads, 0.1);
+    if (trial % 5 < 2) whole.attributes.Set("window", size(14));
     const double least = LeastWorkSeconds(device, whole.op, whole);
     ASSERT_LE(least, KernelSeconds(device, whole.op, whole)) << Describe(whole);
     double parts = 0;

@@ -58,8 +58,10 @@ TEST(AttentionDescription, ServesEveryOperatorOfTheFamily) {
 
 // With split queries, the last rank's are the last of the sequence.
 TEST(PositionMask, ItsShareIsThatOfTheKeysThatItLeaves) {
-  for (const PositionMask mask : {PositionMask(), PositionMask{.causal = true}}) {
+  for (const PositionMask mask :
+       {PositionMask(), {true}, {true, 1}, {true, 64}, {true, 350}, {true, 900}}) {
     for (const auto& [queries, keys] : {std::pair(400, 400), {100, 400}, {400, 100}}) {
+      if (mask.window > 0 && queries > keys) continue;
       const int first = std::max(keys - queries, 0);
       const KeyRange all = mask.KeysOfRun(first, queries, keys);
       double scores = 0;
@@ -72,6 +74,19 @@ TEST(PositionMask, ItsShareIsThatOfTheKeysThatItLeaves) {
       EXPECT_EQ(mask.HidesKeys(), scores < queries * keys);
     }
   }
+}
+
+TEST(PositionMask, TheLaterOfTheWindowAndTheDocumentBeginsTheKeys) {
+  const auto keys_of = [](int64_t query, int64_t document_start) {
+    const KeyRange seen = PositionMask{true, 3}.KeysOf(query, 10, document_start);
+    return std::pair<int, int>(seen.begin, seen.end);
+  };
+  EXPECT_EQ(keys_of(1, 0), std::pair(0, 2));
+  EXPECT_EQ(keys_of(7, 2), std::pair(5, 8));
+  EXPECT_EQ(keys_of(7, 6), std::pair(6, 8));
+  // Starts that no document has lead to no key that is not there.
+  EXPECT_EQ(keys_of(1, -5), std::pair(0, 2));
+  EXPECT_EQ(keys_of(7, 99), std::pair(8, 8));
 }
 
 }  // namespace

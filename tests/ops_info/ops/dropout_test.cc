@@ -47,7 +47,8 @@ TEST(Dropout, AMicroBatchDrawsItsRowsOfTheBatchsMask) {
   for (const std::string op : {"Dropout", "Attention", "AttentionGrad"}) {
     for (const Sample& sample : InfoOf(op).Samples()) {
       const Call whole = CallOf(op, sample);
-      if (whole.inputs.back().dtype != DType::kInt64 || whole.inputs[0].shape.empty()) continue;
+      const auto key = std::ranges::find(whole.inputs, TensorType{DType::kInt64, {3}});
+      if (key == whole.inputs.end() || whole.inputs[0].shape.empty()) continue;
       SCOPED_TRACE(Describe(whole));
       std::vector<Array> inputs = RandomInputs(op, sample);
       const Array expected = EvaluateReference(whole, inputs)[0];
@@ -55,7 +56,7 @@ TEST(Dropout, AMicroBatchDrawsItsRowsOfTheBatchsMask) {
       Call local = SplitCall(whole, 0, 2).back();
       inputs = LocalInputs(local, inputs);
       Span& rows = local.input_shards[0].dims[0][0];
-      inputs.back().values<int64_t>()[2] = rows.begin;
+      inputs[key - whole.inputs.begin()].values<int64_t>()[2] = rows.begin;
       rows = {rows.extent, 0, rows.size, /*is_batch=*/true};
       EXPECT_TRUE(ArraysNear(EvaluateReference(local, inputs)[0],
                              ExtractShard(expected, local.output_shards[0]), 0));

@@ -143,5 +143,52 @@ TEST(UnfusedAttention, EqualsAttentionWithItsGradients) {
   }
 }
 
+TEST(UnfusedAttention, EqualsAttentionWithWindowsDocumentsCapsAndSinks) {
+  const std::vector<Array> inputs =
+      RandomArrays({{2, 6, 4, 3}, {2, 6, 2, 3}, {2, 6, 2, 2}, {4, 6, 6}, {4}});
+  const Array starts = Array::FromInts({2, 6}, {0, 0, 0, 0, 4, 4, 0, 1, 1, 1, 1, 1});
+  const Array weights = RandomArray({DType::kFloat64, {2, 6, 4, 2}}, 9);
+  for (int choice = 0; choice < 32; ++choice) {
+    SCOPED_TRACE(choice);
+    const auto has = [=](int bit) { return (choice >> bit & 1) != 0; };
+    const auto using_form = [&](auto attention) -> Function {
+      return [=](const Values& x) {
+        return attention(x[0], x[1], x[2],
+                         {.scale = 0.7,
+                          .causal = true,
+                          .bias = has(0) ? x[3] : Value(),
+                          .dropout = has(0) ? 0.4 : 0,
+                          .window = has(1) ? 3 : 0,
+                          .document_starts = has(2) ? x[0].builder().Constant(starts) : Value(),
+                          .cap = has(3) ? 0.5 : 0,
+                          .sinks = has(4) ? x[4] : Value()});
+      };
+    };
+    EXPECT_TRUE(ArraysNear(ResultOf(using_form(UnfusedAttention), inputs),
+                           ResultOf(using_form(Attention), inputs), 1e-12));
+    const std::vector<Array> expected = GradientsOf(using_form(Attention), inputs, weights);
+    const std::vector<Array> gradients = GradientsOf(using_form(UnfusedAttention), inputs, weights);
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      EXPECT_TRUE(ArraysNear(gradients[i], expected[i], 1e-12)) << "input " << i;
+    }
+  }
+}
+
+TEST(Attention, GivesEachDocumentWhatItWouldGetAlone) {
+  const std::vector<Array> inputs = RandomArrays({{1, 7, 2, 3}, {1, 7, 1, 3}, {1, 7, 1, 2}});
+  const Function packed = [](const Values& x) {
+    const Value starts = x[0].builder().Constant(Array::FromInts({1, 7}, {0, 0, 0, 3, 3, 3, 3}));
+    return Attention(x[0], x[1], x[2], {.causal = true, .document_starts = starts});
+  };
+  const Function apart = [](const Values& x) {
+    const auto alone = [&](int64_t first, int64_t count) {
+      const auto part = [&](int i) { return Slice(x[i], 1, first, count); };
+      return Attention(part(0), part(1), part(2), {.causal = true});
+    };
+    return Concat({alone(0, 3), alone(3, 4)}, 1);
+  };
+  EXPECT_TRUE(ArraysNear(ResultOf(packed, inputs), ResultOf(apart, inputs), 1e-12));
+}
+
 }  // namespace
 }  // namespace partita

@@ -108,6 +108,16 @@ TEST_F(RefusalTest, Layers) {
     EXPECT_REFUSED(attention(x, In({2, 5, 3, 6}), In({2, 5, 3, 6}), {}),
                    "4 query heads cannot share 3 key heads");
     EXPECT_REFUSED(attention(x, x, x, {.bias = In({3, 5})}), "must broadcast to [2,4,5,5]");
+    EXPECT_REFUSED(attention(x, x, x, {.window = 9}), "need a causal mask");
+    EXPECT_REFUSED(attention(x, x, x, {.document_starts = Indices({2, 5})}), "need a causal mask");
+    EXPECT_REFUSED(attention(x, x, x, {.causal = true, .window = -1}), "the window is -1");
+    const Value fewer = Slice(x, 1, 0, 3);
+    EXPECT_REFUSED(attention(x, fewer, fewer, {.causal = true, .window = 2}),
+                   "5 queries need as many keys, not 3");
+    EXPECT_REFUSED(attention(x, x, x, {.causal = true, .document_starts = Indices({5})}),
+                   "document starts is int64[5]");
+    EXPECT_REFUSED(attention(x, x, x, {.cap = -2}), "the cap on the scores is -2");
+    EXPECT_REFUSED(attention(x, x, x, {.sinks = In({3})}), "sinks is float32[3]");
   }
 }
 
