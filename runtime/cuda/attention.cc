@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "cost_model/attention_blocks.h"
 #include "program/gpu/workspace.h"
@@ -23,9 +24,10 @@ namespace partita::cuda {
 namespace {
 
 std::string KeyOf(const DnnAttentionShape& shape) {
-  std::string key = fmt::format(
-      "attention {} {} {} {} {} {} {}", shape.backward, NameOf(shape.dtype), shape.bias_gradient,
-      shape.scale, shape.causal_offset.value_or(-1), shape.has_lengths, shape.deterministic);
+  std::string key =
+      fmt::format("attention {} {} {} {} {} {} {} {}", shape.backward, NameOf(shape.dtype),
+                  shape.bias_gradient, shape.scale, shape.causal_offset.value_or(-1), shape.window,
+                  shape.has_lengths, shape.deterministic);
   for (const DnnAttentionShape::View& view :
        {shape.q, shape.k, shape.v, shape.out, shape.bias.value_or(DnnAttentionShape::View())}) {
     key += fmt::format(" {}{}", view.extents, view.strides);
@@ -66,9 +68,13 @@ class ThroughDnn {
       bias_sums_ = call.BiasSums();
     }
     rest_ = Reserve(std::max(attention_->WorkspaceBytes(), bias_sums_.grid.WorkspaceBytes()));
-    if (call.backward && unplaced_.keys < shape.keys) {
-      unseen_keys_ = Unseen(shape.width, shape.key_pitch);
-      unseen_values_ = Unseen(shape.value_width, shape.value_pitch);
+    const KeyRange seen = call.SeenKeys();
+    key_offset_ = seen.begin * shape.key_pitch * SizeOf(call.dtype);
+    value_offset_ = seen.begin * shape.value_pitch * SizeOf(call.dtype);
+    for (const KeyRange unseen : {KeyRange{0, seen.begin}, {seen.end, shape.keys}}) {
+      if (!call.backward || unseen.begin == unseen.end) continue;
+      unseen_.emplace_back(BoxOf(unseen, shape.width, shape.key_pitch),
+                           BoxOf(unseen, shape.value_width, shape.value_pitch));
     }
   }
 
@@ -79,6 +85,10 @@ class ThroughDnn {
     const auto at = [&](Place place) -> void* {
       return place ? static_cast<std::byte*>(operands.workspace) + *place : nullptr;
     };
+    const auto from = [](const void* array, int64_t offset) -> void* {
+      return array == nullptr ? nullptr
+                              : static_cast<std::byte*>(const_cast<void*>(array)) + offset;
+    };
     AttentionStaging staging = unplaced_;
     staging.stats = static_cast<float*>(at(stats_));
     staging.query_lengths = static_cast<int32_t*>(at(query_lengths_));
@@ -88,15 +98,15 @@ class ThroughDnn {
 
     LaunchAttentionPrologue(operands, call_.shape, staging);
     attention_->Run({.q = operands.q.data,
-                     .k = operands.k.data,
-                     .v = operands.v.data,
+                     .k = from(operands.k.data, key_offset_),
+                     .v = from(operands.v.data, value_offset_),
                      .bias = staging.bias.data,
                      .out = operands.out.data,
                      .stats = staging.stats,
                      .dout = operands.dout.data,
                      .dq = operands.dq.data,
-                     .dk = operands.dk.data,
-                     .dv = operands.dv.data,
+                     .dk = from(operands.dk.data, key_offset_),
+                     .dv = from(operands.dv.data, value_offset_),
                      .dbias = staging.dbias.data,
                      .query_lengths = staging.query_lengths,
                      .key_lengths = staging.key_lengths,
@@ -105,9 +115,10 @@ class ThroughDnn {
     if (call_.trains_bias) {
       LaunchStagedBiasGrad(operands, call_.shape, staging, bias_sums_, at(rest_));
     }
-    if (unseen_keys_.count == 0) return;
-    LaunchZeroBox(operands.stream, unseen_keys_.count, unseen_keys_.offsets, operands.dk);
-    LaunchZeroBox(operands.stream, unseen_values_.count, unseen_values_.offsets, operands.dv);
+    for (const auto& [keys, values] : unseen_) {
+      LaunchZeroBox(operands.stream, keys.count, keys.offsets, operands.dk);
+      LaunchZeroBox(operands.stream, values.count, values.offsets, operands.dv);
+    }
   }
 
  private:
@@ -122,12 +133,12 @@ class ThroughDnn {
     return std::exchange(workspace_bytes_, workspace_bytes_ + Aligned(bytes));
   }
 
-  // The keys or values that lie after all of this rank's queries.
-  Box Unseen(int64_t width, int64_t pitch) const {
+  // Of the keys or of the values.
+  Box BoxOf(KeyRange range, int64_t width, int64_t pitch) const {
     const AttentionShape& shape = call_.shape;
-    const Shape extents = {shape.batch, shape.keys - unplaced_.keys, shape.key_heads * width};
+    const Shape extents = {shape.batch, range.end - range.begin, shape.key_heads * width};
     return {NumElements(extents),
-            MakeIndexer(extents, {shape.keys * pitch, pitch, 1}, unplaced_.keys * pitch)};
+            MakeIndexer(extents, {shape.keys * pitch, pitch, 1}, range.begin * pitch)};
   }
 
   AttentionCall call_;
@@ -136,7 +147,9 @@ class ThroughDnn {
   Place stats_, query_lengths_, key_lengths_, bias_, dbias_, rest_;
   int64_t workspace_bytes_ = 0;
   AxesReduction bias_sums_;
-  Box unseen_keys_, unseen_values_;
+  int64_t key_offset_ = 0;  // These two are the bytes before the first key that is seen.
+  int64_t value_offset_ = 0;
+  std::vector<std::pair<Box, Box>> unseen_;  // The keys and values that none of the queries see.
 };
 
 }  // namespace

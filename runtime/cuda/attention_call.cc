@@ -40,6 +40,10 @@ AttentionShape ShapeOf(const AttentionDescription& attention, const Shard& shard
                           .mask = attention.mask,
                           .first_query = shard.Begin(1),
                           .has_bias = attention.has_bias};
+  if (attention.cap != 0) {
+    shape.cap = attention.cap;
+    shape.scale_over_cap = attention.scale / attention.cap;
+  }
   if (attention.drops()) {
     const Shard rows = {{shard.dims[0], shard.dims[2], shard.dims[1]}};
     shape.dropout = MaskOf(rows, attention.dropout, attention.dropout_stream);
@@ -83,6 +87,11 @@ AttentionOperands AttentionCall::Name(const Operands& operands) const {
   if (trains_bias) named.dbias = operands.out[out];
   if (input_at.bias) named.bias = operands.in[*input_at.bias];
   if (input_at.random_key) named.key = operands.in[*input_at.random_key];
+  // With all of these, the gradient has more inputs than `in` holds.
+  if (input_at.document_starts) {
+    named.document_starts = static_cast<const int64_t*>(operands.all_in[*input_at.document_starts]);
+  }
+  if (input_at.sinks) named.sinks = static_cast<const float*>(operands.all_in[*input_at.sinks]);
   return named;
 }
 
@@ -96,10 +105,9 @@ AxesReduction AttentionCall::BiasSums() const {
 }
 
 DnnAttentionShape AttentionCall::ForDnn() const {
-  PARTITA_CHECK(shape.dropout.rate == 0);
-  // cuDNN is told only where a query's keys end.
-  PARTITA_CHECK(mask.KeysOf(shape.first_query + queries - 1, keys).begin == 0);
-  const int64_t seen = mask.KeysOfRun(shape.first_query, queries, keys).end;
+  PARTITA_CHECK(!drops() && !has_documents && cap == 0 && !(has_bias && mask.window > 0));
+  const KeyRange range = SeenKeys();
+  const int64_t seen = range.end - range.begin;
   const auto of_queries = [&](int64_t width, int64_t pitch) -> DnnAttentionShape::View {
     return {{shape.batch, shape.query_heads, shape.queries, width},
             {shape.queries * pitch, width, pitch, 1}};
@@ -119,7 +127,11 @@ DnnAttentionShape AttentionCall::ForDnn() const {
       .has_lengths = seen % kDnnTile != 0 || shape.queries % kDnnTile != 0,
       .deterministic = deterministic || !backward};
   // Where even the first query sees every key, there is nothing to mask.
-  if (mask.causal && shape.first_query < seen - 1) dnn.causal_offset = shape.first_query;
+  if (mask.causal && shape.first_query < range.end - 1) {
+    dnn.causal_offset = shape.first_query - range.begin;
+  }
+  if (mask.KeysOf(shape.first_query + queries - 1, keys).begin > range.begin)
+    dnn.window = mask.window;
   if (shape.has_bias) {
     // A trained bias goes in full, as cuDNN may sum its gradient with atomics and in 16 bits.
     const Shape extents = trains_bias ? ScoresOf(shape) : bias;

@@ -16,7 +16,10 @@ struct AttentionCall : AttentionDescription {
   AttentionOperands Name(const Operands& operands) const;
   // Sums the gradients of [batch, query_heads, queries, keys] to the bias's shape.
   AxesReduction BiasSums() const;
-  // The same work in cuDNN's terms, with the bias as AttentionStaging holds it. Not for dropout.
+  // Those that any of the rank's queries may see, which are all that cuDNN is given.
+  KeyRange SeenKeys() const { return mask.KeysOfRun(shape.first_query, queries, keys); }
+  // The same work in cuDNN's terms, with the bias as AttentionStaging holds it, and without sinks.
+  // Not for a form that runs in tiles or needs blocks.
   DnnAttentionShape ForDnn() const;
 
   AttentionShape shape;

@@ -171,7 +171,8 @@ class BlockedAttention {
     block.dots = Floats(operands, kScores);
     block.weight_slopes = Floats(operands, kWeightSlopes);
     block.weights = {Floats(operands, narrow ? kNarrowWeights : kScores), call_.dtype};
-    block.score_slopes = {Floats(operands, narrow ? kNarrowScoreSlopes : kWeightSlopes),
+    const bool apart = blocks_.head_bytes[kNarrowScoreSlopes] > 0;
+    block.score_slopes = {Floats(operands, apart ? kNarrowScoreSlopes : kWeightSlopes),
                           call_.dtype};
     return block;
   }

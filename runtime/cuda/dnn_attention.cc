@@ -60,7 +60,14 @@ template <typename Options>
 Options OptionsOf(fe::graph::Graph& graph, const DnnAttentionShape& shape) {
   Options options;
   options.set_attn_scale(shape.scale);
-  if (shape.causal_offset) {
+  if (shape.window > 0) {
+    // The left bound counts the query's own key.
+    options
+        .set_diagonal_alignment(shape.causal_offset == 0 ? fe::DiagonalAlignment_t::TOP_LEFT
+                                                         : fe::DiagonalAlignment_t::BOTTOM_RIGHT)
+        .set_diagonal_band_left_bound(shape.window)
+        .set_diagonal_band_right_bound(0);
+  } else if (shape.causal_offset) {
     options.set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT)
         .set_diagonal_band_right_bound(*shape.causal_offset);
   }

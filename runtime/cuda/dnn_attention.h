@@ -27,6 +27,8 @@ struct DnnAttentionShape {
   float scale = 1;
   // Query i sees the keys up to i + this, or else all of them.
   std::optional<int> causal_offset;
+  // If not 0, it sees only the last so many of those. The last query must then end at the last key.
+  int window = 0;
   bool has_lengths = false;
   bool deterministic = true;
 };

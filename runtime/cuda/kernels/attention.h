@@ -23,6 +23,8 @@ struct AttentionShape {
   int64_t key_pitch = 0;
   int64_t value_pitch = 0;
   float scale = 1;
+  float cap = 0;  // These two are 0 if there is none.
+  float scale_over_cap = 0;
 
   PositionMask mask;
   int64_t first_query = 0;  // Its global position.
@@ -40,6 +42,8 @@ struct AttentionShape {
 struct AttentionOperands {
   cudaStream_t stream = nullptr;
   In q, k, v, bias, key;
+  const int64_t* document_starts = nullptr;
+  const float* sinks = nullptr;
   Out out, lse;  // The gradient only reads these.
   In dout;
   Out dq, dk, dv, dbias;

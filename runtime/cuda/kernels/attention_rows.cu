@@ -2,6 +2,7 @@
 
 #include "ops_info/ops/attention_ties.h"
 #include "runtime/cuda/kernels/attention_rows.h"
+#include "runtime/cuda/kernels/attention_scores.cuh"
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/full_packs.cuh"
 #include "runtime/cuda/kernels/quick_exp.cuh"
@@ -22,6 +23,7 @@ struct RowInputs {
   AttentionShape shape;
   ScoreBlock block;
   In bias, key;
+  const int64_t* document_starts;
   uint32_t keep_threshold;
   float keep_scale;
 };
@@ -32,6 +34,7 @@ RowInputs InputsOf(const AttentionOperands& operands, const AttentionShape& shap
           block,
           operands.bias,
           operands.key,
+          operands.document_starts,
           KeepThreshold(shape.dropout.rate),
           static_cast<float>(1 / (1 - shape.dropout.rate))};
 }
@@ -52,7 +55,7 @@ class ScoreRow {
         (block.round.first_head + matrix % round_heads) * block.group + within % block.group;
     const int64_t query = block.first_query + within / block.group;
     offset_ = (item * shape.queries + query) * shape.query_heads + head;
-    const KeyRange seen = shape.mask.KeysOf(shape.first_query + query, shape.keys);
+    const KeyRange seen = KeysOfQuery(shape, in.document_starts, item, query);
     begin_ = seen.begin;
     end_ = seen.end;
     const int64_t* strides = shape.bias_strides;
@@ -67,8 +70,9 @@ class ScoreRow {
   // In the block's arrays, counted in packs.
   __device__ int64_t Position(int pack) const { return first_pack_ + pack; }
 
-  // The one place where a score is made and masked. A masked one is minus infinity.
-  __device__ void Scores(int pack, KeyValues& scores) const {
+  // The one place where a score is made and masked. A masked one is minus infinity. Under a cap,
+  // `cap_slopes` gets its derivatives, unless it is null.
+  __device__ void Scores(int pack, KeyValues& scores, float* cap_slopes = nullptr) const {
     LoadFloatsAs<float>(in_.block.dots, Position(pack), scores);
 #pragma unroll
     for (int e = 0; e < kKeysAtOnce; ++e) {
@@ -76,8 +80,15 @@ class ScoreRow {
       const bool seen = key >= begin_ && key < end_;
       float bias = 0;
       if (in_.shape.has_bias && seen) bias = BiasAt(bias_offset_ + key * in_.shape.bias_strides[3]);
+      float scale = in_.shape.scale;
+      if (in_.shape.cap != 0) {
+        const CappedScore capped = Capped(in_.shape, scores[e]);
+        if (cap_slopes != nullptr) cap_slopes[e] = capped.slope;
+        scores[e] = capped.score;
+        scale = 1;
+      }
       // Fused by name, so that every pass rounds alike.
-      scores[e] = seen ? fmaf(scores[e], in_.shape.scale, bias) : -INFINITY;
+      scores[e] = seen ? fmaf(scores[e], scale, bias) : -INFINITY;
     }
   }
 
@@ -89,8 +100,12 @@ class ScoreRow {
     if (in_.key.data == nullptr || masked) return ~0U;
     const uint64_t draw = first_draw_ / kKeysAtOnce + pack;
     const int skipped = first_draw_ % kKeysAtOnce;
-    unsigned bits = KeptOfDraw(draw);
-    if (skipped != 0) bits |= KeptOfDraw(draw + 1) << kKeysAtOnce;
+    const auto* key = static_cast<const int64_t*>(in_.key.data);
+    const int64_t stream = in_.shape.dropout.stream;
+    unsigned bits = KeptOfDraws<1>(key[0], key[1], stream, draw, in_.keep_threshold);
+    if (skipped != 0) {
+      bits |= KeptOfDraws<1>(key[0], key[1], stream, draw + 1, in_.keep_threshold) << kKeysAtOnce;
+    }
     return bits >> skipped;
   }
 
@@ -111,16 +126,6 @@ class ScoreRow {
     return raised ? kLowestDnnBias : value[0];
   }
 
-  __device__ unsigned KeptOfDraw(uint64_t draw) const {
-    const auto* key = static_cast<const int64_t*>(in_.key.data);
-    const PhiloxWords words = RandomWords(key[0], key[1], in_.shape.dropout.stream, draw);
-    unsigned bits = 0;
-#pragma unroll
-    for (int e = 0; e < kKeysAtOnce; ++e)
-      bits |= unsigned{words.word[e] >= in_.keep_threshold} << e;
-    return bits;
-  }
-
   const RowInputs& in_;
   int64_t first_pack_;
   int64_t offset_ = 0;
@@ -134,6 +139,7 @@ class ScoreRow {
 template <int kTeamSize>
 struct WeightsOfRows {
   RowInputs in;
+  const float* sinks;
   float* lse;
   float* row_factors;
   int64_t head_rows;
@@ -144,7 +150,8 @@ struct WeightsOfRows {
     const int member = threadIdx.x % kTeamSize;
     const int packs = block.keys / kKeysAtOnce;
     KeyValues scores;
-    float most[1] = {-INFINITY};
+    const float sink = sinks == nullptr ? -INFINITY : sinks[row.offset() % in.shape.query_heads];
+    float most[1] = {sink};
 #pragma unroll 2
     for (int pack = member; pack < packs; pack += kTeamSize) {
       row.Scores(pack, scores);
@@ -168,6 +175,7 @@ struct WeightsOfRows {
     }
     TeamSums(total, kTeamSize);
     if (member != 0) return;
+    total[0] += QuickExp(sink - shift);
     // A query that sees nothing gets zeros, and a log-sum-exp of minus infinity.
     lse[row.offset()] = shift + std::log(total[0]);
     const uint32_t block_rows = block.queries * block.group;
@@ -212,7 +220,8 @@ struct SlopesOfRows {
     for (int pack = first + Lane(); pack < end; pack += kWarpSize) {
       KeyValues scores, slopes, weights;
       LoadFloatsAs<float>(block.weight_slopes, row.Position(pack), slopes);
-      row.Scores(pack, scores);
+      KeyValues cap_slopes = {1, 1, 1, 1};
+      row.Scores(pack, scores, cap_slopes);
       const unsigned kept = row.Kept(pack, scores);
 #pragma unroll
       for (int e = 0; e < kKeysAtOnce; ++e) {
@@ -222,8 +231,10 @@ struct SlopesOfRows {
         slopes[e] = masked ? 0.0F : weights[e] * slopes[e] - probability * mean;
       }
       StoreFloats(block.weights, row.Position(pack), weights);
-      StoreFloats(block.score_slopes, row.Position(pack), slopes);
       if (keeps_wide_slopes) StoreFloatsAs<float>(block.weight_slopes, row.Position(pack), slopes);
+#pragma unroll
+      for (int e = 0; e < kKeysAtOnce; ++e) slopes[e] *= cap_slopes[e];
+      StoreFloats(block.score_slopes, row.Position(pack), slopes);
     }
   }
 };
@@ -233,7 +244,7 @@ void WeightsByTeams(const AttentionOperands& operands, const RowInputs& in, floa
                     int64_t head_rows) {
   auto* lse = static_cast<float*>(operands.lse.data);
   LaunchTeams<kTeamSize>(operands.stream, in.block.rows(),
-                         WeightsOfRows<kTeamSize>{in, lse, row_factors, head_rows});
+                         WeightsOfRows<kTeamSize>{in, operands.sinks, lse, row_factors, head_rows});
 }
 
 }  // namespace

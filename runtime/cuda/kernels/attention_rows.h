@@ -33,8 +33,8 @@ struct ScoreBlock {
 void LaunchAttentionWeights(const AttentionOperands& operands, const AttentionShape& shape,
                             const ScoreBlock& block, float* row_factors, int64_t head_rows);
 
-// Writes the probabilities after dropout as the weights, and the scores' gradients. If there is a
-// dbias, it also leaves those over `weight_slopes`, in float32.
+// Writes the probabilities after dropout as the weights, and the gradients of the scores before any
+// cap. If there is a dbias, it also leaves those after the cap over `weight_slopes`, in float32.
 void LaunchAttentionSlopes(const AttentionOperands& operands, const AttentionShape& shape,
                            const ScoreBlock& block);
 

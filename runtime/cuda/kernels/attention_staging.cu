@@ -52,6 +52,26 @@ void StageStats(cudaStream_t stream, const AttentionShape& shape, const float* l
   });
 }
 
+// A sink takes its probability from the keys, so their weighted sum shrinks by one factor.
+void AddSinks(const AttentionOperands& operands, const AttentionShape& shape) {
+  const float* sinks = operands.sinks;
+  const Out out = operands.out;
+  auto* lse = static_cast<float*>(operands.lse.data);
+  WarpForEach(operands.stream, shape.rows(), [=] __device__(int64_t row) {
+    const float sink = sinks[row % shape.query_heads];
+    if (sink == -INFINITY) return;
+    // Only the lane that overwrites it reads it.
+    const float of_keys = WarpSum(Lane() == 0 ? lse[row] : 0.0F);
+    const float factor = 1 / (1 + std::exp(sink - of_keys));
+    const int64_t first = row * shape.value_width;
+    for (int64_t i = first + Lane(); i < first + shape.value_width; i += kWarpSize) {
+      Store(out, i, factor * Load({out.data, out.dtype}, i));
+    }
+    if (Lane() != 0) return;
+    lse[row] = fmaxf(of_keys, sink) + std::log1p(std::exp(-std::abs(of_keys - sink)));
+  });
+}
+
 }  // namespace
 
 void LaunchAttentionPrologue(const AttentionOperands& operands, const AttentionShape& shape,
@@ -76,6 +96,7 @@ void LaunchAttentionEpilogue(const AttentionOperands& operands, const AttentionS
       Store(out, row * shape.value_width + i, 0.0F);
     }
   });
+  if (operands.sinks != nullptr) AddSinks(operands, shape);
 }
 
 void LaunchStagedBiasGrad(const AttentionOperands& operands, const AttentionShape& shape,

@@ -29,7 +29,8 @@ struct AttentionStaging {
 // Before either pass.
 void LaunchAttentionPrologue(const AttentionOperands& operands, const AttentionShape& shape,
                              const AttentionStaging& staging);
-// After the forward pass: writes lse, and zeroes the output of queries that saw no key.
+// After the forward pass: writes lse, zeroes the output of queries that saw no key, and gives the
+// sinks their share.
 void LaunchAttentionEpilogue(const AttentionOperands& operands, const AttentionShape& shape,
                              const AttentionStaging& staging);
 // After the backward pass. `sums` reduces [bias_extents..., shape.keys] to the bias's shape.

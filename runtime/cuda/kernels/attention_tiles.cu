@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ops_info/ops/attention_ties.h"
+#include "runtime/cuda/kernels/attention_scores.cuh"
 #include "runtime/cuda/kernels/attention_tiles.h"
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/head_tiles.cuh"
@@ -27,6 +28,7 @@ struct alignas(16) QueryFacts {
   float log_sum_exp;  // Plus infinity for a query that sees nothing.
   float log2_share;   // What the probabilities lack where the keys tie.
   float mean_slope;   // Of the probabilities' gradients, weighted by the probabilities.
+  int first_key;
 };
 
 static_assert(sizeof(QueryFacts) == 16, "program/gpu/workspace.cc and StartCopy count on it");
@@ -44,6 +46,7 @@ class QueryHead {
   __device__ QueryHead(const TileInputs& in, int item, int head)
       : in_(in), shape_(in.shape), item_(item), head_(head) {
     key_head_ = head / static_cast<int>(shape_.query_heads / shape_.key_heads);
+    if (!Drops()) return;
     first_draw_ = GlobalPosition(shape_.dropout, in.operands.key, FirstRow()) * shape_.keys;
     const auto* key = static_cast<const int64_t*>(in.operands.key.data);
     seed_ = key[0];
@@ -72,9 +75,20 @@ class QueryHead {
   }
 
   __device__ bool Has(int query) const { return query < static_cast<int>(shape_.queries); }
-  // These two bound the keys that the query sees.
-  __device__ int Begin(int query) const { return KeysOf(query).begin; }
-  __device__ int End(int query) const { return KeysOf(query).end; }
+  __device__ bool Drops() const { return in_.operands.key.data != nullptr; }
+  __device__ float Sink() const {
+    return in_.operands.sinks == nullptr ? -INFINITY : in_.operands.sinks[head_];
+  }
+  // These two bound the keys that the query sees. The first reads memory, so loops keep its result.
+  __device__ int Begin(int query) const {
+    return Has(query) ? KeysOfQuery(shape_, in_.operands.document_starts, item_, query).begin : 0;
+  }
+  // Positions fit an int, and saying so saves the compiler half of the work.
+  __device__ int End(int query) const {
+    return shape_.mask
+        .KeysOf(static_cast<int>(shape_.first_query) + query, static_cast<int>(shape_.keys))
+        .end;
+  }
   // The first query for which `holds`, which must then hold for all later ones.
   template <typename Condition>
   __device__ int FirstQueryWhere(const Condition& holds) const {
@@ -91,20 +105,32 @@ class QueryHead {
   }
 
   // Turns dots into scores, of which a masked one is minus infinity. The square's rows are keys if
-  // `kByKeys`, and else queries.
-  template <bool kByKeys>
-  __device__ void Score(Square& square, int first_query, int first_key) const {
+  // `kByKeys`, and else queries. `begin_of(e)` is the first key that element e's query sees. Unless
+  // they are null, `slopes` are multiplied by the derivative of any cap.
+  template <bool kByKeys, typename BeginOf>
+  __device__ void Score(Square& square, int first_query, int first_key, const BeginOf& begin_of,
+                        Square* slopes) const {
+    if (shape_.cap == 0) {
 #pragma unroll
-    for (float& dot : square.at) dot *= shape_.scale;
-    const int last_query = first_query + kSquareSide - 1;
-    const bool is_whole = Has(last_query) && first_key >= Begin(last_query) &&
+      for (float& dot : square.at) dot *= shape_.scale;
+    } else {
+#pragma unroll
+      for (int e = 0; e < Square::kHeld; ++e) {
+        const CappedScore capped = Capped(shape_, square.at[e]);
+        square.at[e] = capped.score;
+        if (slopes != nullptr) slopes->at[e] *= capped.slope;
+      }
+    }
+    // A lane's last element has its latest query.
+    const bool is_whole = Has(first_query + kSquareSide - 1) &&
+                          first_key >= begin_of(Square::kHeld - 1) &&
                           first_key + kSquareSide <= End(first_query);
     if (is_whole && !shape_.has_bias) return;
 #pragma unroll
     for (int e = 0; e < Square::kHeld; ++e) {
       const int query = first_query + (kByKeys ? Square::Column(e) : Square::Row(e));
       const int key = first_key + (kByKeys ? Square::Row(e) : Square::Column(e));
-      const bool seen = Has(query) && key >= Begin(query) && key < End(query);
+      const bool seen = Has(query) && key >= begin_of(e) && key < End(query);
       if (seen && shape_.has_bias) square.at[e] += Bias(query, key);
       if (!seen) square.at[e] = -INFINITY;
     }
@@ -113,6 +139,7 @@ class QueryHead {
   // The block calls it together.
   template <int kQueries, int kKeys>
   __device__ void Draw(KeptCells<kQueries, kKeys>& kept, int first_query, int first_key) const {
+    if (!Drops()) return;
 #pragma unroll 1
     for (int at = threadIdx.x; at < kQueries * kKeys / kSquareSide; at += kTileThreads) {
       const int query = first_query + at % kQueries;
@@ -134,12 +161,6 @@ class QueryHead {
   }
 
  private:
-  // Positions fit an int, and saying so saves the compiler half of the work.
-  __device__ KeyRange KeysOf(int query) const {
-    return shape_.mask.KeysOf(static_cast<int>(shape_.first_query) + query,
-                              static_cast<int>(shape_.keys));
-  }
-
   __device__ int64_t FirstRow() const {
     return (item_ * shape_.query_heads + head_) * shape_.queries;
   }
@@ -155,21 +176,13 @@ class QueryHead {
 
   // Philox gives four words at a time.
   __device__ uint32_t CellAt(uint64_t position) const {
-    uint32_t bits = KeptOfDraws<4>(position / 4);
-    if (position % 4 != 0) bits |= KeptOfDraws<1>(position / 4 + 4) << kSquareSide;
-    return bits >> position % 4;
-  }
-
-  template <int kCount>
-  __device__ uint32_t KeptOfDraws(uint64_t first) const {
-    PhiloxWords words[kCount];
-    RandomWords(seed_, step_, shape_.dropout.stream, first, words);
-    uint32_t bits = 0;
-#pragma unroll
-    for (int w = 0; w < 4 * kCount; ++w) {
-      if (words[w / 4].word[w % 4] >= in_.keep_threshold) bits |= 1U << w;
+    const int64_t stream = shape_.dropout.stream;
+    const uint64_t draw = position / 4;
+    uint32_t bits = KeptOfDraws<4>(seed_, step_, stream, draw, in_.keep_threshold);
+    if (position % 4 != 0) {
+      bits |= KeptOfDraws<1>(seed_, step_, stream, draw + 4, in_.keep_threshold) << kSquareSide;
     }
-    return bits;
+    return bits >> position % 4;
   }
 
   const TileInputs& in_;
@@ -192,11 +205,6 @@ struct QueryTile {
   using Rows = PassingRows<T, kWidth>;
 
   struct Stage {
-    // Bit Square::ColumnStep(e) is for element e of a square, in that half.
-    __device__ uint32_t Kept(int part, int half) const {
-      return kept.cells[part][FirstRowOfWarp() + Square::RowOfHalf(half)] >> Square::FirstColumn();
-    }
-
     Rows keys, values;
     KeptCells<kOwnedRows, Rows::kRows> kept;
   };
@@ -206,7 +214,21 @@ struct QueryTile {
       : in(in),
         head(in, index / tiles / heads, index / tiles % heads),
         first_of_block((tiles - 1 - index % tiles) * kOwnedRows),
-        first(first_of_block + FirstRowOfWarp()) {}
+        first(first_of_block + FirstRowOfWarp()),
+        first_keys{head.Begin(first + Square::RowOfHalf(0)),
+                   head.Begin(first + Square::RowOfHalf(1))} {}
+
+  // Bit Square::ColumnStep(e) is for element e of a square, in that half.
+  __device__ uint32_t Kept(const Stage& stage, int part, int half) const {
+    if (!head.Drops()) return ~0U;
+    const int row = FirstRowOfWarp() + Square::RowOfHalf(half);
+    return stage.kept.cells[part][row] >> Square::FirstColumn();
+  }
+
+  __device__ void Score(Square& square, int first_key, Square* slopes = nullptr) const {
+    head.template Score<false>(
+        square, first, first_key, [&](int e) { return first_keys[Square::HalfOf(e)]; }, slopes);
+  }
 
   // Calls use(first key, stage) for all the keys that the block's queries see.
   template <typename Use>
@@ -226,7 +248,8 @@ struct QueryTile {
   const TileInputs& in;
   QueryHead<T> head;
   int first_of_block;
-  int first;  // The warp's first query.
+  int first;          // The warp's first query.
+  int first_keys[2];  // Of the lane's two queries.
 };
 
 template <typename T, int kWidth>
@@ -241,9 +264,12 @@ struct OutOfTiles {
     const QueryHead<T>& head = tile.head;
     const HeldFactor<T, kWidth> queries(head.LikeQueries(in.operands.q.data), tile.first);
     HeldSums<kWidth> out;
-    // The running softmax of the lane's two rows.
-    float most[2] = {-INFINITY, -INFINITY};
-    float total[2] = {};
+    // The running softmax of the lane's two rows. It starts with the sink, of whose weight each of
+    // a row's four lanes has a quarter.
+    const float sink = head.Sink();
+    const float share = sink == -INFINITY ? 0.0F : 0.25F;
+    float most[2] = {sink, sink};
+    float total[2] = {share, share};
     tile.ForEachStepOfKeys([&](int first_key, const typename Tile::Stage& stage) {
       Square scores[kParts];
       float shift[2] = {most[0], most[1]};
@@ -251,7 +277,7 @@ struct OutOfTiles {
       for (int part = 0; part < kParts; ++part) scores[part] = stage.keys.Dots(queries, part);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        head.template Score<false>(scores[part], tile.first, first_key + part * kSquareSide);
+        tile.Score(scores[part], first_key + part * kSquareSide);
 #pragma unroll
         for (int e = 0; e < Square::kHeld; ++e) {
           shift[Square::HalfOf(e)] = fmaxf(shift[Square::HalfOf(e)], scores[part].at[e]);
@@ -269,7 +295,7 @@ struct OutOfTiles {
       out.Scale(fading[0], fading[1]);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        const uint32_t kept[2] = {stage.Kept(part, 0), stage.Kept(part, 1)};
+        const uint32_t kept[2] = {tile.Kept(stage, part, 0), tile.Kept(stage, part, 1)};
         Square weights;
 #pragma unroll
         for (int e = 0; e < Square::kHeld; ++e) {
@@ -316,14 +342,17 @@ struct QuerySlopesOfTiles {
       for (int part = 0; part < Tile::Rows::kParts; ++part) {
         Square scores = stage.keys.Dots(queries, part);
         Square slopes = stage.values.Dots(dout, part);
-        head.template Score<false>(scores, tile.first, first_key + part * kSquareSide);
-        const uint32_t kept[2] = {stage.Kept(part, 0), stage.Kept(part, 1)};
+        const uint32_t kept[2] = {tile.Kept(stage, part, 0), tile.Kept(stage, part, 1)};
 #pragma unroll
         for (int e = 0; e < Square::kHeld; ++e) {
           const QueryFacts& fact = facts[Square::HalfOf(e)];
           const bool keeps = (kept[Square::HalfOf(e)] >> Square::ColumnStep(e) & 1) != 0;
-          slopes.at[e] = fact.Probability(scores.at[e]) *
-                         fmaf(keeps ? slopes.at[e] : 0.0F, in.keep_scale, -fact.mean_slope);
+          slopes.at[e] = fmaf(keeps ? slopes.at[e] : 0.0F, in.keep_scale, -fact.mean_slope);
+        }
+        tile.Score(scores, first_key + part * kSquareSide, &slopes);
+#pragma unroll
+        for (int e = 0; e < Square::kHeld; ++e) {
+          slopes.at[e] *= facts[Square::HalfOf(e)].Probability(scores.at[e]);
         }
         stage.keys.AddWeighted(dq, slopes, part);
       }
@@ -349,7 +378,8 @@ struct QuerySlopesOfTiles {
       const int query = tile.first + Square::RowOfHalf(half);
       const float log_sum_exp = head.Has(query) ? head.LogSumExp(query) : -INFINITY;
       facts[half] = {log_sum_exp == -INFINITY ? INFINITY : log_sum_exp,
-                     head.Log2ShareOfTies(query, log_sum_exp), RowSum(dots[half])};
+                     head.Log2ShareOfTies(query, log_sum_exp), RowSum(dots[half]),
+                     tile.first_keys[half]};
       if (head.Has(query) && Square::FirstColumn() == 0) head.Facts()[query] = facts[half];
     }
   }
@@ -404,8 +434,7 @@ struct KeySlopesOfTiles {
           Square weights = stage.queries.Dots(keys, part);
           Square slopes = stage.dout.Dots(values, part);
           const int first_query = begin + step * Rows::kRows + part * kSquareSide;
-          head.template Score<true>(weights, first_query, first);
-          Differentiate(stage, part, weights, slopes);
+          Differentiate(head, stage, part, first_query, first, weights, slopes);
           stage.dout.AddWeighted(dv, weights, part);
           stage.queries.AddWeighted(dk, slopes, part);
         }
@@ -417,19 +446,29 @@ struct KeySlopesOfTiles {
     dv.Store(any.LikeValues(in.operands.dv.data), first);
   }
 
-  // The scores become the kept probabilities. The slopes, which were theirs, become the scores'.
-  __device__ void Differentiate(const Stage& stage, int part, Square& scores,
+  // The dots become the kept probabilities. The slopes, which were theirs, become the scaled dots'.
+  __device__ void Differentiate(const QueryHead<T>& head, const Stage& stage, int part,
+                                int first_query, int first_key, Square& dots,
                                 Square& slopes) const {
+    const int first_row = part * kSquareSide;
+    const QueryFacts* facts = stage.facts + first_row;
+    bool keeps[Square::kHeld];
 #pragma unroll
     for (int e = 0; e < Square::kHeld; ++e) {
-      const int row = part * kSquareSide + Square::Column(e);
-      const QueryFacts fact = stage.facts[row];
-      const bool keeps =
-          (stage.kept.cells[threadIdx.x / kWarpSize][row] & 1U << Square::Row(e)) != 0;
-      const float probability = fact.Probability(scores.at[e]);
-      scores.at[e] = keeps ? probability : 0.0F;
+      const int row = first_row + Square::Column(e);
+      keeps[e] = !head.Drops() ||
+                 (stage.kept.cells[threadIdx.x / kWarpSize][row] & 1U << Square::Row(e)) != 0;
       slopes.at[e] =
-          probability * fmaf(keeps ? slopes.at[e] : 0.0F, in.keep_scale, -fact.mean_slope);
+          fmaf(keeps[e] ? slopes.at[e] : 0.0F, in.keep_scale, -facts[Square::Column(e)].mean_slope);
+    }
+    head.template Score<true>(
+        dots, first_query, first_key, [&](int e) { return facts[Square::Column(e)].first_key; },
+        &slopes);
+#pragma unroll
+    for (int e = 0; e < Square::kHeld; ++e) {
+      const float probability = facts[Square::Column(e)].Probability(dots.at[e]);
+      dots.at[e] = keeps[e] ? probability : 0.0F;
+      slopes.at[e] *= probability;
     }
   }
 };

@@ -1,7 +1,8 @@
 #pragma once
 
-// Attention with dropout in 16 bits, fused on the tensor cores: no score leaves the registers.
-// It is FlashAttention-2's scheme (Dao, 2023), with a kernel of its own for dq in place of atomics.
+// The forms of attention that cuDNN lacks, in 16 bits, fused on the tensor cores: no score leaves
+// the registers. It is FlashAttention-2's scheme (Dao, 2023), with a kernel of its own for dq in
+// place of atomics.
 
 #include "runtime/cuda/kernels/attention.h"
 

@@ -106,6 +106,88 @@ TEST_P(KernelConformance, RandomAttentionRunsInTiles) {
   }
 }
 
+// Each share of the queries has its own diagonal, and keys that it does not see on either side.
+TEST_P(KernelConformance, AttentionWithWindowsAndSinksRunsOnCudnn) {
+  constexpr int kQueryFactor = 1;
+  const AttentionCase forms[] = {
+      {.batch = 2, .queries = 50, .query_heads = 4, .key_heads = 2, .causal = true, .window = 9},
+      {.queries = 384, .width = 16, .causal = true, .window = 129, .has_sinks = true},
+      {.queries = 20, .keys = 31, .width = 64, .causal = true, .window = 1},
+      {.batch = 2, .queries = 4, .causal = true, .window = 2},
+      {.queries = 33,
+       .query_heads = 2,
+       .causal = true,
+       .packed = true,
+       .window = 16,
+       .has_sinks = true},
+      {.queries = 19, .query_heads = 3, .width = 72, .bias = {1, 1, 1, 19}, .has_sinks = true}};
+  CaptureStderr();
+  for (const AttentionCase& form : forms) {
+    for (const bool backward : {false, true}) {
+      const std::string op = form.Op(backward);
+      const Sample sample = WithFloatType(op, form.ToSample(backward), DType::kBFloat16).value();
+      const Trial whole = {CallOf(op, sample), RandomInputs(op, sample)};
+      const AttentionDescription attention(whole.call);
+      EXPECT_FALSE(RunsInTiles(attention) || NeedsBlocks(attention));
+      ExpectMatchesReference(*backend_, whole);
+      if (form.packed) continue;
+      for (const Call& part : SplitCall(whole.call, kQueryFactor, 3)) {
+        ExpectMatchesReference(*backend_, {part, LocalInputs(part, whole.inputs)});
+      }
+    }
+  }
+  EXPECT_EQ(GetCapturedStderr(), "");
+}
+
+TEST_P(KernelConformance, RandomAttentionWithDocumentsWindowsAndCapsRunsInTilesOrBlocks) {
+  std::mt19937 random(17);
+  const auto pick = [&](const Shape& choices) { return choices[random() % choices.size()]; };
+  for (int round = 0; round < 30; ++round) {
+    const bool in_tiles = round % 5 < 3;
+    DType dtype = round % 3 == 0 ? DType::kFloat16 : DType::kBFloat16;
+    if (round % 5 == 4) dtype = DType::kFloat32;
+    AttentionCase drawn = {.batch = pick({1, 2}), .queries = pick({19, 70, in_tiles ? 200 : 33})};
+    drawn.packed = round % 4 == 0;
+    if (!drawn.packed) drawn.keys += pick({0, 0, 7});
+    drawn.query_heads = pick({1, 2});
+    drawn.width = in_tiles ? pick({8, 64, 96}) : pick({4, 256});
+    drawn.causal = true;
+    drawn.dropout = 0.1 * pick({0, 0, 1});
+    drawn.window = pick({0, 0, 1, 17, 80});
+    drawn.document_length = pick({0, 1, 9, 60, 60});
+    if (drawn.document_length == 0 || pick({0, 1}) != 0) drawn.cap = 0.5;
+    drawn.has_sinks = pick({0, 1}) != 0;
+    if (pick({0, 1}) != 0) {
+      drawn.bias = {1, drawn.query_heads, drawn.queries, drawn.keys};
+      drawn.trains_bias = !in_tiles;
+    }
+    for (const bool backward : {false, true}) {
+      const AttentionDescription attention(drawn.ToCall(backward, dtype));
+      ASSERT_TRUE(in_tiles ? RunsInTiles(attention) : NeedsBlocks(attention));
+      Check(*backend_, drawn.Op(backward), drawn.ToSample(backward), dtype, random, round % 2 == 1);
+    }
+  }
+}
+
+TEST_P(KernelConformance, AttentionInBlocksTakesOnlyTheKeysOfItsWindow) {
+  std::mt19937 random(18);
+  const AttentionCase form = {.queries = 700,
+                              .query_heads = 2,
+                              .key_heads = 1,
+                              .width = 2,
+                              .causal = true,
+                              .window = 40,
+                              .document_length = 90};
+  for (const bool backward : {false, true}) {
+    const AttentionBlocks blocks(AttentionDescription(form.ToCall(backward, DType::kFloat32)));
+    EXPECT_LT(blocks.KeysOf(blocks.QueriesOf(blocks.Blocks() - 2), 0).size, 200);
+    for (const bool sharded : {false, true}) {
+      Check(*backend_, form.Op(backward), form.ToSample(backward), DType::kFloat32, random,
+            sharded);
+    }
+  }
+}
+
 // As under left padding, the first queries see only masked keys, and later ones none at first.
 TEST_P(KernelConformance, AttentionInTilesOverPadding) {
   const AttentionCase form = {

@@ -19,6 +19,10 @@ Sample AttentionCase::ToSample(bool backward) const {
                     {"bias_gradient", backward && trains_bias},
                     {"dropout", dropout},
                     {"stream", 3},
+                    {"window", window},
+                    {"has_documents", document_length > 0},
+                    {"cap", cap},
+                    {"has_sinks", has_sinks && !backward},
                     {"query_heads", query_heads}}};
   for (const std::string& flag : flags) sample.attributes.Set(flag, 1);
   if (packed) sample.inputs = {Floats({batch, queries, query_heads + 2 * key_heads, width})};
@@ -26,6 +30,8 @@ Sample AttentionCase::ToSample(bool backward) const {
     sample.inputs.insert(sample.inputs.end(), {q, Floats({batch, queries, query_heads}), q});
   if (!bias.empty()) sample.inputs.push_back(Floats(bias));
   if (dropout > 0) sample.inputs.push_back(Ints({3}, 0, 99));
+  if (document_length > 0) sample.inputs.push_back(Ints({batch, queries}, 0, document_length - 1));
+  if (has_sinks && !backward) sample.inputs.push_back(Floats({query_heads}, -2, 4));
   return sample;
 }
 

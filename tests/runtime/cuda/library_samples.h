@@ -21,6 +21,10 @@ struct AttentionCase {
   Shape bias;           // Empty for none.
   bool trains_bias = false;
   double dropout = 0;
+  int64_t window = 0;
+  int64_t document_length = 0;  // On average; 0 for no documents.
+  double cap = 0;
+  bool has_sinks = false;
   std::vector<std::string> flags;
 
   std::string Op(bool backward) const;

@@ -77,9 +77,18 @@ const AttentionCase kBiased = {.batch = 8,
                                .width = 64,
                                .bias = {1, 8, 512, 301},
                                .trains_bias = true};
+const AttentionCase kWindowed = {.batch = 2,
+                                 .queries = 3072,
+                                 .query_heads = 32,
+                                 .key_heads = 8,
+                                 .width = 128,
+                                 .causal = true,
+                                 .window = 513,
+                                 .flags = {"may_vary"}};
+constexpr int kQueryFactor = 1;
 
 TEST_P(DnnPlans, AttentionHasEnginesInEveryForm) {
-  for (const AttentionCase& form : {kPacked, kGrouped, kPadded, kBiased}) {
+  for (const AttentionCase& form : {kPacked, kGrouped, kPadded, kBiased, kWindowed}) {
     for (const bool backward : {false, true}) {
       for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
         const Call call = form.ToCall(backward, dtype);
@@ -90,11 +99,15 @@ TEST_P(DnnPlans, AttentionHasEnginesInEveryForm) {
 }
 
 TEST_P(DnnPlans, AttentionHasEnginesForEachShareOfTheQueries) {
-  constexpr int kQueryFactor = 1;
-  for (const bool backward : {false, true}) {
-    for (const Call& call : SplitCall(kGrouped.ToCall(backward), kQueryFactor, 3)) {
-      ASSERT_LT(call.inputs[0].shape[1], kGrouped.queries);
-      EXPECT_EQ(RefusalOf(call), "") << Describe(call);
+  AttentionCase uneven = kWindowed;
+  uneven.queries = uneven.keys = 1000;
+  uneven.flags = {};
+  for (const AttentionCase& form : {kGrouped, kWindowed, uneven}) {
+    for (const bool backward : {false, true}) {
+      for (const Call& call : SplitCall(form.ToCall(backward), kQueryFactor, 3)) {
+        ASSERT_LT(call.inputs[0].shape[1], form.queries);
+        EXPECT_EQ(RefusalOf(call), "") << Describe(call);
+      }
     }
   }
 }
@@ -106,7 +119,8 @@ TEST_P(DnnPlans, ARefusalHasItsReason) {
 
 TEST_P(DnnPlans, AttentionCompilesWithinItsPredictedWorkspace) {
   for (const Call& call :
-       {kPacked.ToCall(false), kPacked.ToCall(true), kGrouped.ToCall(true), kBiased.ToCall(true)}) {
+       {kPacked.ToCall(false), kPacked.ToCall(true), kGrouped.ToCall(true), kBiased.ToCall(true),
+        kWindowed.ToCall(false), SplitCall(kWindowed.ToCall(true), kQueryFactor, 3)[1]}) {
     DnnAttention attention(target_, AttentionCall(call).ForDnn());
     attention.Build();
     ASSERT_EQ(attention.refusal(), "") << Describe(call);

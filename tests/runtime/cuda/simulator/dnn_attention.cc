@@ -90,6 +90,8 @@ void Attend(const DnnAttentionShape& shape, const DnnAttentionOperands& at) {
   PARTITA_CHECK(!shape.bias || of_bias.extents[3] == keys);
   // On an H100, cuDNN 9.19's gradient does not broadcast a bias over the queries.
   PARTITA_CHECK(!shape.bias || !shape.backward || of_bias.extents[2] == queries);
+  // A window lies along the diagonal that ends at the bottom right.
+  PARTITA_CHECK(shape.window == 0 || shape.causal_offset == keys - queries);
 
   for (int64_t row = 0; row < batch * heads * queries; ++row) {
     const int64_t b = row / queries / heads;
@@ -99,7 +101,9 @@ void Attend(const DnnAttentionShape& shape, const DnnAttentionOperands& at) {
     PARTITA_CHECK(!shape.has_lengths ||
                   (at.query_lengths[b] == queries && at.key_lengths[b] == keys));
     std::vector<double> scores(std::min<int64_t>(keys, i + shape.causal_offset.value_or(keys) + 1));
-    for (size_t j = 0; j < scores.size(); ++j) {
+    const int64_t hidden = shape.window > 0 ? std::max(std::ssize(scores) - shape.window, 0L) : 0;
+    std::fill_n(scores.begin(), hidden, -INFINITY);
+    for (size_t j = hidden; j < scores.size(); ++j) {
       scores[j] = shape.scale * Dot(q(b, h, i), k(b, g, j)) + (shape.bias ? bias(b, h, i)[j] : 0);
       PARTITA_CHECK(!(scores[j] < -1e38));
     }
@@ -139,6 +143,12 @@ struct DnnAttention::Graph {
 DnnAttention::DnnAttention(const DnnTarget& target, const DnnAttentionShape& shape)
     : graph_(std::make_unique<Graph>(target.handle, shape)) {
   if (shape.backward && shape.q.extents[3] > kWidestHead) refusal_ = "the heads are too wide";
+  if (shape.window > 0 && shape.q.extents[2] > shape.k.extents[2]) {
+    refusal_ = "a window needs as many keys as queries";
+  }
+  if (shape.window > 0 && shape.causal_offset != 0 && shape.bias) {
+    refusal_ = "a mask from the bottom right takes no bias";
+  }
 }
 
 DnnAttention::~DnnAttention() = default;
