@@ -28,6 +28,8 @@ constexpr int64_t kLeastPartDepth = 512;
 constexpr int64_t kStripRows = 48;
 // A transposed a, or a plain b, with rows up to this long is read where it lies.
 constexpr int64_t kMostUnpackedStride = 256;
+// So is one that meets at most so many rows or columns of the other, too few to repay its packing.
+constexpr int64_t kMostUsesUnpacked = 32;
 constexpr int64_t kMostSplitOutputs = int64_t{256} * 256;
 constexpr int64_t kMostDepthParts = 32;
 
@@ -81,9 +83,24 @@ Box TaskOf(const Gemm& gemm, int64_t depth_parts, int threads) {
   return best;
 }
 
+bool HasThinBlocks(const Gemm& gemm) {
+  return gemm.transpose_a && gemm.m * gemm.n <= kMostSplitOutputs;
+}
+
+bool PacksA(const Gemm& gemm) {
+  if (HasThinBlocks(gemm) && gemm.n <= kMostUsesUnpacked) return false;
+  return gemm.transpose_a && gemm.m > kMostUnpackedStride;
+}
+
+bool PacksB(const Gemm& gemm) {
+  if (gemm.transpose_b || gemm.n % simd::kMaxLanes != 0) return true;
+  if (HasThinBlocks(gemm) && gemm.m <= kMostUsesUnpacked) return false;
+  return gemm.n > kMostUnpackedStride;
+}
+
 Box BlockOf(const Gemm& gemm, const Box& task) {
-  const bool thin = gemm.transpose_a && gemm.m * gemm.n <= kMostSplitOutputs;
-  const int64_t depth = EvenPiece(task.depth, thin ? kThinDepth : kMostDepth, simd::kMaxLanes);
+  const int64_t depth =
+      EvenPiece(task.depth, HasThinBlocks(gemm) ? kThinDepth : kMostDepth, simd::kMaxLanes);
   const int64_t panels = std::max<int64_t>(BlockFloats() / depth / kPanelColumns, 1);
   return {EvenPiece(task.rows, kMostRows, kStripRows),
           EvenPiece(task.columns, panels * kPanelColumns, kPanelColumns), depth};
@@ -98,8 +115,8 @@ class BlockedGemm final : public Kernel {
         tasks_{CeilDiv(gemm.m, task_.rows), CeilDiv(gemm.n, task_.columns),
                CeilDiv(gemm.k, task_.depth)},
         block_(BlockOf(gemm, task_)),
-        packs_a_(gemm.transpose_a && gemm.m > kMostUnpackedStride),
-        packs_b_(gemm.transpose_b || gemm.n > kMostUnpackedStride || gemm.n % simd::kMaxLanes != 0),
+        packs_a_(PacksA(gemm)),
+        packs_b_(PacksB(gemm)),
         results_(gemm.batch * gemm.m * gemm.n),
         products_(threads, gemm.batch * tasks_.rows * tasks_.columns * tasks_.depth,
                   std::max<int64_t>(task_.rows * task_.columns * task_.depth / 16, 64)),

@@ -39,7 +39,9 @@ TEST(CpuProductsTest, EveryOrderOfOperandsWithEveryEpilogue) {
                                                                   {14, 113, 2100},
                                                                   {1, 48, 33},
                                                                   {9, 208, 1300},
-                                                                  {263, 270, 20}}) {
+                                                                  {263, 270, 20},
+                                                                  {16, 576, 1100},
+                                                                  {577, 16, 1100}}) {
     for (int round = 0; round < 8; ++round) {
       const bool transpose_a = round % 2 == 1;
       const bool transpose_b = round / 2 % 2 == 1;
