@@ -48,12 +48,15 @@ std::string ChooseWeights(const Ranks& ranks, RunOptions& run) {
 }
 
 // A new adapter's B is zero, which would hide the whole branch and leave A without a gradient.
-WeightReader WeightsOf(const RunOptions& run, Model model) {
-  if (model.adapters) {
-    for (const Adapter& adapter : model.adapters->all)
-      model.initializations[adapter.UpName()] = model.initializations[adapter.DownName()];
-  }
-  return WithAdapterWeights(model, BaseWeightsOf(model, run.weights, run.seed), run.seed);
+WeightReader LoadWeightsToCheck(const RunOptions& run, Session& session) {
+  Model model = session.job().model;
+  WeightReader weights = BaseWeightsOf(model, run.weights, run.seed);
+  if (!model.adapters) return weights;
+  for (const Adapter& adapter : model.adapters->all)
+    model.initializations[adapter.UpName()] = model.initializations[adapter.DownName()];
+  weights = WithAdapterWeights(model, std::move(weights), run.seed);
+  session.LoadWeights(weights);
+  return weights;
 }
 
 Dataset InputsOf(const Session& session, const DataFiles& files, uint64_t seed) {
@@ -79,9 +82,7 @@ Truth FindTruth(RunOptions run, const DataFiles& files, int batches) {
   Session session(alone, run, kStoreEverything);
   const Dataset data = InputsOf(session, files, run.seed);
   const Job& job = session.job();
-
-  const WeightReader weights = WeightsOf(run, job.model);
-  if (job.model.adapters) session.LoadWeights(weights);
+  const WeightReader weights = LoadWeightsToCheck(run, session);
 
   Truth truth;
   std::vector<int64_t> rows = Ascending(job.step.batch);
@@ -177,8 +178,9 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
     const Ranks::Activity activity = ranks.Doing("Comparing with float64");
     const Job& job = session->job();
     const int batches = job.batch / job.step.batch;
+    const WeightReader weights = LoadWeightsToCheck(run, *session);
     const Recording tried =
-        RecordStep(*session, WeightsOf(run, job.model), InputsOf(*session, options.data, run.seed));
+        RecordStep(*session, weights, InputsOf(*session, options.data, run.seed));
     session.reset();
     ranks.Together([&] {
       if (!ranks.is_first()) return;

@@ -100,6 +100,14 @@ Model LoadHuggingFace(const std::string& path, const ModelOptions& options) {
         "{}: \"auto_map\" names the model's own code, which is not run; this is the standard {}",
         config.path(), family.architectures[0]));
   }
+  std::error_code ignored;
+  const auto adapter = std::filesystem::path(FolderOf(config.path())) / kAdapterConfigFile;
+  if (options.lora.folder.empty() && std::filesystem::exists(adapter, ignored)) {
+    model.warnings.push_back(
+        fmt::format("{}: transformers would add this adapter to the model, but partita does only "
+                    "with `adapter`",
+                    adapter.string()));
+  }
   NoteLinearLayers(family.names, model);
   ApplyFreezing(options, model);
   hf::AttachFolderWeights(config.path(), family.names, model);

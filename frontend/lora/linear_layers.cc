@@ -24,21 +24,34 @@ std::vector<bool> DependsOnData(const Graph& graph) {
   return depends;
 }
 
-// For each tensor, whether it leads to a product or a convolution with a parameter.
-std::vector<bool> ReachesLayer(const Graph& graph) {
-  std::vector<bool> reaches(graph.tensors.size());
-  const auto is_parameter = [&](TensorId t) {
-    return graph.tensors[t].kind == TensorKind::kParameter;
-  };
+// A layer is a product or a convolution with a parameter.
+bool IsLayer(const Graph& graph, const Node& node) {
+  const KernelFamily family = InfoOf(node.op).Family();
+  return (family == KernelFamily::kProduct || family == KernelFamily::kConvolution) &&
+         std::ranges::any_of(node.inputs, [&](TensorId t) {
+           return graph.tensors[t].kind == TensorKind::kParameter;
+         });
+}
+
+// For each tensor, whether it is hidden. A head's result leads to no further layer, and a router's
+// leads to a choice of the largest values before it meets one.
+std::vector<bool> FindHidden(const Graph& graph) {
+  std::vector<bool> reaches_layer(graph.tensors.size());
+  std::vector<bool> reaches_choice(graph.tensors.size());
   for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    const KernelFamily family = InfoOf(node->op).Family();
-    const bool is_layer =
-        (family == KernelFamily::kProduct || family == KernelFamily::kConvolution) &&
-        std::ranges::any_of(node->inputs, is_parameter);
-    if (!is_layer && !Any(node->outputs, reaches)) continue;
-    for (const TensorId t : node->inputs) reaches[t] = true;
+    const bool is_layer = IsLayer(graph, *node);
+    const bool to_layer = is_layer || Any(node->outputs, reaches_layer);
+    const bool to_choice =
+        node->op == "TopIndices" || (!is_layer && Any(node->outputs, reaches_choice));
+    for (const TensorId t : node->inputs) {
+      if (to_layer) reaches_layer[t] = true;
+      if (to_choice) reaches_choice[t] = true;
+    }
   }
-  return reaches;
+  std::vector<bool> hidden;
+  for (size_t t = 0; t < graph.tensors.size(); ++t)
+    hidden.push_back(reaches_layer[t] && !reaches_choice[t]);
+  return hidden;
 }
 
 }  // namespace
@@ -70,7 +83,7 @@ std::string ModuleOfWeight(const std::string& weight) {
 std::vector<LinearLayer> FindLinearLayers(const Model& model) {
   const Graph& graph = model.graph;
   const std::vector<bool> has_data = DependsOnData(graph);
-  const std::vector<bool> reaches_layer = ReachesLayer(graph);
+  const std::vector<bool> is_hidden = FindHidden(graph);
   const std::vector<std::vector<NodeId>> readers = Readers(graph);
   std::vector<LinearLayer> layers;
   std::map<TensorId, size_t> layer_of_weight;
@@ -91,7 +104,7 @@ std::vector<LinearLayer> FindLinearLayers(const Model& model) {
     LinearLayer& layer = layers[entry->second];
     if (layer.has_inputs_first != inputs_first) continue;
     layer.products.push_back(n);
-    layer.is_adapted_by_default |= reaches_layer[graph.nodes[n].outputs[0]];
+    layer.is_adapted_by_default |= is_hidden[graph.nodes[n].outputs[0]];
   }
   for (const auto& [weight, index] : layer_of_weight) {
     LinearLayer& layer = layers[index];

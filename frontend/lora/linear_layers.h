@@ -27,7 +27,7 @@ std::optional<LinearProduct> AsLinearProduct(const Graph& graph, const Node& nod
 std::string ModuleOfWeight(const std::string& weight);
 
 // In the model's order. A layer is adapted by default unless Model::linear_layers says otherwise,
-// no other layer follows it, or it shares its weight.
+// the graph shows it to be a head or a router, or it shares its weight.
 std::vector<LinearLayer> FindLinearLayers(const Model& model);
 
 }  // namespace partita::lora

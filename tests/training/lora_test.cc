@@ -2,7 +2,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "api/save.h"
+#include "api/check.h"
 #include "api/train.h"
 #include "frontend/lora/adapters.h"
 #include "frontend/weights.h"
@@ -121,7 +121,9 @@ TEST_F(Lora, AnyFrontendsLayersAreFoundInItsGraph) {
   scenario_ = Scenario([](GraphBuilder& b) {
     const Value shared = b.Parameter("shared", {5, 5});
     const Value x = MatMul(Unary("Tanh", MatMul(FloatInput(b, {4, 5}), shared)), shared);
-    const Value turned = Einsum("oi,bi->ob", {b.Parameter("first.weight", {6, 5}), x});
+    const Value scores = MatMul(x, b.Parameter("router.weight", {5, 2}));
+    const Value gated = x * GatherElements(scores, TopIndices(scores, 1, 1), 1);
+    const Value turned = Einsum("oi,bi->ob", {b.Parameter("first.weight", {6, 5}), gated});
     b.Output(Einsum("ob,oc->bc", {turned, b.Parameter("head.weight", {6, 3})}));
   });
   lora().rank = 1;
@@ -171,11 +173,18 @@ TEST_F(Lora, FrozenWeightsAreHeldOnceAndShardedByFsdp) {
     const Tensor& tensor = outcome.job.step.tensor(buffers.tensor);
     if (tensor.trainable || tensor.shape.size() < 2) continue;
     ++frozen;
-    EXPECT_EQ(program.buffers[buffers.storage].bytes, NumElements(tensor.shape)) << tensor.name;
+    const int64_t half = (tensor.shape[0] + 1) / 2 * tensor.shape[1];
+    EXPECT_EQ(program.buffers[buffers.storage].bytes, 2 * half) << tensor.name;
     EXPECT_EQ(buffers.master, kNone) << tensor.name;
     EXPECT_THAT(buffers.moments, testing::IsEmpty()) << tensor.name;
   }
   EXPECT_EQ(frozen, 1 + 2 * 7);
+}
+
+TEST_F(Lora, PassTheCheckOfPlansInFloat32) {
+  job().precision = DType::kFloat32;
+  const auto solo = MakeSoloWorld();
+  EXPECT_TRUE(Check(Ranks(*solo), scenario_.run, {}).passed);
 }
 
 TEST_F(Lora, MergesIntoTheUnroundedBase) {

@@ -39,6 +39,16 @@ muon_follows_the_cpu() {
   follows_the_cpu 3e-2
 }
 
+adapters_follow_the_cpu() {
+  steps=4
+  local adapters=(--lora 3 --lora-dropout 0.1)
+  on_the_cpu "${adapters[@]}"
+  train 0 1 --device cuda "${adapters[@]}"
+  follows_the_cpu 1e-4
+  train 0 2 --device cuda "${adapters[@]}" --precision bf16 --strategy fsdp --merge --save merged
+  follows_the_cpu 3e-2
+}
+
 a_card_without_a_preset_is_named() {
   SIMULATED_GPUS=L steps=1 train 0 1
   said 'NVIDIA L40S has no preset of its own, .* a100-40gb with 142 multiprocessors'
@@ -72,4 +82,5 @@ what_is_missing_is_named() {
 }
 
 cases float32_follows_the_cpu gpt2_learns_text_in_bf16 ranks_share_the_gpu muon_follows_the_cpu \
-  a_card_without_a_preset_is_named the_plan_counts_what_others_hold what_is_missing_is_named
+  adapters_follow_the_cpu a_card_without_a_preset_is_named the_plan_counts_what_others_hold \
+  what_is_missing_is_named
