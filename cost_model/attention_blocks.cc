@@ -26,6 +26,8 @@ constexpr int64_t kFewestRows = 64;
 // But each block also reads and writes all of its keys' gradients.
 constexpr int64_t kFewestCausalRows = 256;
 constexpr int64_t kKeysPerCausalQuery = 8;
+// A window's blocks may waste more, since they are small and their launches would outlast them.
+constexpr int64_t kWindowKeysPerQuery = 4;
 // Each length of a range of keys has products of its own to choose algorithms for.
 constexpr int64_t kMostKeyLengths = 32;
 
@@ -40,8 +42,12 @@ int64_t KeyStep(const AttentionDescription& sizes) {
   return std::bit_ceil<uint64_t>(std::max(reach / kMostKeyLengths, kRowStep));
 }
 
+int64_t QueriesThatWasteLittle(const AttentionDescription& sizes) {
+  return std::min(sizes.keys / kKeysPerCausalQuery, Reach(sizes) / kWindowKeysPerQuery);
+}
+
 int64_t MostKeysOfABlock(const AttentionDescription& sizes) {
-  const int64_t most_queries = std::max(kFewestCausalRows, Reach(sizes) / kKeysPerCausalQuery);
+  const int64_t most_queries = std::max(kFewestCausalRows, QueriesThatWasteLittle(sizes));
   const int64_t step = KeyStep(sizes);
   return std::min(RoundUp(Reach(sizes) + most_queries, step) + step, RoundUp(sizes.keys, kRowStep));
 }
@@ -49,8 +55,8 @@ int64_t MostKeysOfABlock(const AttentionDescription& sizes) {
 int64_t BlockQueries(const AttentionDescription& sizes, int64_t rows_that_fit) {
   int64_t queries = std::max(rows_that_fit, kFewestRows) / sizes.group;
   if (sizes.mask.HidesKeys()) {
-    queries = std::min(
-        queries, std::max(kFewestCausalRows / sizes.group, Reach(sizes) / kKeysPerCausalQuery));
+    queries =
+        std::min(queries, std::max(kFewestCausalRows / sizes.group, QueriesThatWasteLittle(sizes)));
   }
   if (queries < sizes.queries) {
     const int64_t step = kRowStep / std::gcd(kRowStep, sizes.group);

@@ -61,9 +61,10 @@ class FusableModel {
     AttentionOptions options{
         .scale = 0.3, .causal = Below(2) == 0, .dropout = 0.2 * Below(2), .dropout_stream = stream};
     if (options.causal && stream % 2 == 0) {
-      std::vector<int64_t> starts(rows_ * length_);
-      for (int64_t i = 0; i < std::ssize(starts); ++i) starts[i] = i % length_ / 3 * 3;
-      options.document_starts = x.builder().Constant(Array::FromInts({rows_, length_}, starts));
+      std::vector<int64_t> starts(length_);
+      for (int64_t i = 0; i < length_; ++i) starts[i] = i / 3 * 3;
+      options.document_starts =
+          Expand(x.builder().Constant(Array::FromInts({length_}, starts)), {rows_, length_});
       options.window = 2;
       options.cap = 0.5;
       options.sinks = Weight({heads_});

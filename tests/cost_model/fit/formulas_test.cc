@@ -142,7 +142,8 @@ TEST(KernelCost, AWindowCountsAsAWindowOnEveryPathAndForSplitQueries) {
       // The window leaves a sixteenth of the causal scores, and each rank a quarter of those.
       EXPECT_NEAR(seconds(windowed) / seconds(full), 0.08, 0.03);
       const Call part = SplitCall(windowed, /*factor=*/1, 4).back();
-      EXPECT_NEAR(seconds(part) / seconds(windowed), 0.27, 0.05);
+      EXPECT_LT(seconds(part) / seconds(windowed), 0.3);
+      EXPECT_GE(4 * seconds(part), LeastWorkSeconds(device, op, windowed));
     }
   }
 }
