@@ -13,7 +13,8 @@ struct Describe {
 
   std::string operator()(const KernelStep& step) const {
     const Call& call = *step.call;
-    const std::string text = fmt::format("{} {}", call.op, ToString(call.outputs[0]));
+    std::string text = fmt::format("{} {}", call.op, ToString(call.outputs[0]));
+    if (step.limit) text += fmt::format(" on labelled rows from {}", step.limit->first_row);
     const std::string detail = InfoOf(call.op).Detail(call.attributes);
     return detail.empty() ? text : fmt::format("{} {{{}}}", text, detail);
   }

@@ -11,6 +11,7 @@
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
 #include "planner/pins/pins.h"
+#include "program/lower/head_choice.h"
 
 namespace partita {
 namespace {
@@ -117,6 +118,10 @@ std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
   if (request.LimitExceedsDevices()) {
     text += fmt::format("          `memory-limit` is more than the {} that a device has\n",
                         FormatByteSize(request.cluster.device.memory_bytes));
+  }
+  if (const std::optional<Head> head = HeadForBlocks(request.step, request.lowering)) {
+    const std::string obstacle = ObstacleToBlocks(request.step, *head, plan);
+    if (!obstacle.empty()) text += fmt::format("  logits  held whole, as {}\n", obstacle);
   }
   if (facts.idle_devices > 0)
     text += fmt::format("  idle    {}\n", Plural(facts.idle_devices, "device", "devices"));

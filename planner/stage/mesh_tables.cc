@@ -108,15 +108,32 @@ const std::vector<OperatorCost>& MeshTables::CostsOf(Variable variable) {
   const auto [entry, is_new] = operator_costs_.try_emplace(variable);
   if (!is_new) return entry->second;
   const int id = catalog_.operator_class(variable.of).kind;
+  const HeadPart head_part = catalog_.operator_class(variable.of).head_part;
   const OperatorKind& kind = KindOf(variable);
   entry->second.reserve(LayoutsOf(variable).size());
   for (const Layout strategy : LayoutsOf(variable)) {
     const bool is_parted = kind.factors().OutputLayout(strategy, 0).PartialAxes() != 0;
     const auto price = [&](NodeId n, const OpTypes& types) {
+      if (head_part != HeadPart::kNone) return 0.0;
       return fusion_.NodeSeconds(id, n, types, resharder_.links().device, is_parted,
                                  setting_.accumulates);
     };
-    entry->second.push_back(CostOf(kind, strategy, resharder_, std::cref(price)));
+    OperatorCost& cost =
+        entry->second.emplace_back(CostOf(kind, strategy, resharder_, std::cref(price)));
+    // In training it all runs in the backward pass, so none of it is recomputed or put off.
+    if (head_part == HeadPart::kProduct) {
+      (catalog_.step().training ? cost.backward_seconds : cost.forward_seconds) =
+          PriceOfHead(strategy).seconds;
+    }
+  }
+  return entry->second;
+}
+
+const HeadPrice& MeshTables::PriceOfHead(Layout strategy) {
+  const auto [entry, is_new] = head_prices_.try_emplace(strategy);
+  if (is_new) {
+    entry->second =
+        PriceHead(catalog_.step(), *catalog_.head(), strategy, resharder_, setting_.accumulates);
   }
   return entry->second;
 }
@@ -131,11 +148,14 @@ const CostTable& MeshTables::TableOf(const TableKey& key) {
 std::vector<Cost> MeshTables::MakeTable(const TableKey& key) {
   std::vector<Cost> table;
   if (key.kind == TableKey::Kind::kOperator) {
-    for (const OperatorCost& cost : CostsOf(key.from.variable)) {
+    const Variable variable = key.from.variable;
+    const bool is_head = catalog_.operator_class(variable.of).head_part == HeadPart::kProduct;
+    for (const OperatorCost& cost : CostsOf(variable)) {
       table.push_back(
           {.seconds = cost.forward_seconds + cost.backward_seconds + cost.inner_traffic_seconds,
            .redo_seconds = cost.forward_seconds,
-           .weight_seconds = cost.weight_seconds});
+           .weight_seconds = cost.weight_seconds,
+           .bytes = is_head ? PriceOfHead(LayoutsOf(variable)[table.size()]).bytes : 0});
     }
     return table;
   }
@@ -206,11 +226,29 @@ CostTable MeshTables::EdgeTable(const TableKey& key) {
   const EdgeEnd& of_operator = key.to.variable.kind == Variable::Kind::kShared ? from : to;
   CostTable table{from.values.size() * to.values.size()};
   table.seconds = resharder_.Seconds(tensor.type, from.values, to.values);
-  AddPartedKernels(tensor.type, from.values, to.values, of_operator.fused.value, table.seconds);
+  AddPartedKernels(tensor.type, from.values, to.values,
+                   tensor.is_logits ? 1 : of_operator.fused.value, table.seconds);
   table.redo_seconds = table.seconds;
   if (!from.gradients.empty() && !to.gradients.empty()) AddGradientTraffic(key, from, to, table);
-  if (from.saves || to.saves) table.saved_bytes = SavedBytes(key, from, to);
+  if (tensor.is_logits) {
+    table.bytes = WholeLogitBytes(tensor.type, from, to);
+  } else if (from.saves || to.saves) {
+    table.saved_bytes = SavedBytes(key, from, to);
+  }
   return table;
+}
+
+// Logits that change their layout are held whole, in both layouts, even if they are recomputed.
+std::vector<double> MeshTables::WholeLogitBytes(const FactoredType& type, const EdgeEnd& from,
+                                                const EdgeEnd& to) const {
+  const auto held = [&](Layout layout) { return LocalBytes(type, layout, resharder_.site()); };
+  std::vector<double> bytes;
+  bytes.reserve(from.values.size() * to.values.size());
+  for (const Layout before : from.values) {
+    for (const Layout after : to.values)
+      bytes.push_back(before == after ? 0 : held(before) + held(after));
+  }
+  return bytes;
 }
 
 // Where its layout changes, a tensor that a fused kernel would have kept to itself is written and

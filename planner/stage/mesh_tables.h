@@ -8,6 +8,7 @@
 #include "cost_model/resharding.h"
 #include "planner/stage/cost_table.h"
 #include "planner/stage/fusion_survey.h"
+#include "planner/stage/head_price.h"
 #include "planner/stage/piece.h"
 #include "planner/stage/restrictions.h"
 #include "planner/stage/update_costs.h"
@@ -51,6 +52,7 @@ class MeshTables {
   std::vector<Layout> ListSharedLayouts(const TensorClass& tensor) const;
   const OperatorKind& KindOf(Variable variable) const;
   const std::vector<OperatorCost>& CostsOf(Variable variable);
+  const HeadPrice& PriceOfHead(Layout strategy);
   EdgeEnd EndOf(const TableKey::End& end, bool is_source, const TensorClass& tensor);
   std::vector<Cost> MakeTable(const TableKey& key);
   CostTable EdgeTable(const TableKey& key);
@@ -59,6 +61,8 @@ class MeshTables {
   void AddGradientTraffic(const TableKey& key, const EdgeEnd& from, const EdgeEnd& to,
                           CostTable& table);
   std::vector<double> SavedBytes(const TableKey& key, const EdgeEnd& from, const EdgeEnd& to);
+  std::vector<double> WholeLogitBytes(const FactoredType& type, const EdgeEnd& from,
+                                      const EdgeEnd& to) const;
   double ExchangeSeconds(const FactoredType& type, Layout state) const;
   double DepositSeconds(int tensor_class, const ParameterLayouts& layouts,
                         const FactoredType& deposited) const;
@@ -76,6 +80,7 @@ class MeshTables {
   std::vector<Sharding> shardings_;
   std::map<Variable, std::vector<Layout>> layouts_;
   std::map<Variable, std::vector<OperatorCost>> operator_costs_;
+  std::map<Layout, HeadPrice> head_prices_;
   std::map<TableKey, CostTable> tables_;
 };
 

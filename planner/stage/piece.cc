@@ -126,7 +126,8 @@ class PieceBuilder {
   }
 
   void AddInput(Operand reader, TensorId t) {
-    if (step_.IsFree(t)) return;
+    // The head finds the likeliest class in whatever layout the logits have.
+    if (step_.IsFree(t) || (catalog_.head() && reader.op == catalog_.head()->top)) return;
     const Operand producer = step_.uses[t].producer;
     const int source = IsShared(t) ? SharedVariable(t) : VariableOf(producer.op);
     const TableKey::End from =
@@ -145,7 +146,7 @@ class PieceBuilder {
 
     const Operand first = step_.uses[t].readers[0];
     if (!IsShared(t) || step_.IsParameter(t) || first.op != reader.op ||
-        first.index != reader.index)
+        first.index != reader.index || catalog_.tensor_class(tensor_class).is_logits)
       return;
     piece_.terms.push_back({{TableKey::Kind::kSavedShared, from, {}, tensor_class},
                             {source},
@@ -195,20 +196,31 @@ Recompute RecomputeOf(BlockMode mode, const Operator& op) {
   return drops ? Recompute::kNeeded : Recompute::kNone;
 }
 
-PieceCatalog::PieceCatalog(const StepGraph& step, const std::map<OperatorId, Cuts>& pinned)
-    : step_(step), block_bounds_(BlockBounds(step)), class_of_tensor_(step.types.size(), kNone) {
+PieceCatalog::PieceCatalog(const StepGraph& step, const std::map<OperatorId, Cuts>& pinned,
+                           std::optional<Head> head)
+    : step_(step),
+      head_(std::move(head)),
+      block_bounds_(BlockBounds(step)),
+      class_of_tensor_(step.types.size(), kNone) {
   std::map<OperatorClass, int> operator_ids;
   std::map<TensorClass, int> tensor_ids;
   const std::vector<int> alike = FirstAlikeKinds(step);
   for (OperatorId op = 0; op < std::ssize(step.operators); ++op) {
     OperatorClass own{alike[step.operators[op].kind]};
     if (pinned.contains(op)) own.pinned = pinned.at(op);
+    if (head_ && head_->Has(op))
+      own.head_part = op == head_->product ? HeadPart::kProduct : HeadPart::kCovered;
     class_of_operator_.push_back(Intern(std::move(own), operator_ids, operator_classes_));
   }
   for (TensorId t = 0; t < std::ssize(step.types); ++t) {
     if (step.root[t] != t || step.IsFree(t)) continue;
+    const TensorUse& use = step.uses[t];
+    const auto reads_it = [&](TensorUse::Operand reader) {
+      return step.operators[reader.op].inputs[reader.index] == t;
+    };
+    const bool is_logits = head_ && std::ranges::any_of(head_->logit_readers, reads_it);
     class_of_tensor_[t] =
-        Intern({step.types[t], step.uses[t].has_gradient, step.IsParameter(t), step.uses[t].update},
+        Intern({step.types[t], use.has_gradient, step.IsParameter(t), use.update, is_logits},
                tensor_ids, tensor_classes_);
   }
 }
@@ -233,14 +245,17 @@ std::vector<const PlacedPiece*> PieceCatalog::Cover(OperatorRange range) {
 
 Term PieceCatalog::ParameterTerm(TensorId parameter, int use, int sharding) const {
   const int id = class_of_tensor_[parameter];
-  const bool read_backward = std::ranges::any_of(
-      step_.uses[parameter].readers,
-      [&](const auto& reader) { return step_.KindOf(reader.op).SavesInput(reader.index); });
+  bool read_forward = false, read_backward = false;
+  for (const auto [op, index] : step_.uses[parameter].readers) {
+    const bool runs_backward = step_.training && head_ && head_->Has(op);
+    read_forward |= !runs_backward;
+    read_backward |= runs_backward || step_.KindOf(op).SavesInput(index);
+  }
   return {{TableKey::Kind::kParameter,
            {{Variable::Kind::kShared, id}},
            {{Variable::Kind::kSharding, id}},
            id,
-           read_backward ? 2 : 1},
+           read_forward && read_backward ? 2 : 1},
           {use, sharding}};
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "ops_info/step/head.h"
 #include "ops_info/step/step_graph.h"
 #include "ops_info/step/strategy.h"
 #include "program/plan/plan.h"
@@ -27,10 +28,14 @@ inline constexpr int kBlockModes = 4;
 
 Recompute RecomputeOf(BlockMode mode, const Operator& op);
 
+// In a head that runs in blocks of rows, the product pays for all the operators.
+enum class HeadPart : uint8_t { kNone, kProduct, kCovered };
+
 // Operators that have the same strategies at the same costs.
 struct OperatorClass {
   int kind = 0;
   std::optional<Cuts> pinned;
+  HeadPart head_part = HeadPart::kNone;
 
   auto operator<=>(const OperatorClass&) const = default;
 };
@@ -41,6 +46,8 @@ struct TensorClass {
   bool has_gradient = false;
   bool is_parameter = false;
   int update = kNone;  // As in TensorUse.
+  // The logits of a head that runs in blocks, or a tensor on the way to them.
+  bool is_logits = false;
 
   auto operator<=>(const TensorClass&) const = default;
 };
@@ -123,9 +130,12 @@ struct PlacedPiece {
 // Finds the pieces of one graph, and gives equal ones one number.
 class PieceCatalog {
  public:
-  PieceCatalog(const StepGraph& step, const std::map<OperatorId, Cuts>& pinned);
+  PieceCatalog(const StepGraph& step, const std::map<OperatorId, Cuts>& pinned,
+               std::optional<Head> head = std::nullopt);
 
   const StepGraph& step() const { return step_; }
+  // That runs in blocks of rows, wherever its operators split the logits alike.
+  const std::optional<Head>& head() const { return head_; }
   const OperatorClass& operator_class(int id) const { return operator_classes_[id]; }
   const TensorClass& tensor_class(int id) const { return tensor_classes_[id]; }
   int tensor_classes() const { return tensor_classes_.size(); }
@@ -140,6 +150,7 @@ class PieceCatalog {
 
  private:
   const StepGraph& step_;
+  std::optional<Head> head_;
   std::vector<OperatorId> block_bounds_;
   std::vector<OperatorClass> operator_classes_;
   std::vector<TensorClass> tensor_classes_;

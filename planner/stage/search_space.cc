@@ -10,6 +10,7 @@
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
 #include "ops_info/step/update_kind.h"
+#include "program/lower/head_choice.h"
 
 namespace partita {
 namespace {
@@ -36,7 +37,7 @@ SearchSpace::SearchSpace(const PlanRequest& request)
       deadline_(std::chrono::steady_clock::now() +
                 std::chrono::duration_cast<std::chrono::nanoseconds>(
                     std::chrono::duration<double>(request.options.time_limit_seconds))),
-      pieces_(request.step, request.pins.cuts),
+      pieces_(request.step, request.pins.cuts, HeadForBlocks(request.step, request.lowering)),
       fusion_(pieces_, request),
       stages_(pieces_),
       modes_(ModesFor(request)),
@@ -80,6 +81,13 @@ bool SearchSpace::IsSmall() const { return step().operators.size() <= kMostOpera
 std::vector<OperatorId> SearchSpace::CutPoints(int chunks) const {
   const auto legal = [&](std::vector<OperatorId> places) {
     std::erase_if(places, [&](OperatorId place) { return !can_cut_[place]; });
+    // A cut inside the head would make it hold whole logits, so only need puts one there.
+    const std::optional<Head>& head = pieces_.head();
+    const auto parts_head = [&](OperatorId place) {
+      return head && place > head->product && place <= head->Last();
+    };
+    const int others = places.size() - std::ranges::count_if(places, parts_head);
+    if (others > chunks && !request_.pins.places()) std::erase_if(places, parts_head);
     return places;
   };
   std::vector<OperatorId> between_blocks = legal(BlockBounds(step()));
@@ -136,8 +144,15 @@ const std::vector<SearchSpace::Prefix>& SearchSpace::PrefixesFor(const Device& d
     const int kind = pieces_.operator_class(pieces_.ClassOfOperator(op)).kind;
     std::optional<Prefix>& own = of_kind[kind];
     if (!own) own = LeastOfKind(kind, device, rows);
-    prefixes.push_back({sum(prefixes.back().urgent, own->urgent),
-                        sum(prefixes.back().of_weights, own->of_weights)});
+    Prefix least = *own;
+    // A head in blocks puts nothing off, and may pass over its logits less often than the survey
+    // saw.
+    if (const std::optional<Head>& head = pieces_.head(); head && head->Has(op)) {
+      const bool stays = op == head->product || op == head->sums;
+      least = {stays ? sum(least.urgent, least.of_weights) : Least()};
+    }
+    prefixes.push_back({sum(prefixes.back().urgent, least.urgent),
+                        sum(prefixes.back().of_weights, least.of_weights)});
   }
   return prefixes;
 }

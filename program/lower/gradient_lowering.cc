@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "ops_info/op_names.h"
 #include "ops_info/ops/scalar_functions.h"
 
 namespace partita {
@@ -31,12 +32,13 @@ std::vector<std::vector<OperatorId>> BlocksBackward(const StepGraph& step,
 
 GradientLowering::GradientLowering(const StageContext& context, ReshardLowering& reshard,
                                    ValueLowering& values, ParameterLowering& parameters,
-                                   bool is_last)
+                                   HeadLowering& head, bool is_last)
     : context_(context),
       builder_(context.builder),
       reshard_(reshard),
       values_(values),
       parameters_(parameters),
+      head_(head),
       is_last_(is_last) {
   for (const auto& [parameter, layouts] : context.layouts().parameters) {
     for (const auto [op, index] : context.step.uses[parameter].readers) {
@@ -88,9 +90,10 @@ void GradientLowering::AddArrived(TensorId t, Sum& sum) {
   Held part = reshard_.Finish(*std::exchange(sum.arriving, std::nullopt))[0];
   if (sum.so_far) {
     const DType dtype = context_.step.types[t].dtype;
-    const BufferId result = builder_.NewBuffer(builder_.BytesOf(part.buffer));
-    builder_.FlatKernel(NameOf(ScalarOp::kAdd), {},
-                        {{sum.so_far->buffer, dtype}, {part.buffer, dtype}}, {{result, dtype}});
+    const DType total = sum.is_wide ? AccumulatorOf(dtype) : dtype;
+    const BufferId result = builder_.NewBuffer(builder_.BytesOf(sum.so_far->buffer));
+    builder_.FlatKernel(total == dtype ? NameOf(ScalarOp::kAdd) : ops::kAddInto, {},
+                        {{sum.so_far->buffer, total}, {part.buffer, dtype}}, {{result, total}});
     part.buffer = result;
   }
   sum.so_far = part;
@@ -103,12 +106,17 @@ Held GradientLowering::Take(TensorId t, Layout layout) {
   return reshard_.Run(context_.step.types[t], *sum.so_far, layout);
 }
 
-void GradientLowering::ContributeToParameter(TensorId parameter, Held part, int chunk) {
-  Contribute(parameter, part);
+// After a chunk's last part, deposits those that are not in the sum over micro-batches yet.
+void GradientLowering::CountPartOf(TensorId parameter, int chunk) {
   std::map<int, int>& due = parts_due_.at(parameter);
   if (--due.at(chunk) > 0) return;
   due.erase(chunk);
-  parameters_.Deposit(parameter, Take(parameter, context_.layouts().parameters.at(parameter).use));
+  if (sums_.contains(parameter)) {
+    const DType own = context_.step.types[parameter].dtype;
+    const DType dtype = sums_.at(parameter).is_wide ? AccumulatorOf(own) : own;
+    const Held gradient = Take(parameter, context_.layouts().parameters.at(parameter).use);
+    parameters_.Deposit(parameter, gradient, dtype);
+  }
   if (!is_last_ || !due.empty()) return;
   // Earlier micro-batches' gradients may have been put off, and must be in the sum first.
   if (putting_off_) {
@@ -180,9 +188,8 @@ void GradientLowering::EmitNodes(OperatorId id, bool for_weights, Locals& locals
     const Copies& made = locals[kind.root[gradient]];
     const Layout layout =
         made.empty() ? kind.factors().InputLayout(plan.strategy, i) : made[0].layout;
-    const Held part = ObtainLocal(kind, gradient, layout, locals);
-    for_weights ? ContributeToParameter(op.inputs[i], part, plan.chunk)
-                : Contribute(op.inputs[i], part);
+    Contribute(op.inputs[i], ObtainLocal(kind, gradient, layout, locals));
+    if (for_weights) CountPartOf(op.inputs[i], plan.chunk);
   }
 }
 
@@ -198,6 +205,47 @@ void GradientLowering::EmitOperator(OperatorId op, bool put_off) {
   }
 }
 
+// A float32 part stays so if it can begin a parameter's sum as it lies.
+void GradientLowering::ContributeWide(TensorUse::Operand reader, BufferId gradient) {
+  const StepGraph& step = context_.step;
+  const TensorId t = step.operators[reader.op].inputs[reader.index];
+  const Layout layout = head_.GradientLayout(reader);
+  if (step.IsParameter(t) && !sums_.contains(t) &&
+      layout == context_.layouts().parameters.at(t).use) {
+    sums_[t] = {.so_far = Held{gradient, layout}, .parts = 1, .is_wide = true};
+  } else {
+    Contribute(t, {builder_.CastTo({gradient, DType::kFloat32}, step.types[t].dtype), layout});
+  }
+}
+
+// The weight's gradient cannot be put off, as the logits do not outlive their block.
+void GradientLowering::EmitHead() {
+  const StepGraph& step = context_.step;
+  const Head& head = head_.head();
+  const TensorUse::Operand input{head.product, 0}, weight{head.product, 1};
+  const auto tensor_of = [&](TensorUse::Operand operand) {
+    return step.operators[operand.op].inputs[operand.index];
+  };
+  builder_.SetOperator(head.losses);
+  const Held of_losses = Take(step.operators[head.losses].outputs[0], head_.RowsLayout());
+  const BufferId sum = step.IsParameter(tensor_of(weight))
+                           ? parameters_.SumIn(tensor_of(weight), head_.GradientLayout(weight))
+                           : kNone;
+  const HeadResults results = head_.Emit(of_losses.buffer, sum);
+  for (const auto& [operand, gradient] : {std::pair{input, results.input_gradient},
+                                          {weight, results.weight_gradient},
+                                          {head.bias, results.bias_gradient}}) {
+    if (gradient == kNone) continue;
+    const TensorId t = tensor_of(operand);
+    if (gradient == results.input_gradient) {
+      Contribute(t, {gradient, head_.GradientLayout(operand)});
+    } else if (gradient != sum) {
+      ContributeWide(operand, gradient);
+    }
+    if (step.IsParameter(t)) CountPartOf(t, context_.plan.operators[head.product].chunk);
+  }
+}
+
 std::vector<TensorUse::Operand> GradientLowering::ParameterReads(
     const std::vector<OperatorId>& block) const {
   const StepGraph& step = context_.step;
@@ -208,13 +256,14 @@ std::vector<TensorUse::Operand> GradientLowering::ParameterReads(
   }
   for (const OperatorId op : block | std::views::reverse) {
     for (int i = 0; i < std::ssize(step.operators[op].inputs); ++i) {
-      if (step.KindOf(op).SavesInput(i)) reads.push_back({op, i});
+      if (step.KindOf(op).SavesInput(i) || head_.Covers(op)) reads.push_back({op, i});
     }
   }
   return reads;
 }
 
-void GradientLowering::Emit(const std::vector<OperatorId>& chunk, bool put_off) {
+void GradientLowering::Emit(const std::vector<OperatorId>& chunk, bool put_off,
+                            const std::function<void()>& after_head) {
   const StepGraph& step = context_.step;
   const auto recompute_of = [&](OperatorId op) { return context_.plan.operators[op].recompute; };
   const std::vector<std::vector<OperatorId>> blocks = BlocksBackward(step, chunk);
@@ -223,12 +272,17 @@ void GradientLowering::Emit(const std::vector<OperatorId>& chunk, bool put_off) 
   for (const auto& block : blocks) {
     values_.EnterBlock(step.operators[block[0]].block);
     for (const OperatorId op : block) {
-      if (recompute_of(op) == Recompute::kWhole) values_.Compute(op);
+      const bool ran_forward = !head_.Covers(op) && !head_.IsFollowedBy(op);
+      if (ran_forward && recompute_of(op) == Recompute::kWhole) values_.Compute(op);
     }
     // Putting off would keep alive what recomputation is there to drop.
     for (const OperatorId op : block | std::views::reverse) {
-      if (HasGradient(step.KindOf(op)))
+      if (head_.RunsAt(op)) {
+        EmitHead();
+        after_head();
+      } else if (!head_.Covers(op) && HasGradient(step.KindOf(op))) {
         EmitOperator(op, put_off && recompute_of(op) == Recompute::kNone);
+      }
     }
   }
   putting_off_ = false;

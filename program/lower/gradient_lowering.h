@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "program/lower/head_lowering.h"
 #include "program/lower/value_lowering.h"
 
 namespace partita {
@@ -14,7 +15,7 @@ class GradientLowering {
  public:
   // The step's last micro-batch also starts to reduce each parameter's gradient once it is whole.
   GradientLowering(const StageContext& context, ReshardLowering& reshard, ValueLowering& values,
-                   ParameterLowering& parameters, bool is_last);
+                   ParameterLowering& parameters, HeadLowering& head, bool is_last);
 
   // Adds a part to a computed tensor's gradient.
   void Contribute(TensorId tensor, Held part);
@@ -22,7 +23,9 @@ class GradientLowering {
   Held Take(TensorId tensor, Layout layout);
 
   // Emits a chunk's gradients. With `put_off`, those of parameters wait for EmitPutOff.
-  void Emit(const std::vector<OperatorId>& chunk, bool put_off);
+  // `after_head` is called once a head that runs in blocks has given the rows' losses.
+  void Emit(const std::vector<OperatorId>& chunk, bool put_off,
+            const std::function<void()>& after_head);
   void EmitPutOff();
 
  private:
@@ -32,13 +35,16 @@ class GradientLowering {
     std::optional<Held> so_far;
     std::optional<ReshardLowering::Pending> arriving;
     int parts = 0;
+    bool is_wide = false;  // It began in the tensor's accumulator type, and stays so.
   };
 
   void EmitOperator(OperatorId op, bool put_off);
+  void EmitHead();
+  void ContributeWide(TensorUse::Operand reader, BufferId gradient);
   Locals Gather(OperatorId op);
   void EmitNodes(OperatorId op, bool for_weights, Locals& locals);
   Held ObtainLocal(const OperatorKind& kind, TensorId tensor, Layout layout, Locals& locals);
-  void ContributeToParameter(TensorId parameter, Held part, int chunk);
+  void CountPartOf(TensorId parameter, int chunk);
   bool IsComplete(TensorId tensor, const Sum& sum) const;
   void AddArrived(TensorId tensor, Sum& sum);
   std::vector<TensorUse::Operand> ParameterReads(const std::vector<OperatorId>& chunk) const;
@@ -48,6 +54,7 @@ class GradientLowering {
   ReshardLowering& reshard_;
   ValueLowering& values_;
   ParameterLowering& parameters_;
+  HeadLowering& head_;
   const bool is_last_;
   std::map<TensorId, Sum> sums_;
   // For each parameter and chunk, the parts that are still to come.

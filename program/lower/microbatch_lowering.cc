@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "program/lower/gradient_lowering.h"
+#include "program/lower/head_lowering.h"
 #include "program/lower/passage_lowering.h"
 #include "program/lower/value_lowering.h"
 
@@ -24,7 +25,8 @@ class MicrobatchLowering {
         parameters_(parameters),
         totals_(totals),
         values_(context, reshard, parameters),
-        gradients_(context, reshard, values_, parameters, variant.is_last),
+        head_(context, reshard, values_),
+        gradients_(context, reshard, values_, parameters, head_, variant.is_last),
         crossings_(FindCrossings(step_, plan_)) {}
 
   void Run() {
@@ -157,10 +159,22 @@ class MicrobatchLowering {
     }
   }
 
+  bool WaitsForBackward(OperatorId op) const {
+    return step_.training && (head_.Covers(op) || head_.IsFollowedBy(op));
+  }
+
+  void ComputeFollowersOfHead() {
+    for (const OperatorId op : head_.head().followers) {
+      values_.Compute(op);
+      Report(op);
+    }
+  }
+
   void Forward(int chunk, const std::vector<OperatorId>& ops) {
     Receive(chunk, /*backward=*/false);
     std::vector<TensorUse::Operand> reads;
     for (const OperatorId op : ops) {
+      if (WaitsForBackward(op)) continue;
       for (int i = 0; i < std::ssize(step_.operators[op].inputs); ++i) reads.push_back({op, i});
     }
     values_.ExpectParameters(reads);
@@ -168,7 +182,9 @@ class MicrobatchLowering {
       builder_.SetOperator(op);
       if (variant_ == 0) parameters_.BeforeFirstForward(op);
       values_.EnterBlock(step_.operators[op].block);
-      values_.Compute(op);
+      if (WaitsForBackward(op)) continue;
+      if (head_.RunsAt(op)) head_.Emit();
+      if (!head_.Covers(op)) values_.Compute(op);
       Report(op);
     }
     values_.EndPass();
@@ -184,7 +200,8 @@ class MicrobatchLowering {
     if (plan_.operators[step_.uses[loss].producer.op].chunk == chunk) {
       gradients_.Contribute(loss, {builder_.program().seed});
     }
-    gradients_.Emit(ops, /*put_off=*/plan_.schedule == ScheduleKind::kZeroBubble);
+    gradients_.Emit(ops, /*put_off=*/plan_.schedule == ScheduleKind::kZeroBubble,
+                    [this] { ComputeFollowersOfHead(); });
     parameters_.EndSegment();
     const Departures sends = Send(chunk, /*backward=*/true);
     builder_.StartSegment(Phase::kWeightGradient, chunk, variant_);
@@ -202,6 +219,7 @@ class MicrobatchLowering {
   ParameterLowering& parameters_;
   TotalsLowering& totals_;
   ValueLowering values_;
+  HeadLowering head_;
   GradientLowering gradients_;
   const std::vector<Crossing> crossings_;
 };

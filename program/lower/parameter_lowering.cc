@@ -80,18 +80,21 @@ Held ParameterLowering::Storage(TensorId parameter) const {
   return {entry.buffers.storage, entry.layouts.storage};
 }
 
-void ParameterLowering::Deposit(TensorId parameter, Held gradient) {
+BufferId ParameterLowering::SumIn(TensorId parameter, Layout layout) const {
+  const std::optional<Held>& sum = entries_.at(parameter).gradient;
+  return context_.plan.microbatches > 1 && sum && sum->layout == layout ? sum->buffer : kNone;
+}
+
+void ParameterLowering::Deposit(TensorId parameter, Held gradient, DType dtype) {
   Entry& entry = entries_.at(parameter);
   ++entry.deposits_under_way;
   // A sum over ranks is taken wide, and stays so.
   const bool sums = (gradient.layout.PartialAxes() & ~entry.layouts.gradient.PartialAxes()) != 0;
-  const FactoredType& own = context_.step.types[parameter];
-  const FactoredType& type = sums ? entry.wide : own;
-  gradient.buffer = builder_.CastTo({gradient.buffer, own.dtype}, type.dtype);
-  deposits_.Push(reshard_.MakeJob(type, gradient, entry.layouts.gradient),
-                 [this, parameter, dtype = type.dtype](Held arrived) {
-                   Accumulate(parameter, arrived, dtype);
-                 });
+  const FactoredType type = sums ? entry.wide : entry.wide.As(dtype);
+  gradient.buffer = builder_.CastTo({gradient.buffer, dtype}, type.dtype);
+  deposits_.Push(
+      reshard_.MakeJob(type, gradient, entry.layouts.gradient),
+      [this, parameter, sent = type.dtype](Held arrived) { Accumulate(parameter, arrived, sent); });
 }
 
 void ParameterLowering::Accumulate(TensorId parameter, Held gradient, DType dtype) {

@@ -22,7 +22,10 @@ class ParameterLowering {
 
   // Adds one micro-batch's gradient, which is in the parameter's `use` layout. Its traffic must
   // end with the segment.
-  void Deposit(TensorId parameter, Held gradient);
+  void Deposit(TensorId parameter, Held gradient, DType dtype);
+  // The sum over micro-batches, for a kernel to add to in place of a deposit. kNone unless there is
+  // one in this layout.
+  BufferId SumIn(TensorId parameter, Layout layout) const;
   // After the step's last deposit: starts to reduce the sum, beside the rest of the backward pass.
   void StartReduction(TensorId parameter);
   void EndSegment();

@@ -23,6 +23,16 @@ BufferId ProgramBuilder::NewPersistent(int64_t bytes, MemoryKind kind) {
   return program_.buffers.size() - 1;
 }
 
+int64_t ProgramBuilder::BytesOf(BufferId buffer) const {
+  const auto padded = unpadded_bytes_.find(buffer);
+  return padded != unpadded_bytes_.end() ? padded->second : program_.buffers[buffer].bytes;
+}
+
+void ProgramBuilder::AddPadding(BufferId buffer, int64_t bytes) {
+  unpadded_bytes_.emplace(buffer, BytesOf(buffer));
+  program_.buffers[buffer].bytes = bytes;
+}
+
 BufferId ProgramBuilder::Constant(const Array& value, const Shard& shard) {
   Shape spans;
   for (const Span& span : shard.Spans())
@@ -39,6 +49,12 @@ BufferId ProgramBuilder::Constant(const Array& value, const Shard& shard) {
 void ProgramBuilder::Kernel(std::shared_ptr<const Call> call, std::vector<BufferId> reads,
                             std::vector<BufferId> writes) {
   Add({KernelStep{std::move(call)}, std::move(reads), std::move(writes)});
+}
+
+void ProgramBuilder::LimitedKernel(RowLimit limit, std::vector<BufferId> reads,
+                                   std::vector<BufferId> writes) {
+  const auto shared = std::make_shared<const RowLimit>(std::move(limit));
+  Add({KernelStep{shared->calls.back(), shared}, std::move(reads), std::move(writes)});
 }
 
 void ProgramBuilder::Operate(std::shared_ptr<const Call> call, std::vector<BufferId> inputs,

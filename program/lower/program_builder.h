@@ -35,10 +35,14 @@ class ProgramBuilder {
   // Says, on all ranks of a stage, that only some of them may go on to read a buffer.
   void Expose(BufferId buffer) { exposed_.push_back(buffer); }
   const std::vector<BufferId>& exposed() const { return exposed_; }
-  int64_t BytesOf(BufferId buffer) const { return program_.buffers[buffer].bytes; }
+  // Without its padding.
+  int64_t BytesOf(BufferId buffer) const;
+  // Lengthens a buffer to `bytes`, for a kernel that writes past what the others read.
+  void AddPadding(BufferId buffer, int64_t bytes);
 
   void Kernel(std::shared_ptr<const Call> call, std::vector<BufferId> reads,
               std::vector<BufferId> writes);
+  void LimitedKernel(RowLimit limit, std::vector<BufferId> reads, std::vector<BufferId> writes);
   // An operator that is no view: its kernel, or copies if it only moves elements.
   void Operate(std::shared_ptr<const Call> call, std::vector<BufferId> inputs,
                std::vector<BufferId> outputs);
@@ -74,6 +78,7 @@ class ProgramBuilder {
   // By operator, and the operands' types and counts. Calls that are shared are priced once.
   std::map<std::pair<std::string, Shape>, std::vector<std::shared_ptr<const Call>>> flat_calls_;
   std::vector<BufferId> exposed_;
+  std::map<BufferId, int64_t> unpadded_bytes_;
   std::vector<Step> waits_;  // For each request. A wait keeps its traffic's buffers alive.
 };
 

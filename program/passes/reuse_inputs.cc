@@ -20,7 +20,7 @@ bool IsWholeCopy(const Step& step, const Program& program) {
 // Every use that the kernel makes of the buffer must allow it.
 bool KernelMayOverwrite(const Step& step, BufferId buffer, int output) {
   const auto* kernel = std::get_if<KernelStep>(&step.action);
-  if (kernel == nullptr) return false;
+  if (kernel == nullptr || kernel->limit) return false;
   const Call& call = *kernel->call;
   for (int i = 0; i < std::ssize(step.reads); ++i) {
     if (step.reads[i] == buffer && !MayShareBuffer(call, i, output)) return false;

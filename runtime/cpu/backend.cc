@@ -11,6 +11,7 @@
 #include "ops_info/fused/parts.h"
 #include "runtime/cpu/host_backend.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/labelled_rows.h"
 #include "runtime/cpu/outside_kernels.h"
 #include "runtime/from_parts.h"
 
@@ -65,6 +66,7 @@ constexpr Entry kKernels[] = {
     {"GatherElements", PrepareGatherElements, Serves::kAll},
     {"GatherGrad", PrepareGatherGrad},
     {"GatherGradInto", PrepareGatherGradInto},
+    {"LabelledRows", PrepareLabelledRows, Serves::kNumbers},
     {"LayerNorm", PrepareLayerNorm},
     {"LayerNormGrad", PrepareLayerNormGrad},
     {"MatMul", PrepareMatMul, Serves::kNumbers},

@@ -7,6 +7,7 @@
 #include "graph/error.h"
 #include "io/byte_size.h"
 #include "ops_info/fused/parts.h"
+#include "runtime/cuda/choice.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/entry.h"
 #include "runtime/cuda/feed.h"
@@ -27,8 +28,8 @@ namespace {
 
 class CudaKernel final : public Kernel {
  public:
-  CudaKernel(const Device& device, Prepared prepared, const OpTypes& types = {})
-      : device_(device), prepared_(std::move(prepared)) {
+  CudaKernel(const KernelQueue& queue, Prepared prepared, const OpTypes& types = {})
+      : queue_(queue), prepared_(std::move(prepared)) {
     for (size_t i = 0; i < std::min(types.inputs.size(), std::size(typed_.in)); ++i)
       typed_.in[i].dtype = types.inputs[i].dtype;
     for (size_t i = 0; i < std::min(types.outputs.size(), std::size(typed_.out)); ++i)
@@ -40,7 +41,7 @@ class CudaKernel final : public Kernel {
   void Run(std::span<const void* const> inputs, std::span<void* const> outputs,
            void* workspace) override {
     Operands operands = typed_;
-    operands.stream = device_.Use();
+    operands.stream = queue_.Use();
     operands.workspace = workspace;
     operands.all_in = inputs.data();
     operands.all_out = outputs.data();
@@ -52,7 +53,7 @@ class CudaKernel final : public Kernel {
   }
 
  private:
-  const Device& device_;
+  const KernelQueue& queue_;
   Prepared prepared_;
   Operands typed_;
 };
@@ -115,23 +116,28 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Kernel> Prepare(const Call& call) override {
     if (call.op == "Fused") return generator_.Prepare(call);
     if (std::optional<Prepared> tuned = PrepareTuned(device_, call))
-      return std::make_unique<CudaKernel>(device_, *std::move(tuned), call);
+      return std::make_unique<CudaKernel>(queue_, *std::move(tuned), call);
     if (HasParts(call.op) && !HasKernel(call.op)) return PrepareFromParts(*this, call);
-    return std::make_unique<CudaKernel>(device_, PrepareCall(device_, call), call);
+    return std::make_unique<CudaKernel>(queue_, PrepareCall(device_, call), call);
   }
 
   std::unique_ptr<Kernel> PrepareCopy(const StridedCopy& copy, DType dtype) override {
     const auto run = [plan = PlanCopy(copy, dtype)](const Operands& operands) {
       LaunchCopy(operands.stream, plan, operands.in[0].data, operands.out[0].data);
     };
-    return std::make_unique<CudaKernel>(device_, Prepared{run});
+    return std::make_unique<CudaKernel>(queue_, Prepared{run});
   }
 
   std::unique_ptr<Kernel> PrepareFill(double value, DType dtype, int64_t count) override {
     const auto run = [=](const Operands& operands) {
       LaunchFill(operands.stream, value, {operands.out[0].data, dtype}, count);
     };
-    return std::make_unique<CudaKernel>(device_, Prepared{run});
+    return std::make_unique<CudaKernel>(queue_, Prepared{run});
+  }
+
+  std::unique_ptr<Kernel> PrepareChoice(std::vector<Kernel*> kernels, int64_t first,
+                                        int64_t grain) override {
+    return MakeSwitch(queue_, Backend::PrepareChoice(kernels, first, grain), kernels, first, grain);
   }
 
   void Upload(const void* host, void* device, int64_t bytes) override {
@@ -181,7 +187,8 @@ class CudaBackend final : public Backend {
  private:
   const GpuPlace place_;
   Device device_;
-  Generator generator_{device_.ordinal(), [this] { return device_.Use(); }};
+  KernelQueue queue_{device_};
+  Generator generator_{device_.ordinal(), [this] { return queue_.Use(); }};
   std::weak_ptr<NcclNetwork> network_;
   int64_t allocated_ = 0;
   int64_t peak_ = 0;

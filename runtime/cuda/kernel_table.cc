@@ -10,6 +10,7 @@
 #include "runtime/cuda/kernels/batch_norm.h"
 #include "runtime/cuda/kernels/elementwise.h"
 #include "runtime/cuda/kernels/indexing.h"
+#include "runtime/cuda/kernels/labelled_rows.h"
 #include "runtime/cuda/kernels/normalization.h"
 #include "runtime/cuda/kernels/optimizer.h"
 #include "runtime/cuda/kernels/pooling.h"
@@ -85,6 +86,11 @@ Prepared CumSum(Device&, const Call& call) {
 Prepared TopIndices(Device&, const Call& call) {
   const int64_t k = call.outputs[0].shape[call.attributes.Int("axis")];
   return {Bind(LaunchTopIndices, AxisOf(call), k, call.attributes.Flag("largest"))};
+}
+
+Prepared LabelledRows(Device&, const Call& call) {
+  return {Bind(LaunchLabelledRows, call.inputs[0].shape[0], call.outputs[0].shape[0],
+               call.attributes.Int("ignored"))};
 }
 
 Prepared Gather(Device&, const Call& call) {
@@ -236,6 +242,7 @@ const Entry* Find(std::string_view op) {
       {"Gather", {Gather, true}},
       {"GatherElements", {GatherElements, true}},
       {"GatherGrad", {GatherGrad, true}},
+      {"LabelledRows", {LabelledRows}},
       {"LayerNorm", {LayerNorm}},
       {"LayerNormGrad", {LayerNormGrad}},
       {"MatMul", {PrepareMatMul}},

@@ -11,6 +11,7 @@
 #include "io/byte_size.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/step/blocks.h"
+#include "ops_info/step/head.h"
 #include "planner/explain/summary.h"
 #include "planner/search/auto_search.h"
 #include "program/plan/plan_check.h"
@@ -53,6 +54,33 @@ TEST(Grid, FallsBackOnTheMostMicrobatchesBeforeItGivesUp) {
   PlanRequest request = RequestFor(step, "h100", 8);
   request.options.memory_limit = 27e9;
   EXPECT_TRUE(PlanWith(request, "fsdp").fits);
+}
+
+// Whole logits would take 2.1 GB on one device, and one row cannot be made micro-batches.
+TEST(HeadInBlocks, MakesAPlanFit) {
+  const StepGraph step =
+      Transformer({.layers = 1, .batch = 1, .sequence = 8192, .width = 64, .vocabulary = 1 << 17});
+  PlanRequest request = RequestFor(step, "cpu", 1);
+  request.options.memory_limit = 800e6;
+  const PlanResult result = PlanWith(request, "auto");
+  EXPECT_TRUE(result.fits);
+  EXPECT_EQ(RecomputedBlocks(step, result.plan), 0);
+}
+
+TEST(HeadInBlocks, IsWhatTheSearchChoosesAndTheSummaryNamesAPlanWithout) {
+  const StepGraph step = Transformer({.layers = 1, .sequence = 1024, .vocabulary = 50257});
+  for (const char* preset : {"cpu", "h100"}) {
+    for (const int stages : {1, 2}) {
+      PlanRequest request = RequestFor(step, preset, 4);
+      request.options.stages = stages;
+      PlanResult result = PlanWith(request, "auto");
+      EXPECT_THAT(Summarize(request, result), testing::Not(HasSubstr("held whole"))) << preset;
+      if (stages > 1) continue;
+      result.plan.operators[FindHead(step)->sums].strategy = Layout();
+      EXPECT_THAT(Summarize(request, result),
+                  HasSubstr("logits  held whole, as loss/CrossEntropySums splits them"));
+    }
+  }
 }
 
 TEST(Grid, IsMegatronsLayout) {

@@ -236,6 +236,7 @@ void AddFused(Samples& s) {
   Add(s, "AddLayerNorm", {x, x, vector, vector}, {{"epsilon", 1e-5}});
   Add(s, "AddLayerNormGrad", {x, x, vector, x}, {{"epsilon", 1e-5}});
   Add(s, "BatchMoments", {Floats({1031, 40}, 3, 5)});
+  Add(s, "LabelledRows", {Ints({16411}, -1, 0)}, {{"ignored", -1}, {"places", 16640}});
   Add(s, "FusedCrossEntropy", {Floats({7, 5056}, -4, 4), Ints({7}, -1, 5002), Floats({7})},
       {{"smoothing", 0.1}, {"classes", 5003}});
   Add(s, "GatherGradInto", {Floats({301, 72}), Floats({400, 72}), Ints({400}, 0, 300)},

@@ -11,7 +11,6 @@ namespace partita {
 namespace {
 
 using testing::Contains;
-using testing::Each;
 using testing::ElementsAre;
 using testing::IsEmpty;
 using testing::Not;
@@ -236,34 +235,16 @@ TEST(Fusion, FindsTheMaximumAmongValuesAsTheyWereStored) {
       DType::kBFloat16);
 }
 
-TEST(Fusion, PadsOddLogitsAndWritesTheirGradientOverThem) {
-  const Build tied = [](GraphBuilder& b) {
-    const Value table = b.Parameter("table", {131, 4});
-    b.Output(
-        Einsum("bsd,vd->bsv", {Gather(table, b.Input("ids", DType::kInt64, {4, 3}), 0), table}));
+TEST(Fusion, WritesTheGradientOfLogitsOverThem) {
+  const Program program = Fused(
+      [](GraphBuilder& b) { b.Output(Dense(Dense(FloatInput(b, {12, 5}), "a", 4), "head", 131)); },
+      DType::kBFloat16);
+  const auto overwrites = [](const Step& step) {
+    const auto* kernel = std::get_if<KernelStep>(&step.action);
+    return kernel != nullptr && kernel->call->op == "FusedCrossEntropy" &&
+           step.reads[0] == step.writes[0];
   };
-  const Build biased = [](GraphBuilder& b) {
-    b.Output(Dense(Dense(FloatInput(b, {12, 5}), "a", 4), "head", 131));
-  };
-  const auto is_aligned = [](const TensorType& type) {
-    return std::ranges::count(type.shape, 131) == 0;
-  };
-  for (const Build& build : {tied, biased}) {
-    for (const Placement& placement : {Placement(), {.microbatches = 2}, {.meshes = {LineOf(2)}}}) {
-      const Program program = Fused(build, DType::kBFloat16, placement);
-      for (const char* op : {"MatMul", "FusedMatMul", "FusedCrossEntropy"}) {
-        for (const Call& call : CallsOf(program, op)) {
-          EXPECT_THAT(call.inputs, Each(testing::Truly(is_aligned))) << op;
-        }
-      }
-      for (const Step& step : program.segments[1].steps) {
-        const auto* kernel = std::get_if<KernelStep>(&step.action);
-        if (kernel != nullptr && kernel->call->op == "FusedCrossEntropy") {
-          EXPECT_EQ(step.reads[0], step.writes[0]);
-        }
-      }
-    }
-  }
+  EXPECT_EQ(std::ranges::count_if(program.segments[1].steps, overwrites), 1);
 }
 
 TEST(Fusion, FindsTheCrossEntropyOfAModelThatIsItsOwnLoss) {

@@ -30,7 +30,8 @@ void Dataflow::Index() {
 void Dataflow::Link(StepId s) {
   Entry& entry = steps_[s];
   const auto* kernel = std::get_if<KernelStep>(&entry.step->action);
-  entry.call = kernel != nullptr && !entry.step->once ? kernel->call.get() : nullptr;
+  const bool may_fuse = kernel != nullptr && !kernel->limit && !entry.step->once;
+  entry.call = may_fuse ? kernel->call.get() : nullptr;
   entry.removed = false;
   const auto add = [s](Steps& steps) {
     if (steps.empty() || steps.back() <= s) return steps.push_back(s);
@@ -120,10 +121,10 @@ void Dataflow::Reindex() {
 }
 
 void Dataflow::Commit() {
-  PARTITA_CHECK(!has_insertions());
+  PARTITA_CHECK(insertions_.empty());
   RewriteSegments();
   for (BufferId b = 0; b < std::ssize(uses_); ++b) {
-    if (!IsPersistent(b) && Readers(b).empty() && Writers(b).empty()) Resize(b, 0);
+    if (!IsPersistent(b) && Readers(b).empty() && Writers(b).empty()) program_.buffers[b].bytes = 0;
   }
 }
 

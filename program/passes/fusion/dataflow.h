@@ -29,7 +29,7 @@ class Dataflow {
   StepId size() const { return steps_.size(); }
   const Step& operator[](StepId s) const { return *steps_[s].step; }
   // Null for kNone, and for a step that is no kernel, or none of that operator. A step marked
-  // `once` is never fused, so it counts as no kernel.
+  // `once` is never fused, nor is one with a limit on its rows, so they count as no kernel.
   const Call* CallAt(StepId s) const { return s == kNone ? nullptr : steps_[s].call; }
   const Call* CallAt(StepId s, std::string_view op) const {
     const Call* call = CallAt(s);
@@ -55,7 +55,6 @@ class Dataflow {
   bool IsSettled(BufferId b, StepId s) const;
 
   int64_t BytesOf(BufferId b) const { return program_.buffers[b].bytes; }
-  void Resize(BufferId b, int64_t bytes) { program_.buffers[b].bytes = bytes; }
   BufferId NewBuffer(int64_t bytes);
 
   // The new step keeps the label of the old.
@@ -67,7 +66,6 @@ class Dataflow {
   Step Remove(StepId s);
   // Inserted steps keep their order. No query knows of them before Reindex.
   void InsertBefore(StepId s, Step step) { insertions_[s].push_back(std::move(step)); }
-  bool has_insertions() const { return !insertions_.empty(); }
 
   // Numbers the steps anew.
   void Reindex();

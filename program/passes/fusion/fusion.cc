@@ -7,7 +7,6 @@ namespace partita {
 void Fuse(Program& program, std::span<const BufferId> exposed) {
   fusion::Dataflow flow(program, exposed);
   fusion::FuseCrossEntropy(flow);
-  fusion::PadLogits(flow);
   // Where two passes could take a step, the one that saves more comes first.
   fusion::FuseUpdates(flow);
   fusion::PackAttention(flow);

@@ -9,8 +9,6 @@ namespace partita::fusion {
 
 // Where a rank holds all classes: the logits' gradient in the forward pass, with the loss's sums.
 void FuseCrossEntropy(Dataflow& flow);
-// Widens the 16-bit logits of a FusedCrossEntropy to a length that tensor cores take.
-void PadLogits(Dataflow& flow);
 
 // The optimizer and the gradients' norm, for many parameters at once, with the casts around them.
 void FuseUpdates(Dataflow& flow);

@@ -14,7 +14,30 @@ namespace {
 
 constexpr DType kType = DType::kFloat64;
 
-// totals = the sum over ranks of a * b + settings, where a and b are loaded.
+constexpr int kTimedStep = 3;
+// So no product runs in the timed step, where a simulated one would move the clock on.
+constexpr int kFirstRow = kTimedStep;
+
+// Ones in as many places as `step` is past kFirstRow, and then zeros, from a product on that many
+// rows. In a graph that is a switch, with bodies that have never run.
+ProgramBuilder::Flat LeadingOnes(ProgramBuilder& builder, ProgramBuilder::Flat step) {
+  const auto filled = [&](double value) {
+    const BufferId buffer = builder.NewBuffer(kTotalCount * sizeof(float));
+    builder.Fill({buffer, DType::kFloat32}, value);
+    return buffer;
+  };
+  RowLimit limit{.first_row = kFirstRow};
+  for (int rows = 1; rows <= kTotalCount; ++rows) {
+    const TensorType column{DType::kFloat32, {rows, 1}};
+    const OpTypes types{{{"equation", "mk,kn->mn"}}, {column, {column.dtype, {1, 1}}}, {column}};
+    limit.calls.push_back(std::make_shared<const Call>(WholeCall("MatMul", types)));
+  }
+  const BufferId ones = filled(1), result = filled(0);
+  builder.LimitedKernel(limit, {ones, ones, builder.CastTo(step, DType::kInt64)}, {result});
+  return {builder.CastTo({result, DType::kFloat32}, kType), kType};
+}
+
+// totals = the sum over ranks of a * b + settings + LeadingOnes, where a and b are loaded.
 Program MakeProgram(const World& world, StepExtra extra) {
   ProgramBuilder builder = StartOneSegment(world.rank());
   Program& program = builder.program();
@@ -22,7 +45,9 @@ Program MakeProgram(const World& world, StepExtra extra) {
   const ProgramBuilder::Flat totals = {program.totals, kType};
   const ProgramBuilder::Flat a = {builder.Load(0, kType, whole), kType};
   const ProgramBuilder::Flat b = {builder.Load(1, kType, whole), kType};
+  const ProgramBuilder::Flat ones = LeadingOnes(builder, a);
   builder.FlatKernel("Mul", {}, {a, b}, {a});
+  builder.FlatKernel("Add", {}, {a, ones}, {a});
   builder.Copy({{kTotalCount}, 0, {1}, 0, {1}}, kType, program.settings, program.totals);
   builder.FlatKernel("Add", {}, {totals, a}, {totals});
   const int last = world.size() - 1;
@@ -66,7 +91,6 @@ void ExpectTimedSince(const Executor& executor, double start) {
 }  // namespace
 
 std::string CheckSteps(Backend& backend, World& world, StepExtra extra) {
-  constexpr int kTimedStep = 3;
   Executor executor(MakeProgram(world, extra), backend, kType);
   executor.Join(world, backend.Connect(world, GroupUsesOf(executor.program())));
   executor.feed().Put(1, Array::FromDoubles({kTotalCount}, {1, 2, 3, 4}));
@@ -82,8 +106,10 @@ std::string CheckSteps(Backend& backend, World& world, StepExtra extra) {
     const double start = SteadySeconds();
     const Executor::Totals totals = executor.Run(
         settings, 1, [](const StoreStep&, int64_t, const Array&) {}, [&] { feed(step + 1); });
-    for (int i = 0; i < kTotalCount; ++i)
-      EXPECT_EQ(totals[i], world.size() * step * (101 + i)) << "in step " << step;
+    for (int i = 0; i < kTotalCount; ++i) {
+      const int one = i < step - kFirstRow ? 1 : 0;
+      EXPECT_EQ(totals[i], world.size() * (step * (101 + i) + one)) << "in step " << step;
+    }
     if (step == kTimedStep) ExpectTimedSince(executor, start);
   }
   return executor.recording_notice();

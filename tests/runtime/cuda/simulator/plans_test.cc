@@ -6,6 +6,7 @@
 #include "runtime/cpu/host_backend.h"
 #include "runtime/cuda/entry.h"
 #include "tests/runtime/cuda/simulator/node.h"
+#include "tests/support/arrays.h"
 #include "tests/training/random_model.h"
 #include "tests/training/scenario.h"
 
@@ -70,6 +71,27 @@ TEST(SimulatedPlans, MuonsMatricesReachTheirRanksAndComeBack) {
     scenario.run.planning.search = RandomSearchOptions(simulator::kGpus, seed);
     EXPECT_TRUE(Agree(TrainOn(scenario, simulator::kGpus), alone, 1e-4));
   }
+}
+
+// On the simulated kernels. The first step runs one length of block, and the graph the other.
+TEST(SimulatedPlans, AGraphRunsTheHeadOnAsManyRowsAsHaveLabels) {
+  constexpr int64_t kRows = 132, kClasses = 1027;
+  Scenario scenario([](GraphBuilder& b) {
+    b.Output(Dense(Dense(FloatInput(b, {kRows, 3}), "a", 8), "head", kClasses));
+  });
+  const Array labels = RandomArray({DType::kInt64, {3 * kRows}}, 2, 0, kClasses - 1);
+  for (const int64_t row : {0, 5, 9, 70, 131, 264, 265, 300, 301, 395})
+    labels.values<int64_t>()[row] = kIgnoredLabel;
+  scenario.data = {{"x", RandomArray({DType::kFloat32, {3 * kRows, 3}}, 1)}, {"labels", labels}};
+  scenario.run.job.precision = DType::kFloat32;
+  scenario.steps = 3;
+  const Outcome on_cpu = TrainAlone(scenario);
+  scenario.run.job.precision = DType::kBFloat16;
+  scenario.run.planning.cluster = "h100";
+  scenario.run.device.make_backend = [] {
+    return std::unique_ptr<Backend>(PartitaMakeCudaBackend({}));
+  };
+  EXPECT_TRUE(Agree(TrainOn(scenario, 1), on_cpu, 2e-2));
 }
 
 // Each rank has one of the terms 256, 1, 1 and 1. In bfloat16, a ring would lose each 1.

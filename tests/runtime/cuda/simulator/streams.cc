@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstring>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,12 @@ struct CUgraph_st {
   cudaStream_t origin = nullptr;
   std::set<cudaStream_t> forks;
   std::set<size_t> loose_ends;  // Work that no later work follows.
+  cudaGraph_t into = nullptr;   // The body of a switch that this capture fills.
+};
+
+// A place in a graph's work.
+struct CUgraphNode_st {
+  size_t work = 0;
 };
 
 struct CUgraphExec_st {
@@ -35,11 +42,20 @@ using partita::simulator::held_up;
 using partita::simulator::would_have_hung;
 
 thread_local int graph_launches = 0;
+// What cudaStreamGetCaptureInfo and cudaGraphAddNode last handed out.
+thread_local std::vector<CUgraphNode_st> named_nodes;
+thread_local std::vector<cudaGraphNode_t> named_handles;
+thread_local CUgraphNode_st added_node;
+// By handle. A switch uses its value up, so each launch must set it anew.
+thread_local std::vector<std::optional<unsigned>> switch_values;
 thread_local Clock::duration skipped_time = {};
 
 void Run(const std::function<void()>& work) {
   if (!held_up) work();
 }
+
+// A switch's body may hold kernels and copies, but no events and no work of the host's.
+bool IsInBody(cudaStream_t stream) { return stream->capture && stream->capture->into != nullptr; }
 
 // What only orders other work is no node of a graph.
 void EnqueueOrder(cudaStream_t stream, std::function<void()> work) {
@@ -63,6 +79,12 @@ void partita::simulator::LetTimePass(double seconds) {
   skipped_time += std::chrono::round<Clock::duration>(std::chrono::duration<double>(seconds));
 }
 
+namespace partita::simulator {
+void SetConditional(cudaGraphConditionalHandle handle, unsigned value) {
+  switch_values.at(handle) = value;
+}
+}  // namespace partita::simulator
+
 int partita::simulator::GraphLaunches() { return graph_launches; }
 
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
@@ -77,6 +99,7 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t 
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
+  if (IsInBody(stream)) return cudaErrorInvalidValue;
   Enqueue(stream, [=] { function(argument); });
   return cudaSuccess;
 }
@@ -126,6 +149,7 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
   const bool external = flags == cudaEventRecordExternal;
   if (external && !stream->capture) return cudaErrorIllegalState;
+  if (external && IsInBody(stream)) return cudaErrorInvalidValue;
   event->capture = external ? nullptr : stream->capture;
   event->follows = stream->follows;
   EnqueueOrder(stream, [time = event->time] { *time = Clock::now() + skipped_time; });
@@ -159,6 +183,73 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamBeginCaptureToGraph(cudaStream_t stream, cudaGraph_t graph,
+                                          const cudaGraphNode_t* dependencies,
+                                          const cudaGraphEdgeData* edges, size_t count,
+                                          cudaStreamCaptureMode mode) {
+  const cudaError_t status = cudaStreamBeginCapture(stream, mode);
+  if (status == cudaSuccess) stream->capture->into = graph;
+  return status;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+                                     unsigned long long* id, cudaGraph_t* graph,
+                                     const cudaGraphNode_t** dependencies,
+                                     const cudaGraphEdgeData** edges, size_t* count) {
+  if (graph != nullptr) *graph = stream->capture.get();
+  if (dependencies != nullptr) {
+    named_nodes.clear();
+    named_handles.clear();
+    for (const size_t work : stream->follows) named_nodes.push_back({work});
+    for (CUgraphNode_st& node : named_nodes) named_handles.push_back(&node);
+    *dependencies = named_handles.data();
+    *count = named_handles.size();
+  }
+  return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t stream, cudaGraphNode_t* dependencies,
+                                                const cudaGraphEdgeData* edges, size_t count,
+                                                unsigned flags) {
+  if (!stream->capture) return cudaErrorIllegalState;
+  if (flags == cudaStreamSetCaptureDependencies) stream->follows.clear();
+  for (size_t i = 0; i < count; ++i) stream->follows.insert(dependencies[i]->work);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphConditionalHandleCreate(cudaGraphConditionalHandle* handle, cudaGraph_t graph,
+                                             unsigned default_value, unsigned flags) {
+  if (graph == nullptr || flags != 0) return cudaErrorInvalidValue;
+  *handle = switch_values.size();
+  switch_values.emplace_back();
+  return cudaSuccess;
+}
+
+// Only for a switch. A node that leaves earlier work, or itself, unfollowed fails the capture.
+cudaError_t cudaGraphAddNode(cudaGraphNode_t* node, cudaGraph_t graph,
+                             const cudaGraphNode_t* dependencies, const cudaGraphEdgeData* edges,
+                             size_t count, cudaGraphNodeParams* parameters) {
+  cudaConditionalNodeParams& own = parameters->conditional;
+  if (parameters->type != cudaGraphNodeTypeConditional || own.type != cudaGraphCondTypeSwitch ||
+      own.size == 0 || parameters->reserved2 != 0) {
+    return cudaErrorInvalidValue;
+  }
+  const auto bodies = std::make_shared<std::vector<CUgraph_st>>(own.size);
+  const auto handles = std::make_shared<std::vector<cudaGraph_t>>();
+  for (CUgraph_st& body : *bodies) handles->push_back(&body);
+  own.phGraph_out = handles->data();
+  for (size_t i = 0; i < count; ++i) graph->loose_ends.erase(dependencies[i]->work);
+  added_node = {graph->work.size()};
+  *node = &added_node;
+  graph->loose_ends.insert(added_node.work);
+  graph->work.emplace_back([bodies, handles, handle = own.handle] {
+    const unsigned value = std::exchange(switch_values.at(handle), std::nullopt).value();
+    if (value >= handles->size()) return;
+    for (const auto& work : (*bodies)[value].work) Run(work);
+  });
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   *status = stream->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
@@ -174,7 +265,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
     fork->follows.clear();
   }
   if (!capture->loose_ends.empty()) return cudaErrorStreamCaptureUnjoined;
-  *graph = new CUgraph_st{std::move(capture->work)};
+  *graph = capture->into != nullptr ? capture->into : new CUgraph_st;
+  (*graph)->work = std::move(capture->work);
   return cudaSuccess;
 }
 

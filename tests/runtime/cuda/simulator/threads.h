@@ -44,6 +44,9 @@ T Shuffle(unsigned mask, T value, int distance) {
 void StartCopy(void* shared, const void* global, bool wanted);
 void AwaitCopies();
 
+// For the switch of that handle, in the graph that is running.
+void SetConditional(cudaGraphConditionalHandle handle, unsigned value);
+
 template <typename Kernel, typename... Args>
 cudaError_t Launch(const cudaLaunchConfig_t* config, Kernel* kernel, const Args&... args) {
   return RunGrid(*config, [=] { kernel(args...); });
@@ -57,4 +60,5 @@ cudaError_t Launch(const cudaLaunchConfig_t* config, Kernel* kernel, const Args&
 #define __launch_bounds__(...)
 #define __syncthreads partita::simulator::SyncBlock
 #define __shfl_xor_sync partita::simulator::Shuffle
+#define cudaGraphSetConditional partita::simulator::SetConditional
 #define cudaLaunchKernelEx partita::simulator::Launch
