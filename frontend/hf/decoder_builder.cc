@@ -105,8 +105,6 @@ Value DecoderBuilder::CausalAttention(Value query, Value key, Value value,
   attention.dropout = dropouts_.RateFor(attention.dropout);
   attention.dropout_stream = dropouts_.NextStream();
   attention.document_starts = document_starts_;
-  // A window that holds the whole sequence hides nothing.
-  if (attention.window >= shape[1]) attention.window = 0;
   const Value heads = options_.fuse_attention ? Attention(query, key, value, attention)
                                               : UnfusedAttention(query, key, value, attention);
   return Reshape(heads, {shape[0], shape[1], shape[2] * shape[3]});

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -32,6 +31,27 @@ Value AsBias(Value mask) {
   return Where(mask, builder.Scalar(0, DType::kFloat32), builder.Scalar(kHidden, DType::kFloat32));
 }
 
+// The scores are stored, since stored plans name these operators.
+Value CappedAttention(const NodeContext& node, Value q, Value k, Value v,
+                      const AttentionOptions& options, double cap) {
+  const auto [batch, queries, heads, keys] = std::array{q.dim(0), q.dim(1), q.dim(2), k.dim(1)};
+  const int64_t group = heads / k.dim(2);
+  const Value grouped = Reshape(q, {batch, queries, k.dim(2), group, q.dim(3)});
+  const Value products = Einsum("bqhgd,bkhd->bhgqk", {grouped, k});
+  Value scores = Unary("Tanh", products * (options.scale / cap)) * cap;
+  scores = Reshape(scores, {batch, heads, queries, keys});
+  if (options.bias) scores = scores + options.bias;
+  if (options.causal) {
+    scores =
+        scores + AsBias(Binary("LessOrEqual", node.Iota(keys, 1, 2), node.Iota(queries, 0, 2)));
+  }
+  const Value zero = ScalarLike(q, 0);
+  const Value blind = Binary("Equal", ReduceMax(scores, {3}, true), ScalarLike(q, kHidden));
+  const Value weights = Where(blind, zero, Softmax(Where(blind, zero, scores), 3));
+  const Value y = Einsum("bhgqk,bkhd->bqhgd", {Reshape(weights, products.shape()), v});
+  return Reshape(y, {batch, queries, heads, v.dim(3)});
+}
+
 Values LowerAttention(NodeContext& node) {
   if (node.Has(4) || node.Has(5) || node.Has(6) || node.Wants(1) || node.Wants(2)) {
     throw InputError("a key-value cache is for inference; export with use_cache=False");
@@ -42,9 +62,10 @@ Values LowerAttention(NodeContext& node) {
   const Value v = SequenceBeforeHeads(node, 2, "kv_num_heads");
   const AttentionOptions options{.scale = node.Float("scale", 1 / std::sqrt(q.dim(3))),
                                  .causal = node.Int("is_causal", 0) != 0,
-                                 .bias = node.Has(3) ? AsBias(node.In(3)) : Value(),
-                                 .cap = std::max<double>(node.Float("softcap", 0), 0)};
-  return {LaidOutLike(node.In(0), Attention(q, k, v, options))};
+                                 .bias = node.Has(3) ? AsBias(node.In(3)) : Value()};
+  const double cap = node.Float("softcap", 0);
+  return {LaidOutLike(node.In(0), cap > 0 ? CappedAttention(node, q, k, v, options, cap)
+                                          : Attention(q, k, v, options))};
 }
 
 Values LowerRotaryEmbedding(NodeContext& node) {

@@ -12,6 +12,7 @@
 #include "frontend/weight_files.h"
 #include "frontend/weights.h"
 #include "io/safetensors.h"
+#include "ops_info/attention_description.h"
 #include "tests/io/scratch.h"
 #include "tests/support/evaluate.h"
 
@@ -205,9 +206,13 @@ TEST_F(HuggingFaceTest, TheFingerprintShowsFamiliesAndTheirSettingsButNotTheSequ
 }
 
 TEST_F(HuggingFaceTest, ANullWindowIsNoneAndAnAbsentOneIsTheDefault) {
-  EXPECT_NO_THROW(Load(Small("mistral", R"("sliding_window": null)"), {.sequence = 4097}));
-  EXPECT_NO_THROW(Load(Small("mistral"), {.sequence = 4096}));
-  EXPECT_THAT([&] { Load(Small("mistral"), {.sequence = 4097}); }, IsRefusedWith("4096 or less"));
+  const auto window = [&](const std::string& config) {
+    const Graph graph = Load(config, {.sequence = 4097}).graph;
+    return AttentionFormOf(std::ranges::find(graph.nodes, "Attention", &Node::op)->attributes)
+        .mask.window;
+  };
+  EXPECT_EQ(window(Small("mistral", R"("sliding_window": null)")), 0);
+  EXPECT_EQ(window(Small("mistral")), 4096);
 }
 
 TEST_F(HuggingFaceTest, ALargeModelIsSavedInShardsThatReplaceTheEarlierFiles) {
