@@ -22,7 +22,7 @@ namespace {
 constexpr int64_t kClasses = 1031;  // Odd, so that 16-bit logits are padded and shards are uneven.
 constexpr int64_t kWidth = 6;
 
-struct Form {
+struct HeadForm {
   int64_t batch = 4;
   int64_t sequence = 21;
   bool tied = true;  // Otherwise the weight is [width, classes].
@@ -33,7 +33,7 @@ struct Form {
   double smoothing = 0;
 };
 
-Value Logits(GraphBuilder& b, const Form& form) {
+Value Logits(GraphBuilder& b, const HeadForm& form) {
   const Value ids = b.Input("ids", DType::kInt64, {form.batch, form.sequence});
   const Value table = b.Parameter("table", {kClasses, kWidth}, !form.is_frozen);
   const Value x = Unary("Tanh", Dense(Gather(table, ids, 0), "body", kWidth));
@@ -46,7 +46,7 @@ Value Logits(GraphBuilder& b, const Form& form) {
 }
 
 // A batch for each share of its rows that have a label.
-Arrays Batches(const Form& form, const std::vector<double>& shares) {
+Arrays Batches(const HeadForm& form, const std::vector<double>& shares) {
   const Shape shape = {form.batch * std::ssize(shares), form.sequence};
   const Array labels = RandomArray({DType::kInt64, shape}, 2, 0, kClasses - 1);
   std::mt19937_64 engine(3);
@@ -59,7 +59,7 @@ Arrays Batches(const Form& form, const std::vector<double>& shares) {
 }
 
 // Its second step has one label, so most ranks, micro-batches and blocks have none.
-Scenario ScenarioOf(const Form& form) {
+Scenario ScenarioOf(const HeadForm& form) {
   Scenario scenario([form](GraphBuilder& b) { b.Output(Logits(b, form)); });
   scenario.run.job.precision = DType::kFloat32;
   scenario.run.job.loss.label_smoothing = form.smoothing;
@@ -90,7 +90,7 @@ int BlocksOf(const Outcome& outcome) {
   return blocks;
 }
 
-const std::vector<Form> kForms = {
+const std::vector<HeadForm> kForms = {
     {},
     {.tied = false, .has_bias = true, .smoothing = 0.1},
     {.has_bias = true, .scale = 3, .cap = 2},
@@ -98,7 +98,7 @@ const std::vector<Form> kForms = {
 };
 
 TEST(Head, OfEveryFormTrainsInSeveralBlocks) {
-  for (Form form : kForms) {
+  for (HeadForm form : kForms) {
     SCOPED_TRACE(fmt::format("tied {}, bias {}, cap {}", form.tied, form.has_bias, form.cap));
     form.sequence = 541;
     const Outcome whole = WithWholeLogits(ScenarioOf(form));
@@ -117,7 +117,7 @@ TEST(Head, OfEveryFormTrainsInSeveralBlocks) {
 }
 
 TEST(Head, In16BitsIsPaddedForTensorCores) {
-  for (const Form& form : kForms) {
+  for (const HeadForm& form : kForms) {
     Scenario scenario = ScenarioOf(form);
     // With fewer labels, float16's first loss scale would overflow.
     scenario.data = Batches(form, {1, 0.6, 0.8});
@@ -177,7 +177,7 @@ TEST(Head, TrainsUnderEveryStrategyOfItsProduct) {
 }
 
 TEST(Head, TrainsUnderStagesAndEveryZeroLevel) {
-  for (const Form& form : kForms) {
+  for (const HeadForm& form : kForms) {
     Scenario scenario = ScenarioOf(form);
     const Outcome whole = WithWholeLogits(scenario);
     int turn = &form - kForms.data();
@@ -213,7 +213,7 @@ TEST(Head, HoldsWholeLogitsWhereThePlanPartsIt) {
 
 TEST(Head, ServesAModelsOwnLossIfThatIsLinearInTheRows) {
   for (const bool is_squared : {false, true}) {
-    const Form form;
+    const HeadForm form;
     const Shape rows = {form.batch, form.sequence};
     Scenario scenario(
         [&](GraphBuilder& b) {
@@ -277,7 +277,7 @@ class CountingBackend final : public HostBackend {
 TEST(Head, TakesThreeProductsOfTheLabelledRowsAndTwoIfFrozen) {
   constexpr int kGrain = 64;
   for (const bool is_frozen : {false, true}) {
-    const Form form{.sequence = 512, .is_frozen = is_frozen};
+    const HeadForm form{.sequence = 512, .is_frozen = is_frozen};
     Scenario scenario = ScenarioOf(form);
     scenario.data = Batches(form, {0.3});
     scenario.steps = 1;
@@ -296,7 +296,7 @@ TEST(Head, TakesThreeProductsOfTheLabelledRowsAndTwoIfFrozen) {
 TEST(Head, EvaluatesLossAndAccuracyAsWholeLogitsDo) {
   const Scratch scratch;
   const DataFiles data{{scratch.Path("data")}};
-  const Form form{.sequence = 300, .has_bias = true, .scale = 100, .cap = 2};
+  const HeadForm form{.sequence = 300, .has_bias = true, .scale = 100, .cap = 2};
   const Shape shape = {form.batch + 1, form.sequence};
   const Array labels = RandomArray({DType::kInt64, shape}, 2, -1, 3);
   std::ranges::replace(labels.values<int64_t>(), -1, kIgnoredLabel);
