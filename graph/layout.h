@@ -15,7 +15,8 @@ enum class Role : uint8_t {
   kOther,
   kBatch,
   kSequence,
-  kModel,  // A factor of a weight that no operator needs whole: heads, channels, the vocabulary.
+  kModel,    // A factor of a weight that no operator needs whole: heads, channels, the vocabulary.
+  kExperts,  // The routed experts, whose weights are stacked along it.
 };
 
 // A tensor's type with its dimensions taken apart into factors, none of extent 1.

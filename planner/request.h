@@ -22,6 +22,11 @@ struct Grid {
   int cp = 1;
   int zero = 0;
   bool sp = false;
+  // For routed experts, a stage's ranks are numbered afresh: etp innermost, then ep, then the
+  // replicas. `etp` is 1 where only `ep` is given, and tp where neither is.
+  std::optional<int> ep;
+  std::optional<int> etp;
+  bool ep_overlap = false;
 };
 
 struct StrategyName {

@@ -22,6 +22,7 @@ struct Baseline {
   int microbatches = 1;
   bool fits = false;
   Prediction prediction;
+  Plan plan;
 };
 
 struct PlanResult {

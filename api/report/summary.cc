@@ -41,7 +41,7 @@ Data SummaryData(const Job& job, const PlanRequest& request, const PlanResult& r
   const Plan& plan = result.plan;
   const StepFacts facts = FactsOfStep(request, result);
   Data baselines = Data::array();
-  for (const auto& [name, microbatches, fits, prediction] : result.baselines)
+  for (const auto& [name, microbatches, fits, prediction, own_plan] : result.baselines)
     baselines.push_back(Contender(name, microbatches, fits, prediction));
   return {{"model", job.model.path},
           {"warnings", job.warnings},
