@@ -93,7 +93,8 @@ struct LinearLayerNote {
   bool is_adapted_by_default = true;
 };
 
-struct Adapters;  // See frontend/lora/adapters.h.
+struct Adapters;     // See frontend/lora/adapters.h.
+struct StoredForms;  // See frontend/stored_forms.h.
 
 struct Model {
   std::string path;  // As the user gave it.
@@ -106,6 +107,8 @@ struct Model {
   std::map<std::string, Initialization> initializations;  // For each parameter of the graph.
   // Other names under which a file of weights may hold a parameter, best first.
   std::map<std::string, std::vector<std::string>> aliases;
+  // Null unless files hold some parameters in another form, such as a tensor for each expert.
+  std::shared_ptr<const StoredForms> stored_forms;
   // Reads values, and reports bad files, only when called. Empty if the model is meant to start
   // from `initializations`.
   WeightReader weights;

@@ -84,10 +84,17 @@ DType TypeOf(const Json& entry, const std::string& place) {
   return static_cast<DType>(found - kTypeNames.begin());
 }
 
+ByteFloat ByteFloatOf(const Json& entry, const std::string& place) {
+  const Json& name = FieldOf(entry, "dtype", place);
+  if (name == "F8_E4M3") return ByteFloat::kE4M3;
+  return name == "F8_E8M0" ? ByteFloat::kE8M0 : ByteFloat::kNo;
+}
+
 StoredArray ParseEntry(const std::string& path, const std::string& name, const Json& entry,
-                       int64_t data_offset) {
+                       int64_t data_offset, bool allows_byte_floats) {
   const std::string place = fmt::format("{}: tensor '{:.200}'", path, name);
-  const DType dtype = TypeOf(entry, place);
+  const ByteFloat byte_float = allows_byte_floats ? ByteFloatOf(entry, place) : ByteFloat::kNo;
+  const DType dtype = byte_float == ByteFloat::kNo ? TypeOf(entry, place) : DType::kUInt8;
   const Shape shape = CountsOf(entry, "shape", place);
   double elements = 1;
   for (const int64_t extent : shape) elements *= std::max<int64_t>(extent, 1);
@@ -99,7 +106,7 @@ StoredArray ParseEntry(const std::string& path, const std::string& name, const J
     throw InputError("{} is {}, {} bytes, but its data_offsets are {}; save the file again", place,
                      ToString(TensorType{dtype, shape}), BytesOf(dtype, shape), ToString(range));
   }
-  return {path, data_offset + range[0], dtype, shape, name};
+  return {path, data_offset + range[0], dtype, shape, name, byte_float};
 }
 
 void RequireTiling(const StoredArrays& arrays, const InputFile& file, int64_t data_offset) {
@@ -125,14 +132,15 @@ void RequireTiling(const StoredArrays& arrays, const InputFile& file, int64_t da
 
 }  // namespace
 
-StoredArrays ReadSafetensors(const std::string& path) {
+StoredArrays ReadSafetensors(const std::string& path, bool allows_byte_floats) {
   const InputFile file(path);
   const std::string text = ReadHeader(file);
   const Json header = ParseJsonObject(text, path + ": the safetensors header");
   const int64_t data_offset = kLengthBytes + std::ssize(text);
   StoredArrays arrays;
   for (const auto& [name, entry] : header.items()) {
-    if (name != kMetadataKey) arrays[name] = ParseEntry(path, name, entry, data_offset);
+    if (name != kMetadataKey)
+      arrays[name] = ParseEntry(path, name, entry, data_offset, allows_byte_floats);
   }
   RequireTiling(arrays, file, data_offset);
   return arrays;

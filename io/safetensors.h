@@ -15,7 +15,7 @@ using StoredArrays = std::map<std::string, StoredArray>;
 
 // Reads only the header, and checks that its tensors fill the rest of the file exactly. Throws
 // InputError, naming the file and any tensor at fault.
-StoredArrays ReadSafetensors(const std::string& path);
+StoredArrays ReadSafetensors(const std::string& path, bool allows_byte_floats = false);
 
 // The first few names, quoted, for a message about one that is missing.
 std::string ListNames(const StoredArrays& arrays);

@@ -76,7 +76,7 @@ Copies FindByValues(const OnnxModel& model) {
   std::multimap<Shape, const OnnxTensor*> named;
   std::multimap<Shape, const OnnxTensor*> renamed;  // By the shape that each had before.
   for (const OnnxTensor& tensor : model.graph.initializers) {
-    const auto& [path, offset, dtype, shape, name] = tensor.stored;
+    const auto& [path, offset, dtype, shape, name, byte_float] = tensor.stored;
     if (!IsFloat(dtype) || shape.size() != 2 || NumElements(shape) == 0) continue;
     if (!name.starts_with("onnx::")) named.emplace(shape, &tensor);
     if (name.starts_with("onnx::MatMul_")) renamed.emplace(Shape{shape[1], shape[0]}, &tensor);
