@@ -25,6 +25,7 @@ struct Work {
       kAlone,             // As a library of matrix products runs them.
       kFusedAttention,    // In turns with a softmax inside one kernel, which has its own tiling.
       kBlockedAttention,  // In turns with other kernels, which pass over their results.
+      kGrouped,           // As one list, in which the data decides each `m`. It is their mean.
     };
 
     double count = 0;
@@ -71,7 +72,7 @@ enum class Autocast : uint8_t {
 };
 
 // The operators of one family have the same operands, and run through the same libraries.
-enum class KernelFamily : uint8_t { kOther, kProduct, kConvolution, kAttention };
+enum class KernelFamily : uint8_t { kOther, kProduct, kConvolution, kAttention, kExperts };
 
 // What the least change of a float input can do.
 enum class Smoothness : uint8_t {
@@ -127,6 +128,9 @@ class OpInfo {
 
   // Whether a gradient can flow from the outputs to this float input.
   virtual bool Differentiable(int input) const { return true; }
+  // This output is each rank's own scratch, in a form that its back end chooses. It is never moved,
+  // reduced, stored or compared, and only the operator's own gradient may read it.
+  virtual bool IsPrivate(int output) const { return false; }
   // The output is the first input's bytes, unchanged.
   virtual bool IsView() const { return false; }
   virtual std::optional<Movement> Moves(const Call& call) const { return std::nullopt; }

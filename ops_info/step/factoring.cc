@@ -186,6 +186,8 @@ class Unifier {
     }
     result.inputs.assign(maps.begin(), maps.begin() + node.inputs.size());
     result.outputs.assign(maps.begin() + node.inputs.size(), maps.end());
+    for (int i = 0; i < std::ssize(node.outputs); ++i)
+      result.is_private.push_back(InfoOf(node.op).IsPrivate(i));
     return result;
   }
 
@@ -202,7 +204,8 @@ Layout NodeFactors::InputLayout(Layout strategy, int input) const {
 }
 
 Layout NodeFactors::OutputLayout(Layout strategy, int output) const {
-  return strategy.Renamed(outputs[output], Layout::kPartial);
+  return strategy.Renamed(outputs[output],
+                          is_private[output] ? Layout::kReplicated : Layout::kPartial);
 }
 
 Factoring FindFactors(const Graph& graph,

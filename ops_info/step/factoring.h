@@ -19,6 +19,8 @@ struct NodeFactors {
   std::vector<TensorMap> inputs;
   std::vector<TensorMap> outputs;
   Reduction reduction = Reduction::kSum;
+  // For each output: OpInfo::IsPrivate. One that is counts as replicated where others are partial.
+  std::vector<bool> is_private;
 
   int size() const { return extents.size(); }
   // A strategy is a layout over the node's factors. It implies the layout of each operand.

@@ -16,6 +16,7 @@ int64_t GpuWorkspaceBytes(const Call& call) {
     case KernelFamily::kProduct: return ProductWorkspaceBytes(call);
     case KernelFamily::kConvolution: return ConvolutionWorkspaceBytes(call);
     case KernelFamily::kAttention: return AttentionWorkspaceBytes(call);
+    case KernelFamily::kExperts:
     case KernelFamily::kOther: break;
   }
   return info.GpuScratchBytes(call);
