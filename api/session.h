@@ -106,8 +106,10 @@ class Session {
   // Trained or not, in alphabetical order.
   std::vector<std::string> ParameterNames() const;
   // These give a whole tensor on the first rank, and nothing on the others.
-  // A parameter's master weights as they are now, or only some of their rows.
-  std::optional<Array> Parameter(const std::string& name, const std::optional<Span>& rows = {});
+  // A parameter's master weights as they are now, or only some of their rows. With `outer`,
+  // the rows are those of the tensor at these indices along the first axes, such as one expert's.
+  std::optional<Array> Parameter(const std::string& name, const std::optional<Span>& rows = {},
+                                 const std::vector<int64_t>& outer = {});
   // What the last step stored, if it did. A parameter's gradient is the raw sum. Each can be taken
   // once.
   std::optional<Array> TakeStored(TensorId tensor, bool is_gradient = false);

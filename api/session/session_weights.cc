@@ -17,6 +17,49 @@ std::string SourceOf(const RunOptions& options, const Model& model) {
   return options.weights.empty() && !model.weights ? kRandomSource : options.weights;
 }
 
+// What Session::Parameter is asked for, along the tensor's first axes.
+std::vector<Span> LeadingSpans(const Tensor& tensor, const std::optional<Span>& rows,
+                               const std::vector<int64_t>& outer) {
+  const Shape& shape = tensor.shape;
+  std::vector<Span> box;
+  for (const int64_t index : outer)
+    box.push_back({box.size() < shape.size() ? shape[box.size()] : 0, index, 1});
+  if (rows) box.push_back(*rows);
+  for (size_t d = 0; d < box.size(); ++d) {
+    const Span& span = box[d];
+    if (d < shape.size() && span.extent == shape[d] && span.begin >= 0 && span.size > 0 &&
+        span.begin <= span.extent - span.size)
+      continue;
+    throw SharedError(
+        2, fmt::format("the parameter '{}', of shape {}, has no {} rows from row {} of {}",
+                       tensor.name, ToString(shape), span.size, span.begin, span.extent));
+  }
+  return box;
+}
+
+struct Piece {
+  Shard shard;        // Within the box.
+  int64_t first = 0;  // Among the elements that the rank holds.
+};
+
+// The runs of a rank's elements that lie in a box, all of whose spans but the last are one index.
+std::vector<Piece> PiecesWithin(const Shard& held, const std::vector<Span>& box) {
+  const Shape strides = RowMajorStrides(held.LocalShape());
+  std::vector<Piece> pieces = {{held}};
+  for (size_t d = 0; d < box.size(); ++d) {
+    std::vector<Piece> narrower;
+    for (const Piece& piece : pieces) {
+      for (const CommonRun& run : CommonRuns(held.dims[d], {box[d]})) {
+        Piece& part = narrower.emplace_back(piece);
+        part.shard.dims[d] = {{box[d].size, run.to, run.size}};
+        part.first += run.from * strides[d];
+      }
+    }
+    pieces = std::move(narrower);
+  }
+  return pieces;
+}
+
 }  // namespace
 
 WeightReader Session::ChooseWeights(const RunOptions& options) const {
@@ -181,32 +224,18 @@ void Session::ReadState(TensorId parameter, int slot, const Shard& shard,
     take(executor_->Read(buffer, wide, {std::min(kElementsAtOnce, count - first)}, first));
 }
 
-std::optional<Array> Session::Parameter(const std::string& name, const std::optional<Span>& rows) {
+std::optional<Array> Session::Parameter(const std::string& name, const std::optional<Span>& rows,
+                                        const std::vector<int64_t>& outer) {
   const Tensor& tensor = job_.step.tensor(ParameterNamed(name));
+  const std::vector<Span> box = LeadingSpans(tensor, rows, outer);
   Shard wanted = Shard::Whole(tensor.shape);
-  if (rows && (tensor.shape.empty() || rows->extent != tensor.shape[0] || rows->begin < 0 ||
-               rows->size < 1 || rows->begin > rows->extent - rows->size)) {
-    throw SharedError(
-        2, fmt::format("the parameter '{}', of shape {}, has no {} rows from row {} of {}", name,
-                       ToString(tensor.shape), rows->size, rows->begin, rows->extent));
-  }
-  if (rows) wanted.dims[0] = {*rows};
+  for (size_t d = 0; d < box.size(); ++d) wanted.dims[d] = {box[d]};
   const TensorType type{AccumulatorOf(tensor.dtype), wanted.LocalShape()};
   const ParameterBuffers* own = BuffersOf(ParameterNamed(name));
   std::vector<ShardValues> mine;
-  const auto add = [&](const Shard& shard, int64_t first_row) {
-    const Shape shape = shard.LocalShape();
-    const int64_t first = first_row == 0 ? 0 : first_row * (NumElements(shape) / shape[0]);
-    mine.push_back({shard, executor_->Read(own->master, type.dtype, shape, first)});
-  };
   if (own != nullptr && own->owner && own->master != kNone) {
-    Shard shard = own->state_shard;
-    if (!rows) add(shard, 0);
-    for (const CommonRun& run :
-         rows ? CommonRuns(shard.dims[0], {*rows}) : std::vector<CommonRun>()) {
-      shard.dims[0] = {{rows->size, run.to, run.size}};
-      add(shard, run.from);
-    }
+    for (const auto& [shard, first] : PiecesWithin(own->state_shard, box))
+      mine.push_back({shard, executor_->Read(own->master, type.dtype, shard.LocalShape(), first)});
   }
   std::optional<Array> whole = GatherOnFirst(ranks_.everyone(), type, mine);
   if (ranks_.is_first() && !whole) whole = Given(tensor, 0, wanted);

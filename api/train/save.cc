@@ -50,12 +50,39 @@ WeightReader OnlySameBase(const Session& session, WeightReader weights) {
     const BaseWeights& base = session.base();
     const auto known = base.checksums.find(name);
     if (known == base.checksums.end() || !known->second) return values;
-    const Span rows = slab.dims.empty() ? Span() : slab.dims[0][0];
-    so_far = ExtendChecksum(rows.begin == 0 ? 0 : so_far, values);
-    if (rows.begin + rows.size < rows.extent || so_far == known->second) return values;
+    const std::vector<Span> spans = slab.Spans();
+    const auto starts = [](const Span& span) { return span.begin == 0; };
+    const auto ends = [](const Span& span) { return span.begin + span.size == span.extent; };
+    so_far = ExtendChecksum(std::ranges::all_of(spans, starts) ? 0 : so_far, values);
+    if (!std::ranges::all_of(spans, ends) || so_far == known->second) return values;
     throw InputError("{}: '{}' has changed since the run read it; put it back",
                      base.source.empty() ? session.job().model.path : base.source, name);
   };
+}
+
+// The spans up to the last that is not whole, and then the name.
+std::string CallFor(const std::string& name, const Shard& slab) {
+  std::vector<Span> spans = slab.Spans();
+  while (!spans.empty() && spans.back().size == spans.back().extent) spans.pop_back();
+  std::string call = fmt::format("{} ", spans.size());
+  for (const Span& span : spans)
+    call += fmt::format("{} {} {} ", span.extent, span.begin, span.size);
+  return call + name;
+}
+
+// Nothing for an empty call.
+std::optional<Array> Answer(const std::string& text, Session& session) {
+  std::istringstream call(text);
+  int spans = 0;
+  if (!(call >> spans)) return std::nullopt;
+  std::vector<int64_t> outer;
+  std::optional<Span> rows;
+  for (; spans > 0; --spans) {
+    if (rows) outer.push_back(rows->begin);
+    rows = Span();
+    call >> rows->extent >> rows->begin >> rows->size;
+  }
+  return session.Parameter(text.substr(call.ignore().tellg()), rows, outer).value_or(Array());
 }
 
 }  // namespace
@@ -86,22 +113,15 @@ void Saver::Save() const {
   const Ranks& ranks = session_.ranks();
   const Ranks::Activity activity = ranks.Doing("Saving " + path_);
   // The first rank calls for each slab as it comes to write it, and then for none.
-  const auto gather = [&](const std::string& own_call) -> std::optional<Array> {
-    std::istringstream call(ranks.world().Exchange(own_call)[0]);
-    Span rows;
-    if (!(call >> rows.extent >> rows.begin >> rows.size).ignore()) return std::nullopt;
-    const std::string name = call.str().substr(call.tellg());
-    return session_.Parameter(name, rows.size < rows.extent ? std::optional(rows) : std::nullopt)
-        .value_or(Array());
+  const auto gather = [&](const std::string& own_call) {
+    return Answer(ranks.world().Exchange(own_call)[0], session_);
   };
   std::exception_ptr failure;
   if (ranks.is_first()) {
     try {
-      WeightReader weights =
-          OnlySameBase(session_, [&](const std::string& name, const Shard& slab) {
-            const Span rows = slab.dims.empty() ? Span() : slab.dims[0][0];
-            return *gather(fmt::format("{} {} {} {}", rows.extent, rows.begin, rows.size, name));
-          });
+      WeightReader weights = OnlySameBase(
+          session_,
+          [&](const std::string& name, const Shard& slab) { return *gather(CallFor(name, slab)); });
       if (merge_) weights = MergedWeights(*session_.job().model.adapters, std::move(weights));
       target_->Write(OnlyFinite(session_.job(), path_, dtype_, std::move(weights)));
     } catch (const std::exception&) {

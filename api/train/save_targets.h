@@ -16,7 +16,7 @@ class SaveTarget {
 
   // What it would replace or remove.
   virtual void ListIn(RunFiles& files) const = 0;
-  // It reads each tensor in runs of whole rows, in order.
+  // It reads each tensor in order, in runs of whole rows, of itself or of one expert's matrix.
   virtual void Write(const WeightReader& weights) const = 0;
 };
 
