@@ -33,6 +33,10 @@ struct JobOptions {
   // For cross-entropy: the first output's axis of classes. By default the graph shows it.
   std::optional<int> class_axis;
   std::string run_file;  // That the options were read from, if any. No output may replace it.
+  // For routed experts: the weight of the balancing loss, by default the model's own; and how far
+  // each routing bias moves after a step.
+  std::optional<double> balance_loss;
+  double balance_bias = 0;
 };
 
 // For JobOptions::load: an ONNX file, or a Hugging Face config or folder.
@@ -71,6 +75,9 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose = {},
 
 // The one that is given, or else the optimizer's own. Throws InputError if it takes none.
 double MomentumOf(const JobOptions& options);
+
+// The weight that is given, or else the model's own.
+double BalanceLossOf(const Job& job);
 
 // Throws InputError if training would change other parameters than the model's own, since an
 // exporter folded them, unless ModelOptions::as_exported accepts that.

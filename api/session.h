@@ -41,6 +41,16 @@ struct BaseWeights {
   std::map<std::string, std::optional<uint32_t>> checksums;
 };
 
+// What the routers did in one training step, over the whole batch. Padding does not count.
+struct RoutingReport {
+  std::vector<std::vector<int64_t>> loads;  // For each routed layer, each expert's tokens.
+  // Over all layers, as multiples of the even share.
+  double fullest_expert = 0;
+  double emptiest_expert = 0;
+  double balance_loss = 0;  // Its part of the step's loss.
+  int rounds = 0;           // The most that an exchange of tokens took; 0 if no token travels.
+};
+
 // A job on the running ranks: planned, lowered, and with its weights in place. All ranks must make
 // the same calls. Errors that any rank can meet on its own come as SharedError on all.
 class Session {
@@ -69,6 +79,8 @@ class Session {
 
   // Sets one parameter, whole, from values that every rank gives. The optimizer's state stays.
   void SetParameter(const std::string& name, const Array& values);
+  // The same for a fixed parameter that is held in full precision, but it adds the values.
+  void AddToParameter(const std::string& name, const Array& values);
   // For an evaluator, after steps: takes those weights that it does not share with `trained`.
   void FollowWeightsOf(Session& trained);
 
@@ -102,6 +114,8 @@ class Session {
   // one.
   Executor::Totals Run(const Batch& batch, const Executor::Settings& settings = {},
                        double seed_gradient = 1, const std::optional<Batch>& next = {});
+  // Of the last Run. Nothing unless it trains a model with routers.
+  const std::optional<RoutingReport>& routing() const { return routing_; }
 
   // Trained or not, in alphabetical order.
   std::vector<std::string> ParameterNames() const;
@@ -154,6 +168,7 @@ class Session {
   std::map<std::string, Array> replaced_;  // What SetParameter put in the place of some of that.
   std::unique_ptr<Executor> executor_;
   std::optional<Fed> fed_;
+  std::optional<RoutingReport> routing_;
   std::map<std::string, TensorId> parameters_;
   std::set<std::string> unshared_;  // An evaluator's parameters of which any rank has its own copy.
   std::map<std::pair<TensorId, bool>, std::vector<ShardValues>> stored_;

@@ -36,6 +36,7 @@ struct StepReport {
   // What a stored raw gradient is to be multiplied by to give that of the mean loss.
   double gradient_factor = 1;
   int retries = 0;  // How often its float16 gradients overflowed, and it began again.
+  std::optional<RoutingReport> routing;
 };
 
 // A loss or a gradient that is not finite.

@@ -114,6 +114,7 @@ struct Model {
   WeightReader weights;
   std::vector<std::string> output_names;  // An output without one goes by its tensor's.
   AttentionReach reach = AttentionReach::kUnknown;
+  double balance_loss = 0;  // The weight that the model itself gives its routers' balancing loss.
   std::map<std::string, TiedCopy> copies;  // By the copy's name.
   // Each says where an exporter replaced parameters by results, which would train in their place.
   std::vector<std::string> folds;

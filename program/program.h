@@ -178,6 +178,10 @@ struct Program {
   BufferId settings = kNone;  // See ops_info/ops/optimizer_math.h.
   BufferId seed = kNone;      // The gradient of the summed loss, in its type.
   BufferId totals = kNone;
+  // The same for a step with routers: the gradient of their imbalances, if it has those; and as
+  // float64, the sum of all imbalances and then each router's load.
+  BufferId balance_seed = kNone;
+  BufferId router_totals = kNone;
 
   int64_t arena_bytes = 0;
   int64_t scratch_offset = 0;  // The persistent buffers lie before it, and all others from it on.

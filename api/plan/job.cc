@@ -172,6 +172,10 @@ double MomentumOf(const JobOptions& options) {
   return 0;
 }
 
+double BalanceLossOf(const Job& job) {
+  return job.options.balance_loss.value_or(job.model.balance_loss);
+}
+
 void RequireUnfolded(const Job& job) {
   if (job.model.folds.empty() || job.options.model.as_exported) return;
   throw InputError("{}: {}. To train the file's tensors as they are, pass `as-exported`",

@@ -73,12 +73,19 @@ struct OptimizerOptions {
   std::function<bool(const std::string& parameter)> decays = [](const auto&) { return true; };
 };
 
+// For a model with routers.
+struct BalanceOptions {
+  bool has_loss = false;
+  bool has_padding = false;  // Rows may hold some.
+};
+
 struct StepOptions {
   LossOptions loss;
   DType precision = DType::kFloat32;
   bool training = true;
   bool keep_outputs = false;
   OptimizerOptions optimizer;
+  BalanceOptions balance;
 };
 
 // Adds the loss to a float32 model, finds the factors, differentiates in reverse, and writes the

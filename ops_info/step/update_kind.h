@@ -14,7 +14,7 @@ namespace partita {
 enum class UpdatePart : uint8_t {
   kCommon,  // On every rank, once for all parameters: it depends on none.
   kBefore,  // On every rank's shard, whatever the layout.
-  kWhole,   // On one rank of the stage, which holds the operands whole.
+  kWhole,   // On one rank of the stage, which holds the operands whole, or its part of a stack.
   kAfter,   // On the shards again.
 };
 
@@ -32,14 +32,19 @@ struct UpdateKind : UpdateGraph {
   std::vector<TensorId> gathered;
   std::vector<TensorId> scattered;
   double whole_flops = 0;
+  int stack_factors = 0;  // The weight's first factors, which make up its stack.
 
   int moments() const { return updated.size() - 1; }
   bool HasWholePart() const { return !gathered.empty(); }
+  // All ranks of a stage then do the whole part, each for some of the stack.
+  bool IsStack() const { return HasWholePart() && stack_factors > 0; }
+  // The layout in which they do, where the state has the one given. It splits only the stack.
+  Layout StackLayout(Layout state, const Mesh& mesh) const;
   UpdatePart PartOf(TensorId t) const;
   bool IsReadLater(TensorId t) const { return last_reader[root[t]] > PartOf(t); }
   // For a tensor that travels: the weight's factors, with its own type of element.
   FactoredType TypeLikeWeight(TensorId t) const { return types[updated[0]].As(types[t].dtype); }
-  // A node's operands, on a rank that holds the weight's state in this layout.
+  // A node's operands, where its part runs in this layout.
   OpTypes LocalTypes(NodeId n, Layout layout, const Site& site) const;
 };
 

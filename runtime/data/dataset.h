@@ -20,6 +20,7 @@ struct DataField {
     kNo,
     kPosition,       // Of each token, in its document.
     kDocumentStart,  // The place in the row of its document's first token.
+    kIsReal,         // A bool for each token, which is false for padding.
   };
 
   std::string name;

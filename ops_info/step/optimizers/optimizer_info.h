@@ -14,7 +14,8 @@ namespace partita {
 enum class ParameterRole : uint8_t {
   // It has two dimensions, only products apply it to the data, and a later product has weights too.
   kHiddenMatrix,
-  kOther,  // Embeddings, heads, filters, scales and biases.
+  kOther,           // Embeddings, heads, routers, filters, scales and biases.
+  kExpertMatrices,  // A stack of hidden matrices, which lie along its last two dimensions.
 };
 
 // What an optimizer means. Its memory, traffic, price and checkpoints are all derived from this.

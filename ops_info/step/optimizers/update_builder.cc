@@ -84,7 +84,7 @@ void UpdateBuilder::RunKernel(std::string_view op, Attributes attributes) {
 
 UpdateGraph UpdateBuilder::Finish() && {
   return {std::move(builder_).Finish(), raw_gradient_.id(), settings_.id(), totals_.id(),
-          std::move(marked_whole_),     runs_kernel_};
+          std::move(marked_whole_),     runs_kernel_,       stack_rank_};
 }
 
 }  // namespace partita

@@ -19,6 +19,7 @@ struct UpdateGraph {
   TensorId totals = kNone;
   std::vector<TensorId> marked_whole;
   bool runs_kernel = false;  // See UpdateBuilder::RunKernel.
+  int stack_rank = 0;        // See UpdateBuilder::SetStackRank.
 };
 
 // What an optimizer writes its update with, beside ops_info/ops/functions.h. All values that it
@@ -42,6 +43,9 @@ class UpdateBuilder {
   // Operators that are not elementwise run on one rank, which holds their operands whole. This
   // adds `x` to what it holds, and so chooses which tensors travel there and back.
   Value Whole(Value x);
+  // Says that the weight's first `rank` dimensions only stack tensors which the update treats one
+  // by one, and that all its values begin with those dimensions. Ranks then share out the stack.
+  void SetStackRank(int rank) { stack_rank_ = rank; }
 
   // Gives the weight or a state its next value, unless the step's loss or gradient is not finite.
   void Assign(Value old, Value next);
@@ -64,6 +68,7 @@ class UpdateBuilder {
   Value is_sound_;
   std::vector<TensorId> marked_whole_;
   bool runs_kernel_ = false;
+  int stack_rank_ = 0;
 };
 
 }  // namespace partita
