@@ -9,7 +9,7 @@
 namespace partita {
 
 OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& resharder,
-                    const NodePrice& price) {
+                    const NodePrice& price, double capacity) {
   const Graph& graph = kind.graph;
   OperatorCost cost;
   // The layouts in which each tensor is at hand, first the one that it was made in.

@@ -12,6 +12,21 @@ namespace partita {
 class Resharder;
 struct Cluster;
 
+// What comes on top of an operator's kernels where its tokens travel to their experts.
+struct ExchangeCost {
+  // Of the all-to-alls in each pass, out and back.
+  double forward_seconds = 0;
+  double backward_seconds = 0;
+  double covered_seconds = 0;  // Of the latter, what the operator's weight gradients run beside.
+  double sent_bytes = 0;       // By one rank, in both passes.
+  // Kernels and traffic that make the saved bytes again, where no gradient needs the result.
+  double redo_seconds = 0;
+  // For each micro-batch: the route, the received tokens, and what the experts keep of them. It
+  // takes the place of the private output.
+  double saved_bytes = 0;
+  double buffer_bytes = 0;  // The most that its temporary buffers hold at once.
+};
+
 // What an operator and its gradient do under one strategy, on the member with the largest shards.
 // What it takes to reshard between operators is not part of this.
 struct OperatorCost {
@@ -23,14 +38,16 @@ struct OperatorCost {
   double backward_seconds = 0;
   double weight_seconds = 0;         // The part of the backward time that only parameters need.
   double inner_traffic_seconds = 0;  // Between the nodes of the gradient.
+  ExchangeCost exchange;
 };
 
 // The time of one of a kind's nodes, on operands of these local types.
 using NodePrice = std::function<double(NodeId, const OpTypes&)>;
 
-// Without a `price`, each node is a kernel of its own.
+// Without a `price`, or if tokens travel, each node is a kernel of its own. `capacity` is that of
+// the exchange.
 OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& resharder,
-                    const NodePrice& price = nullptr);
+                    const NodePrice& price = nullptr, double capacity = kMostCapacity);
 
 // A strategy's costs when the operator stands alone: its partial outputs and gradients are reduced.
 struct StrategyCost {

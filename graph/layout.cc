@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <sstream>
 
@@ -114,10 +115,22 @@ Layout Layout::WithoutPartial() const {
 
 Layout Layout::Renamed(const std::vector<int>& renamed, int absent) const {
   Layout result = *this;
+  uint32_t begun = 0;
+  uint32_t merged = 0;  // The new factors to which several old ones come.
   for (int axis = 0; axis < kMaxAxes; ++axis) {
     if (At(axis) < 0) continue;
     const int factor = renamed[At(axis)];
     result.Set(axis, factor < 0 ? absent : factor, factor < 0 ? 0 : Depth(axis));
+    if (factor < 0 || Depth(axis) > 0) continue;
+    merged |= begun & (1U << factor);
+    begun |= 1U << factor;
+  }
+  // Their axes had no order among them, and take the mesh's.
+  for (; merged != 0; merged &= merged - 1) {
+    const int factor = std::countr_zero(merged);
+    for (int axis = 0, depth = 0; axis < kMaxAxes; ++axis) {
+      if (result.At(axis) == factor) result.Set(axis, factor, depth++);
+    }
   }
   return result;
 }

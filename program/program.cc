@@ -21,6 +21,12 @@ std::string_view NameOf(MemoryKind kind) {
   return kNames[static_cast<int>(kind)];
 }
 
+std::string_view NameOf(RoundsStep::Kind kind) {
+  constexpr std::array<std::string_view, 3> kNames = {"divide into rounds", "begin further rounds",
+                                                      "end further rounds"};
+  return kNames[static_cast<int>(kind)];
+}
+
 std::string_view NameOf(Phase phase) {
   constexpr std::array<std::string_view, 12> kNames = {
       "begin",           "expect-forward",   "forward",  "send-forward",

@@ -29,8 +29,13 @@ struct Buffer {
   int64_t offset = 0;
   int slots = 1;
   int64_t slot_stride = 0;
+  // If a micro-batch moves into a slot while the one before is still leaving it, they fill it from
+  // opposite ends. The buffer then lies this much further on for every other one.
+  int64_t mirror_shift = 0;
 
-  int64_t OffsetFor(int microbatch) const { return offset + microbatch % slots * slot_stride; }
+  int64_t OffsetFor(int microbatch) const {
+    return offset + microbatch % slots * slot_stride + microbatch / slots % 2 * mirror_shift;
+  }
 };
 
 // For a kernel on a block of rows, where only the data says how many of them need work. Its step's
@@ -90,6 +95,13 @@ struct TrafficStep {
   bool in_stage = true;  // Messages and the totals pass between stages, in the group of all ranks.
   bool with_next = false;
 
+  // Of an all-to-all of tokens, whose counts only the data decides: an index into
+  // Program::exchanges. It moves rows from each of the step's reads to the matching write, and
+  // `sent` and `received` hold only the bytes that are priced.
+  int exchange = kNone;
+  bool returns = false;  // The rows go back to where their tokens came from.
+  std::vector<int64_t> row_bytes;
+
   // The larger of the two buffers.
   int64_t Bytes() const;
 };
@@ -99,12 +111,47 @@ struct WaitStep {
   int request = 0;
 };
 
+// The most that a rank can take in one round of an exchange.
+struct ExchangeRoom {
+  int64_t tokens = 0;
+  int64_t choices = 0;  // Of experts that it holds, by all of those tokens.
+  int64_t choices_per_token = 0;
+};
+
+// The way of one micro-batch's tokens to the ranks of their experts, in one layer. All its traffic,
+// forward and backward, goes by the same counts.
+struct TokenExchange {
+  int group = 0;
+  ExchangeRoom room;
+  int priced_rounds = 1;
+};
+
+// An exchange's first round is made of ordinary steps. Those of its further rounds, which are
+// marked `in_rounds`, stand between a kBegin and a kEnd and run once for each, so mostly never.
+// These two list the buffers from outside that the rounds write and read, which keeps them alive.
+struct RoundsStep {
+  enum class Kind : uint8_t {
+    kDivide,  // The host reads what each member has for each, and divides that into rounds.
+    kBegin,
+    kEnd,
+  };
+
+  Kind kind = Kind::kDivide;
+  int exchange = 0;
+};
+
+// Such as "begin further rounds".
+std::string_view NameOf(RoundsStep::Kind kind);
+
 struct Step {
-  std::variant<KernelStep, CopyStep, FillStep, LoadStep, StoreStep, TrafficStep, WaitStep> action;
+  std::variant<KernelStep, CopyStep, FillStep, LoadStep, StoreStep, TrafficStep, WaitStep,
+               RoundsStep>
+      action;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
-  int32_t op = kNone;  // The operator that it serves, for people.
-  bool once = false;   // Only the first micro-batch takes it.
+  int32_t op = kNone;      // The operator that it serves, for people.
+  bool once = false;       // Only the first micro-batch takes it.
+  bool in_rounds = false;  // See RoundsStep.
 };
 
 // In the order in which one micro-batch meets a chunk's.
@@ -133,6 +180,8 @@ struct Segment {
   int variant = 0;
   std::vector<Step> steps;
   int peer_chunk = kNone;  // At the other end of its messages.
+  // Passes that take turns are cut into pieces, each of which ends with an exchange under way.
+  int piece = 0;
 };
 
 struct ScheduleEntry {
@@ -165,6 +214,7 @@ struct Program {
   std::vector<Buffer> buffers;
   std::vector<std::vector<int>> groups;  // The ranks of each, which have one communicator.
   int requests = 0;
+  std::vector<TokenExchange> exchanges;
   std::vector<Segment> segments;
   std::vector<ScheduleEntry> schedule;
   std::vector<int64_t> first_rows;  // Of each micro-batch.

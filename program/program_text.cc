@@ -41,11 +41,21 @@ struct Describe {
         : ranks.size() <= kMostListed
             ? fmt::format("ranks {}", fmt::join(ranks, ","))
             : fmt::format("ranks {},{},...,{}", ranks[0], ranks[1], ranks.back());
+    if (step.exchange != kNone) {
+      return fmt::format("{} r{}, x{} {}, about {} bytes, {}", NameOf(step.kind), step.request,
+                         step.exchange, step.returns ? "back" : "out", step.Bytes(), others);
+    }
     return fmt::format("{} r{}, {} bytes, {}{}", NameOf(step.kind), step.request, step.Bytes(),
                        others, step.with_next ? ", launched with the next" : "");
   }
   std::string operator()(const WaitStep& step) const {
     return fmt::format("wait r{}", step.request);
+  }
+  std::string operator()(const RoundsStep& step) const {
+    const std::string text = fmt::format("{} x{}", NameOf(step.kind), step.exchange);
+    if (step.kind != RoundsStep::Kind::kDivide) return text;
+    const ExchangeRoom& room = program.exchanges[step.exchange].room;
+    return fmt::format("{}, of at most {} tokens and {} choices", text, room.tokens, room.choices);
   }
 };
 
@@ -55,10 +65,11 @@ std::string ToString(const Program& program, const StepGraph& step) {
   std::string text = fmt::format("rank {}, arena of {} bytes\n", program.rank, program.arena_bytes);
   for (size_t s = 0; s < program.segments.size(); ++s) {
     const Segment& segment = program.segments[s];
-    text += fmt::format("segment {}: {} of chunk {}\n", s, NameOf(segment.phase), segment.chunk);
+    text += fmt::format("segment {}: {} of chunk {}{}\n", s, NameOf(segment.phase), segment.chunk,
+                        segment.piece > 0 ? fmt::format(", piece {}", segment.piece) : "");
     for (const Step& one : segment.steps) {
-      text += fmt::format("  {}: {} -> {}{}\n", std::visit(Describe{program, step}, one.action),
-                          one.reads, one.writes,
+      text += fmt::format("  {}{}: {} -> {}{}\n", one.in_rounds ? "  " : "",
+                          std::visit(Describe{program, step}, one.action), one.reads, one.writes,
                           one.op == kNone ? "" : "  # " + step.operators[one.op].name);
     }
   }
@@ -70,7 +81,10 @@ std::string ToString(const Program& program, const StepGraph& step) {
   for (size_t b = 0; b < program.buffers.size(); ++b) {
     const Buffer& buffer = program.buffers[b];
     if (buffer.bytes == 0) continue;
-    text += fmt::format("buffer {}: {} bytes at {}{}\n", b, buffer.bytes, buffer.offset,
+    text += fmt::format("buffer {}: {} bytes at {}{}{}\n", b, buffer.bytes, buffer.offset,
+                        buffer.mirror_shift != 0
+                            ? fmt::format(" and {} in turn", buffer.OffsetFor(buffer.slots))
+                            : "",
                         buffer.slots > 1 ? fmt::format(", {} slots", buffer.slots) : "");
   }
   return text;

@@ -6,13 +6,27 @@
 
 #include "graph/arithmetic.h"
 #include "program/passes/arena.h"
+#include "runtime/rounds.h"
 
 namespace partita {
+namespace {
+
+// Fewer steps are launched as quickly one by one.
+constexpr size_t kLeastStepsInStretch = 3;
+
+bool IsLocal(const Step& step) {
+  return !step.in_rounds && !std::holds_alternative<TrafficStep>(step.action) &&
+         !std::holds_alternative<WaitStep>(step.action) &&
+         !std::holds_alternative<RoundsStep>(step.action);
+}
+
+}  // namespace
 
 struct Executor::Pass {
   const StoreHandler& on_store;
   size_t loads = 0;  // So far.
   ScheduleEntry entry;
+  int round = 0;  // Of the exchange whose steps are running.
   bool launching = false;
   int under_way = 0;  // Requests.
   std::chrono::steady_clock::time_point polled;
@@ -22,7 +36,8 @@ Executor::Executor(Program program, Backend& backend, DType seed_type, const Loa
     : program_(std::move(program)),
       backend_(backend),
       seed_type_(seed_type),
-      requests_(program_.requests) {
+      requests_(program_.requests),
+      rounds_(std::make_unique<RoundKeeper>(program_)) {
   for (const Segment& segment : program_.segments) {
     std::vector<Prepared>& steps = segments_.emplace_back();
     for (const Step& step : segment.steps)
@@ -48,6 +63,8 @@ Executor::Executor(Program program, Backend& backend, DType seed_type, const Loa
   }
   feed_ = backend.MakeFeed(load_bytes);
 }
+
+Executor::~Executor() = default;
 
 // Only what is not lent is allocated: the persistent buffers one after the other, then the scratch.
 void Executor::PlaceBuffers(const Loan& loan) {
@@ -88,6 +105,13 @@ void Executor::Join(World& world, std::shared_ptr<Connections> connections) {
     records_ = false;
     recording_notice_ = "Each kernel is launched on its own, with no graph, as " + obstacle;
   }
+  // Ranks that have no exchange launch their traffic as the others do.
+  const std::vector<std::string> exchanges = world.Exchange(program_.exchanges.empty() ? "" : "1");
+  if (!records_ || std::ranges::all_of(exchanges, &std::string::empty)) return;
+  stretches_.resize(program_.schedule.size());
+  recording_notice_ =
+      "Tokens travel by counts that the host reads, so graphs hold only the kernels between "
+      "collectives, and all traffic is launched on its own";
 }
 
 std::string Executor::RecordingObstacle() const {
@@ -95,8 +119,8 @@ std::string Executor::RecordingObstacle() const {
   constexpr size_t kMostSteps = 50'000;
   size_t steps = 0;
   for (const ScheduleEntry& entry : program_.schedule) {
-    steps += segments_[entry.segment].size();
     for (const Step& step : program_.segments[entry.segment].steps) {
+      steps += step.in_rounds ? 0 : 1;
       if (std::holds_alternative<StoreStep>(step.action))
         return "the host reads tensors during the step";
     }
@@ -138,6 +162,7 @@ Executor::Totals Executor::Run(const Settings& settings, double seed, const Stor
   ConvertElements(&seed, DType::kFloat64, &converted, seed_type_, 1);
   backend_.Upload(&converted, AddressOf(program_.seed), SizeOf(seed_type_));
 
+  most_rounds_ = 0;
   if (replay_ && !stopwatch_) {
     replay_();
   } else {
@@ -150,9 +175,35 @@ Executor::Totals Executor::Run(const Settings& settings, double seed, const Stor
     ReadTimings();
   } else if (records_ && !replay_) {
     // By now the libraries have loaded their kernels, chosen among them and linked their ranks.
-    replay_ = backend_.Record([this] { QueueStep({}); });
+    if (stretches_.empty()) {
+      replay_ = backend_.Record([this] { QueueStep({}); });
+    } else {
+      RecordStretches();
+      replay_ = [this] { QueueStep({}); };
+    }
   }
   return totals;
+}
+
+void Executor::RecordStretches() {
+  const StoreHandler no_stores;
+  Pass pass{no_stores};
+  for (size_t e = 0; e < stretches_.size(); ++e) {
+    pass.entry = program_.schedule[e];
+    const std::span<const Prepared> steps = segments_[pass.entry.segment];
+    for (size_t first = 0, end = 0; first < steps.size(); first = end + 1) {
+      size_t loads = 0;
+      for (end = first; end < steps.size() && IsLocal(*steps[end].step); ++end)
+        loads += std::holds_alternative<LoadStep>(steps[end].step->action) ? 1 : 0;
+      const auto work = [this, start = pass, local = steps.subspan(first, end - first)] {
+        Pass own = start;
+        for (const Prepared& prepared : local) RunStep(prepared, own);
+      };
+      if (end - first >= kLeastStepsInStretch)
+        stretches_[e][first] = {end - first, loads, backend_.Record(work)};
+      pass.loads += loads;
+    }
+  }
 }
 
 void Executor::RefreshWeights() {
@@ -160,20 +211,31 @@ void Executor::RefreshWeights() {
   std::unique_ptr<Stopwatch> untimed = std::move(stopwatch_);
   const StoreHandler no_stores;
   Pass pass{no_stores};
-  QueueEntry({program_.refresh}, pass);
+  QueueEntry({program_.refresh}, {}, pass);
   backend_.Synchronize();
   stopwatch_ = std::move(untimed);
 }
 
 void Executor::QueueStep(const StoreHandler& on_store) {
   Pass pass{on_store};
-  for (const ScheduleEntry& entry : program_.schedule) QueueEntry(entry, pass);
+  const Stretches none;
+  for (size_t e = 0; e < program_.schedule.size(); ++e)
+    QueueEntry(program_.schedule[e], stretches_.empty() || stopwatch_ ? none : stretches_[e], pass);
   PARTITA_CHECK(pass.under_way == 0);
 }
 
-void Executor::QueueEntry(const ScheduleEntry& entry, Pass& pass) {
+void Executor::QueueEntry(const ScheduleEntry& entry, const Stretches& stretches, Pass& pass) {
   pass.entry = entry;
-  for (const Prepared& prepared : segments_[entry.segment]) {
+  const std::vector<Prepared>& steps = segments_[entry.segment];
+  for (size_t s = 0; s < steps.size();) {
+    if (const auto recorded = stretches.find(s); recorded != stretches.end()) {
+      recorded->second.replay();
+      pass.loads += recorded->second.loads;
+      s += recorded->second.steps;
+      continue;
+    }
+    const Prepared& prepared = steps[s++];
+    if (prepared.step->in_rounds) continue;
     if (stopwatch_) stopwatch_->Mark();
     RunStep(prepared, pass);
     if (stopwatch_) stopwatch_->Mark();
@@ -189,6 +251,7 @@ void Executor::ReadTimings() {
   timings_.clear();
   for (const auto [segment, microbatch, with_next] : program_.schedule) {
     for (const Prepared& prepared : segments_[segment]) {
+      if (prepared.step->in_rounds) continue;
       timings_.push_back({prepared.step, segment, microbatch, mark[0], mark[1]});
       mark += 2;
     }
@@ -209,7 +272,10 @@ void Executor::RunStep(const Prepared& prepared, Pass& pass) {
   } else if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
     Communicator& group = *communicators_[traffic->group];
     if (!pass.launching) group.BeginLaunch();
-    requests_[traffic->request].push_back(StartTraffic(*traffic, group));
+    requests_[traffic->request].push_back(
+        traffic->exchange == kNone
+            ? StartTraffic(*traffic, group)
+            : rounds_->Start(*traffic, pass.entry.microbatch, pass.round, group, reads_, writes_));
     pass.launching = program_.JoinsNext(pass.entry, step);
     if (!pass.launching) group.EndLaunch();
     ++pass.under_way;
@@ -221,8 +287,25 @@ void Executor::RunStep(const Prepared& prepared, Pass& pass) {
     const Array values(store->dtype, store->shard.LocalShape());
     backend_.Download(reads_[0], values.data(), values.bytes());
     pass.on_store(*store, program_.first_rows[pass.entry.microbatch], values);
+  } else if (std::holds_alternative<RoundsStep>(step.action)) {
+    RunRoundsStep(prepared, pass);
   } else {
     feed_->Take(pass.loads++, writes_[0]);
+  }
+}
+
+void Executor::RunRoundsStep(const Prepared& prepared, Pass& pass) {
+  const auto [kind, exchange] = std::get<RoundsStep>(prepared.step->action);
+  const int microbatch = pass.entry.microbatch;
+  if (kind == RoundsStep::Kind::kDivide) {
+    rounds_->Divide(exchange, microbatch, backend_, reads_[0]);
+    most_rounds_ = std::max(most_rounds_, rounds_->CountOf(exchange, microbatch));
+  } else if (kind == RoundsStep::Kind::kBegin) {
+    for (pass.round = 1; pass.round < rounds_->CountOf(exchange, microbatch); ++pass.round) {
+      for (const Prepared* next = &prepared + 1; next->step->in_rounds; ++next)
+        RunStep(*next, pass);
+    }
+    pass.round = 0;
   }
 }
 

@@ -17,8 +17,11 @@
 
 namespace partita {
 
+class RoundKeeper;
+
 // When the device began and ended one step of a Program, in SteadySeconds. Traffic only starts in
-// its own step, and has ended by the end of its wait.
+// its own step, and has ended by the end of its wait. An exchange's further rounds count as part of
+// the step that begins them.
 struct StepTiming {
   const Step* step = nullptr;
   int segment = 0;
@@ -53,6 +56,10 @@ class Executor {
 
   // Allocates the arena and prepares the kernels. `seed_type` is that of the summed loss.
   Executor(Program program, Backend& backend, DType seed_type, const Loan& loan = {});
+  ~Executor();
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+
   // Takes the communicators of the program's groups. All ranks must call it together, before any
   // step.
   void Join(World& world, std::shared_ptr<Connections> connections);
@@ -61,7 +68,7 @@ class Executor {
   int64_t workspace_bytes() const { return kernels_.workspace_bytes(); }
   // In the order in which a step takes them.
   const std::vector<Load>& loads() const { return loads_; }
-  // For people: why steps are not recorded on a back end that would. Empty otherwise.
+  // For people: why steps are not recorded whole on a back end that would. Empty otherwise.
   const std::string& recording_notice() const { return recording_notice_; }
 
   // What it allocated for buffers, which without a loan is the program's arena.
@@ -84,6 +91,9 @@ class Executor {
   Totals Run(const Settings& settings, double seed, const StoreHandler& on_store,
              const std::function<void()>& meanwhile = {});
 
+  // The most rounds that an exchange of this rank's took in the last step, or 0 if it has none.
+  int most_rounds() const { return most_rounds_; }
+
   // Between steps, on all ranks: brings the weights that operators read up to the last update.
   void RefreshWeights();
 
@@ -97,12 +107,21 @@ class Executor {
     const Step* step = nullptr;
     Kernel* kernel = nullptr;
   };
+  // Steps of one entry of the schedule, without traffic, that are queued at once.
+  struct Stretch {
+    size_t steps = 0;
+    size_t loads = 0;
+    std::function<void()> replay;
+  };
+  using Stretches = std::map<size_t, Stretch>;  // By their first steps.
   struct Pass;
 
   void PlaceBuffers(const Loan& loan);
   std::string RecordingObstacle() const;
   void QueueStep(const StoreHandler& on_store);
-  void QueueEntry(const ScheduleEntry& entry, Pass& pass);
+  void QueueEntry(const ScheduleEntry& entry, const Stretches& stretches, Pass& pass);
+  void RecordStretches();
+  void RunRoundsStep(const Prepared& prepared, Pass& pass);
   void RunStep(const Prepared& prepared, Pass& pass);
   void ReadTimings();
   void PollIfDue(Pass& pass);
@@ -126,6 +145,8 @@ class Executor {
   std::shared_ptr<Connections> connections_;
   std::vector<Communicator*> communicators_;  // For each group.
   std::vector<std::deque<std::unique_ptr<Request>>> requests_;
+  std::unique_ptr<RoundKeeper> rounds_;
+  int most_rounds_ = 0;
   // The addresses of the step that is running.
   std::vector<const void*> reads_;
   std::vector<void*> writes_;
@@ -133,7 +154,10 @@ class Executor {
   std::vector<StepTiming> timings_;
   bool records_ = false;
   std::string recording_notice_;
-  std::function<void()> replay_;  // Last, so that it ends before all that it uses.
+  // Last, so that they end before all that they use. The host takes part in each exchange of
+  // tokens, so a program that has any is not recorded whole, but has stretches for each entry.
+  std::vector<Stretches> stretches_;
+  std::function<void()> replay_;
 };
 
 }  // namespace partita

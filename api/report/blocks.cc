@@ -60,7 +60,7 @@ void AddCollectives(const StepGraph& step, const Plan& plan, int stage, const Pr
     const Segment& segment = program.segments[s];
     for (const Step& action : segment.steps) {
       const auto* traffic = std::get_if<TrafficStep>(&action.action);
-      if (traffic == nullptr || runs[s] == 0) continue;
+      if (traffic == nullptr || action.in_rounds || runs[s] == 0) continue;
       const int members = traffic->peer != kNone ? 2 : program.groups[traffic->group].size();
       const bool in_block = action.op != kNone && traffic->in_stage;
       Contents& block = blocks[{in_block ? step.operators[action.op].block : kNone, stage}];

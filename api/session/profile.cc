@@ -49,6 +49,7 @@ struct Describe {
     return {fmt::format("start {}", NameOf(step.kind)), fmt::format("{} bytes", step.Bytes())};
   }
   ProfileRow operator()(const WaitStep&) const { return {"wait"}; }
+  ProfileRow operator()(const RoundsStep& step) const { return {std::string(NameOf(step.kind))}; }
 };
 
 class Table {

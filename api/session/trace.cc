@@ -46,6 +46,7 @@ struct LabelOf {
     return {NameOf(step.kind), fmt::format("{} bytes", step.Bytes())};
   }
   Label operator()(const WaitStep&) const { return {"wait"}; }
+  Label operator()(const RoundsStep& step) const { return {NameOf(step.kind)}; }
 };
 
 class RankEvents {
@@ -128,6 +129,7 @@ Timeline MeasuredTimeline(const Program& program, std::span<const StepTiming> ti
   for (int entry = 0; entry < std::ssize(program.schedule); ++entry) {
     const double entered = now;
     for (const Step& step : program.segments[program.schedule[entry].segment].steps) {
+      if (step.in_rounds) continue;  // The step that begins the rounds has their time.
       PARTITA_CHECK(timing != timings.end() && timing->step == &step);
       now = timing->end - timings[0].start;
       const Timeline::Slice slice{entry, &step, timing->start - timings[0].start, now};

@@ -5,7 +5,9 @@
 #include <numeric>
 #include <utility>
 
+#include "ops_info/experts_description.h"
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 
 namespace partita {
 namespace {
@@ -170,6 +172,41 @@ void TraceUses(const KindKey& key, OperatorKind& kind) {
   }
 }
 
+// Adds a factor that is `tokens` in the operands that have it, and `experts` in the others.
+int AddPairedFactor(int tokens, int experts, NodeFactors& factors) {
+  factors.names.push_back(fmt::format("{}&{}", factors.names[tokens], factors.names[experts]));
+  factors.extents.push_back(std::min(factors.extents[tokens], factors.extents[experts]));
+  for (auto* operands : {&factors.inputs, &factors.outputs}) {
+    for (NodeFactors::TensorMap& map : *operands)
+      map.push_back(map[tokens] != kNone ? map[tokens] : map[experts]);
+  }
+  return factors.size() - 1;
+}
+
+// A node of the gradient that has only one of a pair's two factors splits that one.
+void PairTokensWithExperts(OperatorKind& kind) {
+  const NodeFactors own = kind.factors();
+  const auto& up_factors = kind.InputType(experts_input::kUp).factors;
+  const NodeFactors::TensorMap& up = own.inputs[experts_input::kUp];
+  const int experts =
+      std::ranges::find_if(up, [&](int f) { return f != kNone && up_factors[f].dim == 0; }) -
+      up.begin();
+  if (experts == own.size()) return;
+  for (int tokens = 0; tokens < own.size(); ++tokens) {
+    if (own.inputs[experts_input::kIds][tokens] == kNone) continue;
+    if (kind.factors().size() == Layout::kMaxFactors) return;
+    kind.paired_tokens.push_back(tokens);
+    kind.roles.push_back(Role::kExperts);
+    for (size_t n = 0; n < kind.inherited.size(); ++n) {
+      const int of_tokens = kind.inherited[n][tokens], of_experts = kind.inherited[n][experts];
+      int paired = of_tokens != kNone ? of_tokens : of_experts;
+      if (of_tokens != kNone && of_experts != kNone)
+        paired = AddPairedFactor(of_tokens, of_experts, kind.factoring.nodes[n]);
+      kind.inherited[n].push_back(paired);
+    }
+  }
+}
+
 }  // namespace
 
 bool OperatorKind::IsTransparent(NodeId n) const {
@@ -179,6 +216,19 @@ bool OperatorKind::IsTransparent(NodeId n) const {
 
 Layout OperatorKind::StrategyOf(NodeId n, Layout strategy) const {
   return strategy.Renamed(inherited[n], Layout::kReplicated);
+}
+
+int OperatorKind::TokenFactorOf(int factor) const {
+  const int first_paired = factors().size() - static_cast<int>(paired_tokens.size());
+  return factor < first_paired ? kNone : paired_tokens[factor - first_paired];
+}
+
+AxisSet OperatorKind::ExchangeAxes(Layout strategy) const {
+  AxisSet axes = 0;
+  for (int axis = 0; axis < kMaxAxes && !paired_tokens.empty(); ++axis) {
+    if (TokenFactorOf(strategy.At(axis)) != kNone) axes |= Only(axis);
+  }
+  return axes;
 }
 
 OperatorKind MakeKind(const Node& node, const KindKey& key) {
@@ -193,6 +243,7 @@ OperatorKind MakeKind(const Node& node, const KindKey& key) {
   InheritFactors(fixed, kind);
   TraceUses(key, kind);
   kind.couples_rows = GradientCouplesRows(kind);
+  if (node.op == ops::kExperts) PairTokensWithExperts(kind);
   return kind;
 }
 

@@ -36,6 +36,10 @@ struct KindKey {
   auto operator<=>(const KindKey&) const = default;
 };
 
+// The buffers of an exchange of tokens hold a multiple of a rank's even share. More than this one
+// is not worth its memory.
+inline constexpr double kMostCapacity = 2;
+
 // An operator with its gradient, as a small graph of its own. Node 0 is the operator. The other
 // nodes take its strategy, and their collectives follow from layouts like any other's.
 struct OperatorKind {
@@ -44,6 +48,12 @@ struct OperatorKind {
   std::vector<TensorId> output_gradients;  // kNone where there is none.
   std::vector<TensorId> input_gradients;
   std::vector<Role> roles;  // Of the operator's factors.
+
+  // The last factors of routed experts are paired ones, one for each of these factors of the
+  // tokens. A paired factor splits that factor in the operands that have it, and the experts in the
+  // weights, so tokens must travel. Where several factors split one of an operand's, their axes
+  // come in the mesh's order.
+  std::vector<int> paired_tokens;
 
   // For each node, and each factor of the operator: the node's factor that it is, or kNone.
   std::vector<std::vector<int>> inherited;
@@ -64,6 +74,10 @@ struct OperatorKind {
   bool SavesOutput(int i) const { return read_backward[node().outputs[i]]; }
   bool IsTransparent(NodeId n) const;
   Layout StrategyOf(NodeId n, Layout strategy) const;
+  // kNone unless `factor` is a paired one.
+  int TokenFactorOf(int factor) const;
+  // The axes along which tokens travel, if any do.
+  AxisSet ExchangeAxes(Layout strategy) const;
 };
 
 // Differentiates `node`. Throws InputError if it is asked for a gradient that it lacks.

@@ -87,7 +87,7 @@ class PlanLowering {
     }
     program.schedule = {{0, 0}};
     int last_exchange = kNone;
-    for (const auto [phase, chunk, microbatch, peer_chunk, exchange] : tasks) {
+    for (const auto [phase, chunk, microbatch, peer_chunk, exchange, takes_turns] : tasks) {
       const auto found = segments.find({phase, chunk, peer_chunk, variant_of_[microbatch]});
       if (found == segments.end()) continue;
       program.schedule.back().with_next = exchange != kNone && exchange == last_exchange;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -12,15 +13,19 @@ namespace {
 
 using Orders = std::vector<std::vector<Task>>;
 
-// The forward passes that a stage runs before its first backward one.
-int WarmUp(int stage, int stages, int rounds) {
+// The forward passes that a stage runs before its first pair of a forward and a backward one. Two
+// passes that take turns begin and end together, so the backward one must be of an earlier
+// micro-batch, and each later stage adds a pair's time on the way there and on the way back.
+int WarmUp(int stage, int stages, int rounds, bool takes_turns) {
   const int later = stages - stage - 1;
-  return rounds == 1 ? later : 2 * later + (rounds - 1) * stages;
+  if (rounds == 1 && !takes_turns) return later;
+  return 2 * later + (rounds - 1) * stages + (takes_turns ? 1 : 0);
 }
 
 // One stage's passes, where chunk c is on stage c % stages. With several rounds, micro-batches go
 // in groups of `stages`, as in Megatron-LM; a short last group is padded, and the padding dropped.
-std::vector<Task> OrderOfStage(const Plan& plan, int stage, int stages, bool training) {
+std::vector<Task> OrderOfStage(const Plan& plan, int stage, int stages, bool training,
+                               bool takes_turns) {
   const int rounds = plan.chunks() / stages;
   const int passes = rounds * RoundUp(plan.microbatches, stages);
   std::vector<Task> order;
@@ -32,13 +37,15 @@ std::vector<Task> OrderOfStage(const Plan& plan, int stage, int stages, bool tra
     if (microbatch < plan.microbatches) order.push_back({phase, chunk, microbatch});
   };
   const bool forward_first = !training || (plan.schedule == ScheduleKind::kGPipe && stages > 1);
-  const int lead = forward_first ? passes : WarmUp(stage, stages, rounds);
+  const int lead = forward_first ? passes : WarmUp(stage, stages, rounds, takes_turns);
   // Later stages put their weight gradients off for longer, and fill the final bubble with them.
   const int lag = plan.schedule == ScheduleKind::kZeroBubble ? stage : 0;
   for (int pass = 0; pass < passes + lead + lag; ++pass) {
+    const size_t first = order.size();
     add(Phase::kForward, pass);
     if (!training) continue;
     add(Phase::kBackward, pass - lead);
+    if (order.size() == first + 2) order[first].takes_turns = takes_turns;
     add(Phase::kWeightGradient, pass - lead - lag);
   }
   return order;
@@ -49,18 +56,20 @@ class Clock {
  public:
   // `latency` is a message's time.
   Clock(const Plan& plan, const Orders& orders, int latency)
-      : plan_(plan), latency_(latency), starts_(3 * plan.chunks() * plan.microbatches, kNone) {
+      : plan_(plan),
+        latency_(latency),
+        starts_(3 * plan.chunks() * plan.microbatches, kNone),
+        ends_(starts_) {
     std::vector<size_t> next(orders.size());
     std::vector<int> now(orders.size());
     for (bool moved = true; moved;) {
       moved = false;
       for (size_t s = 0; s < orders.size(); ++s) {
-        for (; next[s] < orders[s].size(); ++next[s]) {
-          const Task& task = orders[s][next[s]];
-          const int ready = ReadyAt(task);
-          if (ready == kNone) break;
-          starts_[IndexOf(task)] = std::max(now[s], ready);
-          now[s] = EndOf(task);
+        while (next[s] < orders[s].size()) {
+          const std::span tasks =
+              std::span(orders[s]).subspan(next[s], orders[s][next[s]].takes_turns ? 2 : 1);
+          if (!RunTogether(tasks, now[s])) break;
+          next[s] += tasks.size();
           moved = true;
         }
       }
@@ -69,13 +78,31 @@ class Clock {
   }
 
   int StartOf(const Task& task) const { return starts_[IndexOf(task)]; }
-  int EndOf(const Task& task) const {
-    if (task.phase == Phase::kForward || plan_.schedule == ScheduleKind::kZeroBubble)
-      return StartOf(task) + 1;
-    return StartOf(task) + (task.phase == Phase::kBackward ? 2 : 0);
-  }
+  int EndOf(const Task& task) const { return ends_[IndexOf(task)]; }
 
  private:
+  int LengthOf(const Task& task) const {
+    if (task.phase == Phase::kForward || plan_.schedule == ScheduleKind::kZeroBubble) return 1;
+    return task.phase == Phase::kBackward ? 2 : 0;
+  }
+
+  // False if one of them waits for a pass that has no time yet.
+  bool RunTogether(std::span<const Task> tasks, int& now) {
+    int start = now, length = 0;
+    for (const Task& task : tasks) {
+      const int ready = ReadyAt(task);
+      if (ready == kNone) return false;
+      start = std::max(start, ready);
+      length += LengthOf(task);
+    }
+    now = start + length;
+    for (const Task& task : tasks) {
+      starts_[IndexOf(task)] = start;
+      ends_[IndexOf(task)] = now;
+    }
+    return true;
+  }
+
   size_t IndexOf(const Task& task) const {
     const int pass = task.phase == Phase::kForward ? 0 : task.phase == Phase::kBackward ? 1 : 2;
     return (static_cast<size_t>(task.microbatch) * plan_.chunks() + task.chunk) * 3 + pass;
@@ -91,15 +118,8 @@ class Clock {
   const Plan& plan_;
   const int latency_;
   std::vector<int> starts_;
+  std::vector<int> ends_;
 };
-
-bool GoesRound(const Plan& plan) {
-  const int stages = plan.devices.stages().size();
-  for (int chunk = 0; chunk < plan.chunks(); ++chunk) {
-    if (plan.chunk_stages[chunk] != chunk % stages) return false;
-  }
-  return plan.chunks() % stages == 0;
-}
 
 // What a stage does at one time of the clock, in this order.
 enum class Turn : uint8_t {
@@ -150,17 +170,19 @@ void AddMessages(const Plan& plan, const Clock& clock,
 
 }  // namespace
 
-Orders MakeSchedules(const Plan& plan, const std::vector<Crossing>& crossings, bool training) {
+Orders MakeSchedules(const Plan& plan, const std::vector<Crossing>& crossings, bool training,
+                     bool takes_turns) {
   // Where pins place chunks in another way, each is ordered as if it had a stage of its own, and
   // a stage takes its chunks' passes by the clock.
   const int lanes = GoesRound(plan) ? plan.devices.stages().size() : plan.chunks();
   Orders by_lane;
   for (int lane = 0; lane < lanes; ++lane)
-    by_lane.push_back(OrderOfStage(plan, lane, lanes, training));
+    by_lane.push_back(OrderOfStage(plan, lane, lanes, training, takes_turns));
   // Only interleaved 1F1B has the slack for each message to travel beside a pass. Elsewhere a
-  // receive that started early would just hold the GPU's multiprocessors.
+  // receive that started early would just hold the GPU's multiprocessors. Passes that take turns
+  // use that slack up.
   const bool has_slack = training && plan.schedule == ScheduleKind::k1F1B && lanes < plan.chunks();
-  const Clock clock(plan, by_lane, has_slack ? 1 : 0);
+  const Clock clock(plan, by_lane, has_slack && !takes_turns ? 1 : 0);
 
   std::vector<std::vector<Timed>> stages(plan.devices.stages().size());
   for (int lane = 0; lane < lanes; ++lane) {
@@ -185,12 +207,20 @@ Orders MakeSchedules(const Plan& plan, const std::vector<Crossing>& crossings, b
   return schedules;
 }
 
-double MicrobatchesInFlight(ScheduleKind kind, int stage, int stages, int rounds,
-                            int microbatches) {
-  if (stages == 1) return 1;
-  if (kind == ScheduleKind::kGPipe) return microbatches;
+double MicrobatchesInFlight(ScheduleKind kind, int stage, int stages, int rounds, int microbatches,
+                            bool takes_turns) {
+  if (kind == ScheduleKind::kGPipe && stages > 1) return microbatches;
+  if (stages == 1 && !takes_turns) return 1;
   const int lag = kind == ScheduleKind::kZeroBubble ? stage : 0;
-  return std::min<double>(microbatches, (WarmUp(stage, stages, rounds) + 1.0 + lag) / rounds);
+  // Of two passes of one chunk that take turns, one fills the slot that the other empties.
+  const bool shares_slot = takes_turns && rounds == 1 && kind != ScheduleKind::kZeroBubble;
+  const double passes = WarmUp(stage, stages, rounds, takes_turns) + (shares_slot ? 0 : 1) + lag;
+  return std::min<double>(microbatches, passes / rounds);
+}
+
+double PairedShare(int stage, int stages, int rounds, int microbatches) {
+  const double alone = WarmUp(stage, stages, rounds, /*takes_turns=*/true);
+  return std::max(1 - alone / rounds / microbatches, 0.0);
 }
 
 }  // namespace partita

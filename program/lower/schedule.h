@@ -12,7 +12,8 @@ struct Task {
   int chunk = 0;
   int microbatch = 0;
   int peer_chunk = kNone;
-  int exchange = kNone;  // Sends and receives of one number are one launch.
+  int exchange = kNone;      // Sends and receives of one number are one launch.
+  bool takes_turns = false;  // With the next task, which is the backward pass to this forward one.
 
   bool operator==(const Task&) const = default;
 };
@@ -21,10 +22,16 @@ struct Task {
 // for sends. All are placed by one clock, on which a message's two ends have the same time. So the
 // earliest unfinished task can always run, even if every launch holds up all that follows it.
 std::vector<std::vector<Task>> MakeSchedules(const Plan& plan,
-                                             const std::vector<Crossing>& crossings, bool training);
+                                             const std::vector<Crossing>& crossings, bool training,
+                                             bool takes_turns = false);
 
 // How many micro-batches' activations a stage holds at once, in a pipeline whose chunks go round
 // the stages `rounds` times. A chunk's count as that share of its stage's.
-double MicrobatchesInFlight(ScheduleKind kind, int stage, int stages, int rounds, int microbatches);
+double MicrobatchesInFlight(ScheduleKind kind, int stage, int stages, int rounds, int microbatches,
+                            bool takes_turns = false);
+
+// The share of a stage's passes that have another to take turns with. The rest fill the pipeline
+// and drain it.
+double PairedShare(int stage, int stages, int rounds, int microbatches);
 
 }  // namespace partita

@@ -25,6 +25,27 @@ int64_t Plan::FirstRowOf(int microbatch) const {
   return microbatch * (batch / microbatches) + std::min<int64_t>(microbatch, batch % microbatches);
 }
 
+bool GoesRound(const Plan& plan) {
+  const int stages = plan.devices.stages().size();
+  for (int chunk = 0; chunk < plan.chunks(); ++chunk) {
+    if (plan.chunk_stages[chunk] != chunk % stages) return false;
+  }
+  return plan.chunks() % stages == 0;
+}
+
+bool HasExchange(const StepGraph& step, const Plan& plan) {
+  for (OperatorId op = 0; op < std::ssize(plan.operators); ++op) {
+    if (step.KindOf(op).ExchangeAxes(plan.operators[op].strategy) != 0) return true;
+  }
+  return false;
+}
+
+bool TakesTurns(const StepGraph& step, const Plan& plan) {
+  const bool alternates = plan.schedule != ScheduleKind::kGPipe || plan.layouts.size() == 1;
+  return plan.exchange.overlaps && step.training && plan.microbatches > 1 && alternates &&
+         GoesRound(plan) && HasExchange(step, plan);
+}
+
 Layout SharedLayout(const StepGraph& step, const Plan& plan, int stage, TensorId tensor) {
   const std::map<TensorId, Layout>& shared = plan.layouts[stage].shared;
   if (const auto found = shared.find(tensor); found != shared.end()) return found->second;

@@ -48,6 +48,14 @@ struct StageLayouts {
   std::map<TensorId, ParameterLayouts> parameters;
 };
 
+// For the operators whose tokens travel to their experts.
+struct ExchangePlan {
+  // What a rank can receive in one round, as a multiple of its even share.
+  double capacity = kMostCapacity;
+  // One micro-batch's exchanges run under another's compute, if the plan TakesTurns.
+  bool overlaps = false;
+};
+
 // How one StepGraph is split. A chunk is a part of the model that one stage runs in one go, and
 // it reads only from chunks before it.
 struct Plan {
@@ -60,6 +68,7 @@ struct Plan {
   std::vector<StageLayouts> layouts;  // For each stage.
   std::vector<int> chunk_stages;
   std::vector<OperatorPlan> operators;
+  ExchangePlan exchange;
 
   int chunks() const { return chunk_stages.size(); }
   int StageOf(OperatorId op) const { return chunk_stages[operators[op].chunk]; }
@@ -67,6 +76,16 @@ struct Plan {
   int64_t RowsOf(int microbatch) const;
   int64_t FirstRowOf(int microbatch) const;
 };
+
+// Whether chunk c is on stage c % stages, and all stages have equally many.
+bool GoesRound(const Plan& plan);
+
+// Whether any operator's tokens travel.
+bool HasExchange(const StepGraph& step, const Plan& plan);
+
+// Whether one micro-batch's forward pass and another's backward pass take turns at their exchanges.
+// The plan must ask for it, and have a schedule in which such passes alternate.
+bool TakesTurns(const StepGraph& step, const Plan& plan);
 
 // The layout in which a stage shares a computed tensor, also with other stages. Without an entry
 // in the plan it is the producer's, reduced.

@@ -1,6 +1,7 @@
 #include "program/plan/plan_check.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 namespace partita {
@@ -23,6 +24,11 @@ void CheckBatch(const StepGraph& step, const Plan& plan) {
     throw InputError("{} micro-batches do not suit this model, in which '{}' ties rows together",
                      plan.microbatches, step.row_coupling);
   }
+}
+
+void CheckExchange(const ExchangePlan& exchange) {
+  if (!std::isfinite(exchange.capacity) || exchange.capacity <= 0)
+    throw InputError("its exchange_capacity must be a number above 0, not {}", exchange.capacity);
 }
 
 void CheckStages(const Plan& plan) {
@@ -85,6 +91,7 @@ void CheckUpdate(const StepGraph& step, const Plan& plan, const StateUpdate& upd
 
 void CheckPlan(const StepGraph& step, const Plan& plan) {
   CheckBatch(step, plan);
+  CheckExchange(plan.exchange);
   CheckStages(plan);
   for (OperatorId op = 0; op < std::ssize(step.operators); ++op) CheckOperator(step, plan, op);
   for (int stage = 0; stage < std::ssize(plan.layouts); ++stage) CheckLayouts(step, plan, stage);

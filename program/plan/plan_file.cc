@@ -84,6 +84,8 @@ class PlanReader {
         throw InputError("chunk_stages names stage {}, which it lacks", stage);
     }
     ReadOperators();
+    if (stored_.exchange_capacity() != 0) plan_.exchange.capacity = stored_.exchange_capacity();
+    plan_.exchange.overlaps = stored_.exchange_overlap();
     CheckPlan(step_, plan_);
     return std::move(plan_);
   }
@@ -207,6 +209,10 @@ std::string PrintPlan(const Plan& plan, const StepGraph& step, const PlanSubject
                              plan.devices.stages()[plan.StageOf(id)].mesh,
                              step.KindOf(id).factors().names));
     op.set_recompute(kRecomputeNames[static_cast<int>(plan.operators[id].recompute)]);
+  }
+  if (HasExchange(step, plan)) {
+    stored.set_exchange_capacity(plan.exchange.capacity);
+    stored.set_exchange_overlap(plan.exchange.overlaps);
   }
   return PrintStored(stored);
 }

@@ -51,7 +51,7 @@ std::function<void()> CaptureGraph(const Device& device, const std::function<voi
   // The first launch uploads it. cudaGraphUpload crashes driver 580 on NCCL's graphs over a
   // network.
   return [&device, graph, watchdog, traffic] {
-    if (watchdog != nullptr) {
+    if (watchdog != nullptr && !traffic->empty()) {
       device.Drain(device.Use());
       watchdog->Replay(traffic);
     }
