@@ -38,6 +38,7 @@ struct Work {
   double flops = 0;
   double bytes = 0;  // Read from and written to the device's memory.
   std::optional<Products> products;
+  double pass_bytes = 0;  // Moved besides, by kernels before and after the arithmetic.
 };
 
 // The bytes of all inputs and outputs, each counted once.
