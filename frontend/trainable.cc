@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "io/glob.h"
+#include "frontend/stored_forms.h"
 
 namespace partita {
 namespace {
@@ -28,7 +28,7 @@ void SetTrained(const std::vector<std::string>& patterns, bool trained, Model& m
   for (const std::string& pattern : patterns) {
     bool matched = false;
     for (StoredTensorNote& note : model.stored) {
-      if (!MatchesGlob(pattern, note.name)) continue;
+      if (!NamesParameter(pattern, model, note.name, setting)) continue;
       matched = true;
       const auto candidate = candidates.find(note.name);
       if (candidate == candidates.end() || note.trained == trained) continue;

@@ -5,7 +5,9 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "frontend/located_weights.h"
 #include "frontend/same_values.h"
+#include "frontend/stored_forms.h"
 #include "frontend/weights.h"
 #include "io/array_reader.h"
 #include "io/json.h"
@@ -30,7 +32,7 @@ StoredArrays ReadIndex(const std::string& path) {
                        Describe(file_name));
     }
     const std::string file = PathBeside(path, file_name.get<std::string>());
-    if (!files.contains(file)) files[file] = ReadSafetensors(file);
+    if (!files.contains(file)) files[file] = ReadSafetensors(file, /*allows_byte_floats=*/true);
     if (!files[file].contains(name)) {
       throw InputError("{}: lacks tensor '{}', which {} places there; copy the folder again", file,
                        name, path);
@@ -41,18 +43,19 @@ StoredArrays ReadIndex(const std::string& path) {
 }
 
 // Only one of the tensors that the model ties is read.
-void RequireTiesHold(const Model& model, const StoredArrays& arrays, const StoredArrays& located) {
+void RequireTiesHold(const Model& model, const StoredArrays& arrays,
+                     const std::map<std::string, std::string>& located) {
   const auto differs = [&](const std::string& parameter, const std::string& other,
                            bool transposed) {
     return located.contains(parameter) && arrays.contains(other) &&
-           located.at(parameter).name != other &&
-           !HoldTheSame(LazyTensorOf(located.at(parameter)), LazyTensorOf(arrays.at(other)),
-                        transposed);
+           located.at(parameter) != other &&
+           !HoldTheSame(LazyTensorOf(arrays.at(located.at(parameter))),
+                        LazyTensorOf(arrays.at(other)), transposed);
   };
   const auto refuse = [&](const std::string& parameter, const std::string& other,
                           const char* remedy) {
     throw InputError("{}: '{}' differs from '{}', to which {} ties it; {}", arrays.at(other).path,
-                     other, located.at(parameter).name, model.path, remedy);
+                     other, located.at(parameter), model.path, remedy);
   };
   for (const auto& [parameter, aliases] : model.aliases) {
     for (const std::string& alias : aliases) {
@@ -84,41 +87,8 @@ std::optional<std::string> FindWeightsFile(const std::string& folder) {
 }
 
 StoredArrays ReadWeightsFile(const std::string& path) {
-  return HasExtension(path, ".json") ? ReadIndex(path) : ReadSafetensors(path);
-}
-
-std::vector<WantedWeight> WantedWeights(const Model& model) {
-  std::vector<WantedWeight> wanted;
-  for (const TensorId id : model.graph.TensorsOfKind(TensorKind::kParameter)) {
-    const Tensor& parameter = model.graph.tensors[id];
-    const auto aliases = model.aliases.find(parameter.name);
-    wanted.push_back({{parameter.name}, parameter.shape});
-    if (aliases != model.aliases.end()) {
-      std::ranges::copy(aliases->second, std::back_inserter(wanted.back().names));
-    }
-  }
-  return wanted;
-}
-
-StoredArrays LocateWeights(const std::vector<WantedWeight>& wanted, const StoredArrays& arrays,
-                           const std::string& path) {
-  StoredArrays located;
-  for (const auto& [names, shape] : wanted) {
-    const auto name =
-        std::ranges::find_if(names, [&](const auto& name) { return arrays.contains(name); });
-    if (name == names.end()) {
-      throw InputError("{}: lacks the model's tensor '{}'; it holds {}. Are they this model's?",
-                       path, names[0], ListNames(arrays));
-    }
-    const StoredArray& array = arrays.at(*name);
-    if (array.shape != shape || !IsFloat(array.dtype)) {
-      throw InputError(
-          "{}: tensor '{}' is {}, but the model needs floats of shape {}; use this model's weights",
-          array.path, *name, ToString(TensorType{array.dtype, array.shape}), ToString(shape));
-    }
-    located[names[0]] = array;
-  }
-  return located;
+  return HasExtension(path, ".json") ? ReadIndex(path)
+                                     : ReadSafetensors(path, /*allows_byte_floats=*/true);
 }
 
 WeightReader ReaderOf(StoredArrays located) {
@@ -139,7 +109,19 @@ std::vector<SavedTensor> ParametersToSave(const Model& model, DType dtype,
   std::vector<SavedTensor> tensors;
   for (const TensorId t : model.graph.TensorsOfKind(TensorKind::kParameter)) {
     const Tensor& parameter = model.graph.tensors[t];
-    tensors.push_back(TensorToSave(parameter.name, {dtype, parameter.shape}, weights));
+    const bool stays_wide =
+        model.stored_forms && model.stored_forms->never_half.contains(parameter.name);
+    const SavedTensor whole = TensorToSave(
+        parameter.name, {stays_wide ? AccumulatorOf(dtype) : dtype, parameter.shape}, weights);
+    const StoredForms::Parameter* stored = FormsOf(model, parameter.name);
+    if (stored == nullptr) {
+      tensors.push_back(whole);
+      continue;
+    }
+    const StoredForm& form = stored->forms[0];
+    int64_t index = 0;
+    for (const std::string& name : form.TensorNames(parameter.shape))
+      tensors.push_back({name, whole.dtype, TensorInForm(form, index++, whole.values)});
   }
   return tensors;
 }
@@ -157,9 +139,10 @@ void WriteTensors(const std::string& path, const std::vector<SavedTensor>& tenso
 WeightReader SafetensorsWeights(const std::string& path, const Model& model) {
   const std::string file = FindWeightsFile(path).value_or(path);
   const StoredArrays arrays = ReadWeightsFile(file);
-  StoredArrays located = LocateWeights(WantedWeights(model), arrays, file);
-  RequireTiesHold(model, arrays, located);
-  return ReaderOf(std::move(located));
+  const LocatedWeights located =
+      LocateWeights(model, arrays, file, std::filesystem::path(FolderOf(file)) / kConfigFile);
+  RequireTiesHold(model, arrays, located.tensors);
+  return located.reader;
 }
 
 }  // namespace partita

@@ -26,20 +26,9 @@ std::string FolderOf(const std::string& path);
 // The file in which transformers would look for a folder's weights, if it is there.
 std::optional<std::string> FindWeightsFile(const std::string& folder);
 
-// The tensors of a safetensors file, or of all the files that a ".json" index names.
+// The tensors of a safetensors file, or of all the files that a ".json" index names. They
+// may be in FP8.
 StoredArrays ReadWeightsFile(const std::string& path);
-
-struct WantedWeight {
-  std::vector<std::string> names;  // The parameter's own, then its aliases.
-  Shape shape;
-};
-
-std::vector<WantedWeight> WantedWeights(const Model& model);
-
-// Where each parameter lies, by its own name. Throws InputError, naming `path` and the tensor, if
-// one is missing, misshapen or not of a float type.
-StoredArrays LocateWeights(const std::vector<WantedWeight>& wanted, const StoredArrays& arrays,
-                           const std::string& path);
 
 WeightReader ReaderOf(StoredArrays located);
 
@@ -54,6 +43,7 @@ struct SavedTensor {
 // These two refer to `weights`, which must outlive their results.
 SavedTensor TensorToSave(const std::string& name, const TensorType& type,
                          const WeightReader& weights);
+// As the model's files hold them.
 std::vector<SavedTensor> ParametersToSave(const Model& model, DType dtype,
                                           const WeightReader& weights);
 

@@ -10,7 +10,7 @@
 #include "api/plan/option_checks.h"
 #include "frontend/load.h"
 #include "frontend/lora/add_adapters.h"
-#include "io/glob.h"
+#include "frontend/stored_forms.h"
 #include "ops_info/step/logits.h"
 #include "ops_info/step/optimizers/optimizer_info.h"
 #include "ops_info/step/own_loss.h"
@@ -22,7 +22,9 @@ namespace {
 void RequireNoDecayMatches(const Job& job) {
   const std::vector<TensorId> parameters = job.step.graph.TensorsOfKind(TensorKind::kParameter);
   for (const std::string& pattern : job.options.no_decay) {
-    const auto matches = [&](TensorId t) { return MatchesGlob(pattern, job.step.tensor(t).name); };
+    const auto matches = [&](TensorId t) {
+      return NamesParameter(pattern, job.model, job.step.tensor(t).name, "`no-decay`");
+    };
     if (std::ranges::none_of(parameters, matches))
       throw InputError("`no-decay` '{}' matches no parameter; `partita inspect` lists them",
                        pattern);
@@ -31,9 +33,9 @@ void RequireNoDecayMatches(const Job& job) {
 
 StepOptions StepOptionsOf(const Job& job, const Purpose& purpose) {
   const JobOptions& options = job.options;
-  const auto decays = [&options](const std::string& parameter) {
+  const auto decays = [&job, &options](const std::string& parameter) {
     return std::ranges::none_of(options.no_decay, [&](const std::string& pattern) {
-      return MatchesGlob(pattern, parameter);
+      return NamesParameter(pattern, job.model, parameter, "`no-decay`");
     });
   };
   return {options.loss,

@@ -32,6 +32,7 @@ constexpr auto kMayBeNull = std::to_array<std::string_view>({"add_cross_attentio
                                                              "is_causal",
                                                              "is_encoder_decoder",
                                                              "layer_types",
+                                                             "mlp_only_layers",
                                                              "mscale",
                                                              "mscale_all_dim",
                                                              "n_inner",
@@ -70,7 +71,11 @@ const std::vector<Names>& Synonyms() {
       {"rms_norm_eps", "layer_norm_epsilon", "rms_norm_epsilon", "layer_norm_eps", "norm_eps"},
       {"hidden_act", "activation_function", "hidden_activation", "activation"},
       {"tie_word_embeddings", "tie_embeddings", "tie_weights"},
-      {"rope_theta", "rope_base", "rotary_base"}};
+      {"rope_theta", "rope_base", "rotary_base"},
+      {"num_local_experts", "num_experts", "n_routed_experts", "n_experts", "moe_num_experts"},
+      {"num_experts_per_tok", "experts_per_token", "num_selected_experts", "moe_top_k",
+       "moe_router_topk"},
+      {"moe_intermediate_size", "moe_inter_dim", "moe_ffn_hidden_size"}};
   return synonyms;
 }
 
@@ -80,6 +85,14 @@ bool StandsFor(std::string_view typed, std::string_view key) {
     if (std::ranges::count(names, key) > 0) return std::ranges::any_of(names, is_slip);
   }
   return is_slip(key);
+}
+
+// Real keys of latent attention, which differ by a letter.
+bool AreNeighbours(std::string_view typed, std::string_view key) {
+  const auto is_width = [](std::string_view name) {
+    return name == "qk_nope_head_dim" || name == "qk_rope_head_dim";
+  };
+  return (is_width(typed) && is_width(key)) || (typed == "head_dim" && key == "v_head_dim");
 }
 
 }  // namespace
@@ -164,6 +177,15 @@ std::vector<std::string> Config::Texts(const char* key) const {
   return value->get<std::vector<std::string>>();
 }
 
+std::vector<int64_t> Config::Integers(const char* key) const {
+  const Json* value = Find(key);
+  if (value == nullptr) return Default(key, Json::array()).get<std::vector<int64_t>>();
+  if (!value->is_array() || !std::ranges::all_of(*value, &Json::is_number_integer)) {
+    Refuse(key, "it must be a list of whole numbers");
+  }
+  return value->get<std::vector<int64_t>>();
+}
+
 Config Config::Section(const char* key) const {
   const Json* value = Find(key);
   if (value == nullptr) Default(key, Json::object());
@@ -172,6 +194,13 @@ Config Config::Section(const char* key) const {
   section.section_ += fmt::format("{}.", key);
   section.values_ = value != nullptr ? std::shared_ptr<const Json>(values_, value)
                                      : std::make_shared<const Json>();
+  return section;
+}
+
+Config Config::Section(const char* key, std::string_view fallback) const {
+  Config section = Section(key);
+  if (!values_->contains(key) || IsNull(key))
+    section.values_ = std::make_shared<const Json>(Json::parse(fallback));
   return section;
 }
 
@@ -197,7 +226,7 @@ Json Config::Default(const char* key, Json fallback) const {
   // A null asks for the default, beside whatever another family's key says.
   const bool is_null = values_->contains(key);
   for (const auto& [typed, value] : values_->items()) {
-    if (typed == key || value.is_null() || value == fallback) continue;
+    if (typed == key || value.is_null() || value == fallback || AreNeighbours(typed, key)) continue;
     if (!(is_null ? IsSlipFor(typed, key) : StandsFor(typed, key))) continue;
     throw InputError(
         "{}: \"{}{:.80}\" is no setting of this model, and \"{}\" is not set, so it would take its "

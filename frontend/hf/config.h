@@ -44,8 +44,11 @@ class Config {
   double Rate(const char* key, double fallback) const;
   std::string Text(const char* key, std::string_view fallback) const;
   std::vector<std::string> Texts(const char* key) const;
+  std::vector<int64_t> Integers(const char* key) const;
   // Empty if the key is absent.
   Config Section(const char* key) const;
+  // The same, but an absent one has the keys of a JSON text.
+  Config Section(const char* key, std::string_view fallback) const;
   // With the keys of `other` in place of its own. Messages name `other`, unless that is empty.
   Config UpdatedBy(const Config& other) const;
 

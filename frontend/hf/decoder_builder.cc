@@ -94,6 +94,32 @@ Value DecoderBuilder::Parameter(std::string_view name, Shape shape, Initializati
   return AddParameter(names_.prefix + bare_name, std::move(shape), start);
 }
 
+Value DecoderBuilder::RoutingBias(std::string_view name, int64_t experts) {
+  const Value bias = Parameter(name, {experts}, {});
+  graph_.graph().tensors[bias.id()].trainable = model_.stored.back().trained = false;
+  model_.stored.back().reason = "a routing bias, which no gradient reaches";
+  forms_.never_half.insert(bias.tensor().name);
+  return bias;
+}
+
+void DecoderBuilder::StoreAs(Value parameter, const std::vector<StoredForm>& forms) {
+  std::vector<std::string> modules = {names_.prefix + module_};
+  if (AsInMemory(modules[0]) != modules[0]) modules.push_back(AsInMemory(modules[0]));
+  StoredForms::Parameter& stored = forms_.parameters[parameter.tensor().name];
+  stored.shape = parameter.shape();
+  for (const std::string& module : modules) {
+    for (const StoredForm& form : forms)
+      stored.forms.emplace_back(form).name = fmt::format("{}.{}", module, form.name);
+  }
+}
+
+void DecoderBuilder::NoteRouter(Value weight) {
+  const std::string module = names_.prefix + module_;
+  model_.linear_layers[weight.tensor().name] = {AsInMemory(module),
+                                                /*is_adapted_by_default=*/false};
+  if (AsInMemory(module) != module) StoreAs(weight, {{.name = "weight", .dims = {{0}, {1}}}});
+}
+
 Value DecoderBuilder::CausalAttention(Value query, Value key, Value value,
                                       AttentionOptions attention) {
   const Shape shape = query.shape();
@@ -107,7 +133,7 @@ Value DecoderBuilder::CausalAttention(Value query, Value key, Value value,
   attention.document_starts = document_starts_;
   const Value heads = options_.fuse_attention ? Attention(query, key, value, attention)
                                               : UnfusedAttention(query, key, value, attention);
-  return Reshape(heads, {shape[0], shape[1], shape[2] * shape[3]});
+  return Reshape(heads, {shape[0], shape[1], shape[2] * value.dim(3)});
 }
 
 void DecoderBuilder::Head(Value x, Value table, bool tied, Initialization start,
@@ -140,6 +166,8 @@ void DecoderBuilder::Warn(std::string_view warning) {
 
 Model DecoderBuilder::Finish() && {
   model_.graph = std::move(graph_).Finish();
+  if (!forms_.parameters.empty())
+    model_.stored_forms = std::make_shared<const StoredForms>(std::move(forms_));
   model_.output_names = {"logits"};
   model_.reach = AttentionReach::kCausal;
   model_.fingerprint = fmt::format("{:016x}", StableHash(identity_));
@@ -149,6 +177,12 @@ Model DecoderBuilder::Finish() && {
 void DecoderBuilder::Enter(const std::string& module) {
   module_ = module;
   scope_.emplace(graph_, module_);
+}
+
+std::string DecoderBuilder::AsInMemory(std::string name) const {
+  const size_t place = name.find(names_.routed_mlp);
+  if (place != std::string::npos) name.replace(place, names_.routed_mlp.size(), "mlp");
+  return name;
 }
 
 Value DecoderBuilder::AddParameter(const std::string& name, Shape shape, Initialization start) {

@@ -4,11 +4,13 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "frontend/dropouts.h"
 #include "frontend/hf/config.h"
 #include "frontend/hf/families.h"
 #include "frontend/model.h"
+#include "frontend/stored_forms.h"
 #include "ops_info/builder.h"
 #include "ops_info/ops/functions.h"
 
@@ -47,9 +49,18 @@ class DecoderBuilder {
   // Rotary embedding of [batch, sequence, heads, width], with a frequency for each pair.
   Value Rotate(Value heads, Value frequencies, double amplitude);
   Value Parameter(std::string_view name, Shape shape, Initialization start);
+  // It starts at 0, no gradient trains it, and it is saved in float32.
+  Value RoutingBias(std::string_view name, int64_t experts);
+  // Says how files hold a parameter of a routed MLP. The forms' names are within this module.
+  void StoreAs(Value parameter, const std::vector<StoredForm>& forms);
+  // A router is no layer to adapt, unless the user names it.
+  void NoteRouter(Value weight);
+  void SetBalanceLoss(double weight) { model_.balance_loss = weight; }
   Value Constant(Array value) { return graph_.Constant(std::move(value)); }
   // `rate` is the config's, which the job may override.
   Value Dropout(Value x, double rate) { return dropouts_.Apply(x, rate); }
+  // Not so in evaluation, or in a job that turns dropout off.
+  bool adds_noise() const { return dropouts_.RateFor(1) > 0; }
   // Takes [batch, sequence, heads, width] and gives [batch, sequence, heads * width]. It adds
   // the documents and the job's dropout to the options.
   Value CausalAttention(Value query, Value key, Value value, AttentionOptions attention);
@@ -65,12 +76,15 @@ class DecoderBuilder {
 
  private:
   void Enter(const std::string& module);
+  // With the name that transformers gives a routed MLP in memory.
+  std::string AsInMemory(std::string name) const;
   Value AddParameter(const std::string& name, Shape shape, Initialization start);
 
   const Config& config_;
   const ModelOptions& options_;
   const TensorNames& names_;
   Model model_;
+  StoredForms forms_{.optional_prefix = names_.prefix};
   GraphBuilder graph_;
   std::string module_;
   std::optional<GraphBuilder::Scope> scope_;

@@ -9,11 +9,21 @@ namespace {
 void ReadSizes(const Defaults& defaults, const Config& config, DecoderSettings& settings) {
   settings.vocabulary = config.Count("vocab_size", defaults.vocabulary);
   settings.positions = config.Count("max_position_embeddings", defaults.positions, kMaxPositions);
-  const int64_t width = settings.width = config.Count("hidden_size", defaults.width);
+  settings.width = config.Count("hidden_size", defaults.width);
   settings.inner_width = config.Count("intermediate_size", defaults.inner_width);
   settings.layers.resize(config.Count("num_hidden_layers", defaults.layers, kMaxLayers));
-  const int64_t heads = settings.heads = config.Count("num_attention_heads", defaults.heads);
+  settings.heads = config.Count("num_attention_heads", defaults.heads);
+}
 
+void RequireEvenHeads(const Config& config, const char* key, int64_t head_width) {
+  if (head_width % 2 == 0) return;
+  config.Refuse(
+      key, fmt::format("heads are {} wide, and rotary embedding needs an even width", head_width));
+}
+
+void ReadHeads(const Defaults& defaults, const Config& config, DecoderSettings& settings) {
+  const int64_t width = settings.width;
+  const int64_t heads = settings.heads;
   const char* key_heads = "num_key_value_heads";
   settings.key_heads = config.Count(
       key_heads, config.IsNull(key_heads) ? heads : defaults.key_heads.value_or(heads));
@@ -28,17 +38,30 @@ void ReadSizes(const Defaults& defaults, const Config& config, DecoderSettings& 
     config.Refuse("num_attention_heads",
                   fmt::format("{} heads do not divide the width of {}", heads, width));
   }
-  if (settings.head_width % 2 != 0) {
-    config.Refuse("head_dim",
-                  fmt::format("heads are {} wide, and rotary embedding needs an even width",
-                              settings.head_width));
-  }
+  RequireEvenHeads(config, "head_dim", settings.head_width);
 }
 
-void ReadBiases(Biases biases, const Config& config, DecoderSettings& settings) {
+void ReadLatentHeads(const Traits& traits, const Config& config, DecoderSettings& settings) {
+  const int64_t widest = kMaxWidth / settings.heads;
+  settings.key_heads = settings.heads;
+  settings.head_width = config.Count("qk_rope_head_dim", 64, widest);
+  RequireEvenHeads(config, "qk_rope_head_dim", settings.head_width);
+  const char* pairing = "rope_interleave";
+  settings.latent =
+      LatentSettings{.query_rank = config.IntegerOrNull("q_lora_rank", 1536, 1, kMaxWidth),
+                     .key_rank = config.Count("kv_lora_rank", 512),
+                     .plain_width = config.Count("qk_nope_head_dim", 128, widest),
+                     .value_width = config.Count("v_head_dim", 128, widest),
+                     .interleaves = !traits.may_pair_halves ||
+                                    (!config.IsNull(pairing) && config.Flag(pairing, true))};
+}
+
+void ReadBiases(const Family& family, const Config& config, DecoderSettings& settings) {
+  const Biases biases = family.traits.biases;
   const bool reads_mlp = biases == Biases::kAttentionAndMlpByKey;
   const bool reads_attention = reads_mlp || biases == Biases::kAttentionByKey;
-  settings.output_bias = reads_attention && config.Flag("attention_bias", false);
+  settings.output_bias =
+      reads_attention && config.Flag("attention_bias", family.defaults.attention_bias);
   settings.input_bias = settings.output_bias || biases == Biases::kQueryKeyValue;
   settings.mlp_bias = reads_mlp && config.Flag("mlp_bias", false);
 }
@@ -75,13 +98,15 @@ bool IsWindowedByRule(WindowedLayers rule, const Config& config, bool has_window
 void ReadWindows(const Family& family, const Config& config, std::vector<LayerSettings>& layers) {
   const WindowedLayers rule = family.traits.windowed;
   if (rule == WindowedLayers::kNone) return;
-  const bool is_off =
-      rule == WindowedLayers::kLastIfSwitchedOn && !config.Flag("use_sliding_window", false);
+  const bool has_switch =
+      rule == WindowedLayers::kAllIfSwitchedOn || rule == WindowedLayers::kLastIfSwitchedOn;
+  const bool is_off = has_switch && !config.Flag("use_sliding_window", false);
   const std::optional<int64_t> window =
       is_off ? std::nullopt
              : config.IntegerOrNull("sliding_window", family.defaults.window, 1, kMaxPositions);
+  const bool has_list = rule != WindowedLayers::kAll && rule != WindowedLayers::kAllIfSwitchedOn;
   const std::vector<bool> listed =
-      rule == WindowedLayers::kAll ? std::vector<bool>() : ListedAsWindowed(config, layers.size());
+      has_list ? ListedAsWindowed(config, layers.size()) : std::vector<bool>();
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     if (listed.empty() ? !IsWindowedByRule(rule, config, window.has_value(), layer)
                        : !listed[layer]) {
@@ -123,17 +148,30 @@ DecoderSettings ReadDecoderSettings(const Family& family, const Config& whole) {
   }
   DecoderSettings settings;
   ReadSizes(defaults, config, settings);
-  ReadBiases(traits.biases, config, settings);
+  if (traits.has_latent_attention) {
+    ReadLatentHeads(traits, config, settings);
+  } else {
+    ReadHeads(defaults, config, settings);
+  }
+  ReadBiases(family, config, settings);
   ReadWindows(family, config, settings.layers);
   ReadCaps(family, config, settings);
+  settings.routing =
+      ReadRoutingSettings(family.routing, config, settings.layers.size(), settings.inner_width);
+  if (settings.routing && settings.routing->shared_width == 0 && settings.mlp_bias)
+    config.Refuse("mlp_bias", "shared experts of no width would still have a bias");
 
-  settings.activation_name = config.Text(traits.activation_key, defaults.activation);
-  settings.activation = ActivationOf(config, traits.activation_key, defaults.activation);
+  if (traits.activation_key != nullptr) {
+    settings.activation_name = config.Text(traits.activation_key, defaults.activation);
+    settings.activation = ActivationOf(config, traits.activation_key, defaults.activation);
+  }
   settings.epsilon = config.NotNegative("rms_norm_eps", defaults.epsilon);
+  const int64_t query_width =
+      settings.head_width + (settings.latent ? settings.latent->plain_width : 0);
   settings.score_scale =
       1 / std::sqrt(defaults.query_scalar
                         ? config.Positive("query_pre_attn_scalar", defaults.query_scalar)
-                        : settings.head_width);
+                        : query_width);
   // The head belongs to the whole model.
   settings.tied = whole.Flag("tie_word_embeddings", defaults.tied);
   if (const std::optional<int64_t> token = config.IntegerOrNull(

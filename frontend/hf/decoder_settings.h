@@ -8,6 +8,7 @@
 #include "frontend/hf/config.h"
 #include "frontend/hf/decoder_builder.h"
 #include "frontend/hf/families.h"
+#include "frontend/hf/routing_settings.h"
 
 namespace partita::hf {
 
@@ -18,6 +19,15 @@ struct LayerSettings {
   std::optional<double> score_cap;  // Scores become cap * tanh(score / cap).
 };
 
+// A head's queries and keys have a plain part, and then one that is turned.
+struct LatentSettings {
+  std::optional<int64_t> query_rank;  // Without it, one product gives the queries.
+  int64_t key_rank = 0;
+  int64_t plain_width = 0;
+  int64_t value_width = 0;
+  bool interleaves = true;  // Neighbours turn together, and not a head's halves.
+};
+
 // What a config says of the decoder, whatever its family and spelling. rotary.h reads the rest.
 struct DecoderSettings {
   int64_t vocabulary = 0;
@@ -26,8 +36,10 @@ struct DecoderSettings {
   int64_t inner_width = 0;
   int64_t heads = 0;
   int64_t key_heads = 0;
-  int64_t head_width = 0;
+  int64_t head_width = 0;  // In latent attention, of the part that is turned.
   std::vector<LayerSettings> layers;
+  std::optional<LatentSettings> latent;
+  std::optional<RoutingSettings> routing;
 
   std::string activation_name;
   Activation activation = nullptr;

@@ -2,6 +2,7 @@
 
 // The table of the model types that are built from a config.
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -27,6 +28,9 @@ struct Defaults {
   std::optional<int64_t> head_width;
   std::string_view activation = "silu";
   double epsilon = 1e-6;
+  double rotary_base = 1e4;
+  const char* rotary_keys = nullptr;  // As JSON, where they are not those of the type "default".
+  bool attention_bias = false;
   bool tied = false;
   std::optional<int64_t> padding_token;
   std::optional<int64_t> window;
@@ -46,10 +50,11 @@ enum class Biases : uint8_t {
   kAttentionAndMlpByKey,  // And those of the MLP, if "mlp_bias" does.
 };
 
-// Which layers attend through a window. "layer_types" overrules all but kNone and kAll.
+// Which layers attend through a window. "layer_types" overrules all but the first three.
 enum class WindowedLayers : uint8_t {
   kNone,
   kAll,
+  kAllIfSwitchedOn,  // By "use_sliding_window".
   kAllUnlessListed,
   kLastIfSwitchedOn,  // By "use_sliding_window", from "max_window_layers" on.
   kEveryOther,
@@ -58,7 +63,7 @@ enum class WindowedLayers : uint8_t {
 
 // How a family's decoder departs from the plainest one, and which further keys it reads.
 struct Traits {
-  const char* activation_key = "hidden_act";
+  const char* activation_key = "hidden_act";  // Null if it reads none.
   Biases biases = Biases::kNone;
   WindowedLayers windowed = WindowedLayers::kNone;
   bool scales_embedding = false;   // By the root of the width.
@@ -73,6 +78,54 @@ struct Traits {
   bool may_cap_scores = false;
   bool may_cap_logits = false;
   bool may_be_bidirectional = false;
+  bool has_sinks = false;
+  bool has_latent_attention = false;
+  bool may_pair_halves =
+      false;  // Latent attention turns neighbours, unless "rope_interleave" is off.
+};
+
+// Which layers have routed experts in place of one MLP.
+enum class RoutedLayers : uint8_t {
+  kNone,
+  kAll,
+  kByStepUnlessListed,  // Each "decoder_sparse_step"th, but for "mlp_only_layers".
+  kAfterDenseOnes,      // From "first_k_dense_replace" on.
+};
+
+// Whether a token's gates are scaled to a sum of 1. The switch is "norm_topk_prob".
+enum class Normalizing : uint8_t { kAlways, kIfSwitchedOn, kUnlessSwitchedOff, kNever };
+
+// Whether a token first chooses groups of experts, and by which of their scores.
+enum class Grouping : uint8_t {
+  kNone,
+  kByBestIfSwitchedOn,  // By "topk_method".
+  kByBestTwo,
+};
+
+// A family's routed layers. The numbers are the defaults of keys: a family does not read a key
+// whose default is empty, and requires a count whose default is 0.
+struct RoutingTraits {
+  RoutedLayers layers = RoutedLayers::kNone;
+  const char* experts_key = "num_local_experts";
+  const char* other_experts_key = "num_experts";  // It wins where a config has both.
+  int64_t experts = 0;
+  int64_t chosen = 0;
+  std::optional<int64_t> inner_width;  // Without it, experts are as wide as a dense MLP.
+  std::optional<int64_t> shared_experts;
+  int64_t dense_layers = 0;
+  Grouping grouping = Grouping::kNone;
+  int64_t groups = 0;
+  int64_t chosen_groups = 0;
+  Normalizing normalizing = Normalizing::kAlways;
+  std::optional<double> scale;
+  double balance_loss = 0.001;
+  bool scores_by_sigmoid = false;  // And has a routing bias. If not, by softmax.
+  bool may_jitter = false;
+  bool clamps = false;
+  bool has_biases = false;           // In the router and in each expert.
+  bool stores_inputs_first = false;  // For all experts at once, with gate and up in turns.
+  const char* router = "gate";
+  std::array<const char*, 3> matrices = {"gate_proj", "up_proj", "down_proj"};  // Of one expert.
 };
 
 // How files of weights name the tensors.
@@ -82,6 +135,7 @@ struct TensorNames {
   std::string other_prefix;
   std::optional<std::string> other_head;
   std::vector<std::string> vision;  // Globs for tensors that do not train, and are saved unchanged.
+  std::string routed_mlp = "mlp";   // A file may call it "mlp" all the same, as transformers does.
 };
 
 struct Family {
@@ -93,6 +147,7 @@ struct Family {
   const char* text_section = nullptr;  // Where the config has the decoder's keys, if not on top.
   Defaults defaults;
   Traits traits;
+  RoutingTraits routing;
 };
 
 const std::vector<Family>& Families();
@@ -100,7 +155,7 @@ const std::vector<Family>& Families();
 const Family* FindFamily(std::string_view model_type);
 
 void BuildGpt2(const Family& family, const Config& config, DecoderBuilder& builder);
-// The decoder with rotary positions, RMS norms and a gated MLP.
+// The decoder with rotary positions, RMS norms and a gated MLP or routed experts.
 void BuildDecoder(const Family& family, const Config& config, DecoderBuilder& builder);
 
 }  // namespace partita::hf

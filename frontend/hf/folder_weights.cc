@@ -1,28 +1,73 @@
 #include "frontend/hf/folder_weights.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <map>
+#include <memory>
 #include <utility>
 
 #include "frontend/hf/other_weights.h"
+#include "frontend/located_weights.h"
 #include "frontend/same_values.h"
+#include "frontend/stored_forms.h"
 #include "frontend/weight_files.h"
 #include "io/glob.h"
 
 namespace partita::hf {
 namespace {
 
-// Tables that older versions of transformers saved, and that the graph computes.
+// Tables that older versions of transformers saved, and that the graph computes; and the scales of
+// activations in FP8.
 bool IsBuffer(const std::string& name) {
-  return MatchesAnyGlob({"*.attn.bias", "*.attn.masked_bias", "*rotary_emb.inv_freq"}, name);
+  return MatchesAnyGlob(
+      {"*.attn.bias", "*.attn.masked_bias", "*rotary_emb.inv_freq", "*activation_scale"}, name);
 }
 
 // The file's tensors that are no parameter, nor a second copy of a tied one.
-StoredArrays Unused(StoredArrays arrays, const std::vector<WantedWeight>& wanted) {
-  for (const WantedWeight& weight : wanted) {
-    for (const std::string& name : weight.names) arrays.erase(name);
+StoredArrays Unused(StoredArrays arrays, const Model& model, const LocatedWeights& located) {
+  for (const auto& [parameter, aliases] : model.aliases) {
+    for (const std::string& alias : aliases) arrays.erase(alias);
   }
-  std::erase_if(arrays, [](const auto& entry) { return IsBuffer(entry.first); });
+  std::erase_if(arrays, [&](const auto& entry) {
+    return located.used.contains(entry.first) || IsBuffer(entry.first);
+  });
   return arrays;
+}
+
+// Up to the first number, as in "model.layers.61.". The whole name if it has none.
+std::string LayerOf(const std::string& name) {
+  const size_t end = name.find('.', name.find_first_of("0123456789"));
+  return end == std::string::npos ? name : name.substr(0, end + 1);
+}
+
+// Of many tensors, it names only the first of each layer.
+std::string ListByLayer(const StoredArrays& arrays) {
+  constexpr size_t kShown = 8;
+  if (arrays.size() <= kShown) return ListNames(arrays);
+  std::map<std::string, int64_t> counts;
+  for (const auto& [name, array] : arrays) ++counts[LayerOf(name)];
+  std::vector<std::string> shown;
+  int64_t left = std::ssize(arrays);
+  for (const auto& [layer, count] : counts) {
+    if (shown.size() == kShown) break;
+    shown.push_back(fmt::format("'{:.200}'", arrays.lower_bound(layer)->first));
+    if (count > 1) shown.back() += fmt::format(" and {} more in '{:.200}*'", count - 1, layer);
+    left -= count;
+  }
+  if (left > 0) shown.push_back(fmt::format("and {} more", left));
+  return fmt::format("{}", fmt::join(shown, ", "));
+}
+
+// A save has the tensors that the folder has.
+void PreferFoundForms(const LocatedWeights& located, Model& model) {
+  if (!model.stored_forms) return;
+  StoredForms stored = *model.stored_forms;
+  for (const auto& [parameter, index] : located.forms) {
+    std::vector<StoredForm>& forms = stored.parameters.at(parameter).forms;
+    if (index > 0) std::swap(forms[0], forms[index]);
+  }
+  model.stored_forms = std::make_shared<const StoredForms>(std::move(stored));
 }
 
 }  // namespace
@@ -59,13 +104,14 @@ void AttachFolderWeights(const std::string& config_path, const TensorNames& name
           config_path));
     }
     if (!file) return RefuseOtherWeights(config_path, model);
-    const std::vector<WantedWeight> wanted = WantedWeights(model);
-    StoredArrays located = LocateWeights(wanted, arrays, *file);
-    if (const StoredArrays unused = Unused(arrays, wanted); !unused.empty()) {
-      model.warnings.push_back(fmt::format("{}: the model that {} describes does not use {}", *file,
-                                           config_path, ListNames(unused)));
+    const LocatedWeights located = LocateWeights(model, arrays, *file, config_path);
+    if (const StoredArrays unused = Unused(std::move(arrays), model, located); !unused.empty()) {
+      model.warnings.push_back(fmt::format(
+          "{}: the model that {} describes does not use {}; those are neither trained nor saved",
+          *file, config_path, ListByLayer(unused)));
     }
-    model.weights = ReaderOf(std::move(located));
+    PreferFoundForms(located, model);
+    model.weights = located.reader;
   } catch (const InputError& error) {
     model.weights = [error](const std::string&, const Shard&) -> Array { throw error; };
   }

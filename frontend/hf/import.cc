@@ -58,8 +58,12 @@ void RefuseCommonSettings(const hf::Config& config) {
   for (const char* key : {"pruned_heads", "per_layer_config"}) {
     if (config.Has(key)) config.RefuseAsLacking(key);
   }
-  if (config.Has("quantization_config")) {
-    config.Refuse("quantization_config", "partita trains float weights; use the unquantized model");
+  if (!config.Has("quantization_config")) return;
+  const hf::Config quantization = config.Section("quantization_config");
+  const std::string method = quantization.Text("quant_method", "");
+  if (method != "fp8" && method != "mxfp4") {
+    quantization.Refuse("quant_method",
+                        "partita widens only fp8 and mxfp4; use the unquantized model");
   }
 }
 

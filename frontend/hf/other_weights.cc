@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "frontend/weight_files.h"
+#include "frontend/weights.h"
 #include "io/glob.h"
 
 namespace partita::hf {
@@ -15,8 +16,7 @@ namespace fs = std::filesystem;
 
 bool HoldsWeightsOf(const Model& model, const std::string& path) {
   try {
-    return HasExtension(path, ".safetensors") &&
-           !LocateWeights(WantedWeights(model), ReadSafetensors(path), path).empty();
+    return HasExtension(path, ".safetensors") && SafetensorsWeights(path, model);
   } catch (const InputError&) {
     return false;
   }

@@ -16,9 +16,11 @@ constexpr const char* kShare = "partial_rotary_factor";
 constexpr double kTurn = 2 * std::numbers::pi;
 
 // The keys that describe the rotary embedding of `use`.
-Config RotaryKeys(const Config& config, RotaryUse use) {
+Config RotaryKeys(const Defaults& defaults, const Config& config, RotaryUse use) {
   const Config scaling = config.Section("rope_scaling");
-  const Config parameters = config.Section("rope_parameters");
+  const Config parameters = defaults.rotary_keys != nullptr
+                                ? config.Section("rope_parameters", defaults.rotary_keys)
+                                : config.Section("rope_parameters");
   const bool is_by_layer = parameters.Has("full_attention") || parameters.Has("sliding_attention");
   if (use == RotaryUse::kAllLayers) {
     if (is_by_layer) config.Refuse("rope_parameters", "this family has one set for all its layers");
@@ -42,7 +44,7 @@ class WaveReader {
              RotaryUse use, int64_t sequence)
       : family_(family),
         config_(config),
-        rope_(RotaryKeys(config, use)),
+        rope_(RotaryKeys(family.defaults, config, use)),
         use_(use),
         positions_(settings.positions),
         sequence_(sequence),
@@ -50,11 +52,25 @@ class WaveReader {
         base_(Base()) {}
 
   RotaryWaves Read() const {
+    const bool is_latent = family_.traits.has_latent_attention;
     for (const Config& place : {config_, rope_}) {
-      if (place.Flag("rope_interleaved", false)) place.RefuseAsLacking("rope_interleaved");
+      if (!is_latent && place.Flag("rope_interleaved", false))
+        place.RefuseAsLacking("rope_interleaved");
     }
     const char* key = rope_.Has("type") && !rope_.Has("rope_type") ? "type" : "rope_type";
     const std::string type = rope_.Text(key, "default");
+    RotaryWaves waves = OfType(key, type);
+    const double slope =
+        is_latent && type != "default" ? rope_.NotNegative("mscale_all_dim", 0) : 0;
+    if (slope > 0) {
+      waves.score_gain = std::pow(Gain(slope), 2);
+      waves.identity += fmt::format(" and scores times {}", waves.score_gain);
+    }
+    return waves;
+  }
+
+ private:
+  RotaryWaves OfType(const char* key, const std::string& type) const {
     if (family_.traits.yarn_is_longrope && (type == "su" || type == "yarn")) return LongRope();
     if (type == "default") return Fixed(Frequencies(base_));
     if (type == "linear") return Linear();
@@ -67,7 +83,6 @@ class WaveReader {
                  "others to ONNX");
   }
 
- private:
   int64_t TurnedWidth(int64_t head_width) const {
     if (!family_.traits.may_rotate_part) {
       for (const Config& place : {config_, rope_}) {
@@ -90,7 +105,7 @@ class WaveReader {
 
   double Base() const {
     const char* outer = use_ == RotaryUse::kWindowedLayers ? "rope_local_base_freq" : "rope_theta";
-    const double fallback = use_ == RotaryUse::kFullLayers ? 1e6 : 1e4;
+    const double fallback = use_ == RotaryUse::kFullLayers ? 1e6 : family_.defaults.rotary_base;
     return rope_.Positive("rope_theta",
                           rope_.Has("rope_theta") ? 1 : config_.Positive(outer, fallback));
   }
@@ -105,6 +120,9 @@ class WaveReader {
 
   // How far it was stretched, for the types that may leave that out.
   double Stretch() const { return rope_.Positive("factor", positions_ / OriginalPositions()); }
+
+  // YaRN's gain for that stretch.
+  double Gain(double slope) const { return 1 + 0.1 * slope * std::log(std::max(Stretch(), 1.0)); }
 
   // Frequencies and angles round to float32, as in transformers: at far positions that shows.
   std::vector<float> Frequencies(float base) const {
@@ -171,12 +189,9 @@ class WaveReader {
       const double slowed = std::clamp((pair - first) / (last - first), 0.0, 1.0);
       frequencies[pair] *= 1 - slowed + slowed / factor;
     }
-    const auto gain = [&](double slope) {
-      return 1 + 0.1 * slope * std::log(std::max(factor, 1.0));
-    };
     const double above = rope_.NotNegative("mscale", 0);
     const double below = rope_.NotNegative("mscale_all_dim", 0);
-    const double amplitude = above > 0 && below > 0 ? gain(above) / gain(below) : gain(1);
+    const double amplitude = above > 0 && below > 0 ? Gain(above) / Gain(below) : Gain(1);
     return Fixed(frequencies, rope_.Positive("attention_factor", amplitude));
   }
 
@@ -223,7 +238,8 @@ RotaryWaves ReadRotaryWaves(const Family& family, const Config& config,
                             const DecoderSettings& settings, RotaryUse use, int64_t sequence) {
   RotaryWaves waves = WaveReader(family, config, settings, use, sequence).Read();
   const auto is_finite = [](float value) { return std::isfinite(value); };
-  if (!std::ranges::all_of(waves.frequencies, is_finite) || !is_finite(waves.amplitude)) {
+  if (!std::ranges::all_of(waves.frequencies, is_finite) || !is_finite(waves.amplitude) ||
+      !is_finite(waves.score_gain)) {
     throw InputError("{}: the rotary frequencies overflow; raise \"rope_theta\" or \"factor\"",
                      config.path());
   }

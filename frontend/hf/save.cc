@@ -63,7 +63,9 @@ std::string BytesOf(const std::string& path) {
 // Written anew, as Python's parser takes no comments, and transformers loads in the stated type.
 std::string ConfigFor(DType dtype, nlohmann::json settings, const hf::Family* family) {
   const auto state_type = [&](nlohmann::json& section) {
-    if (section.is_object()) section["dtype"] = section["torch_dtype"] = NameOf(dtype);
+    if (!section.is_object()) return;
+    section["dtype"] = section["torch_dtype"] = NameOf(dtype);
+    section.erase("quantization_config");
   };
   state_type(settings);
   if (family != nullptr && family->text_section != nullptr &&
@@ -71,6 +73,10 @@ std::string ConfigFor(DType dtype, nlohmann::json settings, const hf::Family* fa
     state_type(settings[family->text_section]);
   }
   settings.erase("transformers_weights");  // It names a file in place of model.safetensors.
+  // DeepSeek's layers that predict further tokens are never saved.
+  for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"}) {
+    if (settings.contains(key)) settings[key] = 0;
+  }
   return settings.dump(2) + "\n";
 }
 

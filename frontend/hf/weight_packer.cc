@@ -60,6 +60,12 @@ WeightPacker::WeightPacker(const std::string& config_path) {
   for (const auto& entry : ReadWeightsFile(*file)) {
     const auto& [name, stored] = entry;
     if (MatchesAnyGlob(tower_globs_, name)) {
+      if (stored.byte_float != ByteFloat::kNo) {
+        throw InputError(
+            "{}: the vision tower's '{}' is quantized, and partita widens only the text model; "
+            "save from the unquantized model",
+            stored.path, name);
+      }
       reader->Read(stored, {{{Span{NumElements(stored.shape), 0, 0}}}});  // It opens the file.
       const auto read = [reader, stored = entry.second](const Shard& slab) {
         return reader->Read(stored, slab);

@@ -6,6 +6,7 @@
 
 #include "ops_info/op_info.h"
 #include "ops_info/ops/functions.h"
+#include "ops_info/step/full_precision.h"
 
 namespace partita {
 namespace {
@@ -63,6 +64,7 @@ class Converter {
   }
 
   static Autocast AutocastOf(const Node& node, int input) {
+    if (node.attributes.Flag(kFullPrecision)) return Autocast::kHigh;
     return InfoOf(node.op).AutocastOf(node.attributes, input);
   }
 

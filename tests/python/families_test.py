@@ -21,6 +21,14 @@ LENGTH = 12
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_attention_heads": 2}
 # What a decoder needs besides, since the defaults suit large ones.
 DECODER_SIZES = {"intermediate_size": 12, "num_key_value_heads": 1, "head_dim": 8}
+# For the families that have these keys.
+ROUTED_SIZES = {
+    **{"num_local_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    **{"moe_intermediate_size": 6, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1},
+    **{"q_lora_rank": 6, "kv_lora_rank": 10},
+    **{"qk_nope_head_dim": 4, "qk_rope_head_dim": 8, "v_head_dim": 6},
+}
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 TOWER = {
     "vision_config": {
         **{"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1},
@@ -49,6 +57,10 @@ def is_rotary(family: str) -> bool:
     return hasattr(defaults_of(family).get_text_config(), "rope_parameters")
 
 
+def is_latent(family: str) -> bool:
+    return hasattr(defaults_of(family), "kv_lora_rank")
+
+
 def config_of(family: str, text: Settings) -> Settings:
     if not has_tower(family):
         return {"model_type": family} | text
@@ -60,12 +72,17 @@ def small(family: str, changes: Settings) -> Settings:
     sizes = SIZES | {"num_hidden_layers": 2} | (DECODER_SIZES if is_rotary(family) else {})
     if (defaults_of(family).get_text_config().pad_token_id or 0) >= VOCABULARY:
         sizes["pad_token_id"] = 1
+    known = defaults_of(family).to_dict()
+    sizes |= {key: value for key, value in ROUTED_SIZES.items() if key in known}
+    if is_latent(family):
+        # transformers runs it with no other values.
+        changes = changes | {"num_key_value_heads": 2, "head_dim": sizes["qk_rope_head_dim"]}
     return config_of(family, sizes | changes)
 
 
 def open_folder(folder: Path, dtype: str = "auto") -> nn.Module:
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+        folder, dtype=dtype, output_loading_info=True, **EAGER
     )
     assert not any(report.values()), report
     return model
@@ -101,10 +118,11 @@ class FamiliesTest(Case):
         self.write_config(config)
         torch.manual_seed(1)
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.from_pretrained(self.model), attn_implementation="eager"
+            transformers.AutoConfig.from_pretrained(self.model), **EAGER
         )
         with torch.no_grad():
-            for weight in model.parameters():
+            biases = [x for name, x in model.named_buffers() if "correction_bias" in name]
+            for weight in [*model.parameters(), *biases]:
                 weight += 0.3 * torch.randn_like(weight)
         return model.eval()
 
@@ -165,7 +183,7 @@ class FamiliesTest(Case):
             plan = self.folder / "plan"
             self.run_partita(
                 *("plan", "--batch", 1, "--seq", 8, "--devices", 1, "--strategy", "data"),
-                *("--memory-limit", "1000GB", "-o", plan),
+                *("--memory-limit", "100000GB", "-o", plan),
             )
             return re.findall(r"model_fingerprint: .*", plan.read_text())[0]
 
@@ -174,9 +192,10 @@ class FamiliesTest(Case):
                 whole = defaults_of(family).get_text_config().to_dict()
                 # With this the fingerprint shows the number of positions too.
                 scaling = {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}
+                given = scaling | ({"num_experts_per_tok": 2} if family == "deepseek_v2" else {})
                 self.assertEqual(
-                    fingerprint(config_of(family, scaling)),
-                    fingerprint(config_of(family, whole | scaling)),
+                    fingerprint(config_of(family, given)),
+                    fingerprint(config_of(family, whole | given)),
                 )
 
     def test_each_family_heeds_the_keys_that_transformers_does_and_no_others(self) -> None:
@@ -286,7 +305,7 @@ class FamiliesTest(Case):
         marks = {"attention_mask": mask, "position_ids": positions.clone()}
         for family in self.families():
             with self.subTest(family):
-                windowed = family not in ["gpt2", "llama"]
+                windowed = hasattr(defaults_of(family).get_text_config(), "sliding_window")
                 model = self.make(small(family, {"sliding_window": 3} if windowed else {}))
                 self.run_partita(
                     *("plan", "--batch", BATCH, "--seq", LENGTH, "--devices", 2, "--dropout", 0),

@@ -45,7 +45,7 @@ std::string Llama(std::string_view more = R"("use_cache": true)") {
 std::string Small(std::string_view type, std::string_view more = R"("use_cache": true)") {
   const std::string keys = fmt::format(R"("vocab_size": 11, "hidden_size": 16, "n_inner": 12,
       "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 4,
-      "num_key_value_heads": 2, "pad_token_id": null, {})",
+      "num_key_value_heads": 2, "num_experts_per_tok": 2, "pad_token_id": null, {})",
                                        more);
   const char* section = hf::FindFamily(type)->text_section;
   return fmt::format(R"({{"model_type": "{}", {}}})", type,
