@@ -13,6 +13,9 @@ bool MayShareBuffer(const Call& call, int input, int output) {
   if (call.op == "FusedMatMul") {
     return call.attributes.Flag("has_addend") && input + 1 == std::ssize(call.inputs);
   }
+  if (call.op == "ExpertsWeightGrad") {
+    return call.attributes.Flag("has_total") && input + 1 == std::ssize(call.inputs);
+  }
   return InfoOf(call.op).MayOverwrite(input);
 }
 

@@ -25,8 +25,9 @@ namespace in = experts_input;
 
 // By ExpertsOperand.
 constexpr std::array<std::string_view, 9> kRoles = {
-    "the up weight", "the down weight", "the up bias",     "the down bias",  "the tokens",
-    "the ids",       "the gates",       "the projections", "the activations"};
+    "the up weight",       "the down weight",           "the up bias",
+    "the down bias",       "the tensor of tokens",      "the tensor of ids",
+    "the tensor of gates", "the tensor of projections", "the tensor of activations"};
 
 std::string_view RoleOf(ExpertsOperand operand) { return kRoles[static_cast<size_t>(operand)]; }
 
@@ -152,9 +153,14 @@ class ExpertsInfo : public OpInfo {
     const int64_t projected = sizes.projections * sizes.inner;
     Work::Products products{rows / each};
     if (pass_ != kWeightGradient) {
-      // The two products have the same tiles where the widths are multiples of a tile's side.
-      products = {rows / each * (sizes.projections + 1), each, sizes.inner, sizes.width,
-                  Work::Products::Style::kGrouped};
+      // The two products as one, with the columns of both and their mean depth.
+      const int64_t weights = (projected + sizes.inner) * sizes.width;
+      products.m = each;
+      products.n =
+          std::max<int64_t>((pass_ == kForward ? projected : sizes.inner) + sizes.width, 1);
+      products.k = std::max<int64_t>(weights / products.n, 1);
+      products.count *= 1.0 * weights / products.n / products.k;
+      products.style = Work::Products::Style::kGrouped;
     } else {
       products.m = sizes.weight == kUp || sizes.weight == kUpBias ? projected : sizes.width;
       products.n = sizes.weight == kUp ? sizes.width : sizes.weight == kDown ? sizes.inner : 1;

@@ -3,13 +3,12 @@
 
 #include "runtime/cpu/gemm.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
 #include <limits>
 
 #include "graph/arithmetic.h"
+#include "runtime/cpu/panels.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/cpu/simd/move.h"
 #include "runtime/cpu/simd/product.h"
@@ -32,17 +31,6 @@ constexpr int64_t kMostUnpackedStride = 256;
 constexpr int64_t kMostUsesUnpacked = 32;
 constexpr int64_t kMostSplitOutputs = int64_t{256} * 256;
 constexpr int64_t kMostDepthParts = 32;
-
-// The size of even pieces of at most about `most`, in multiples of `grain`.
-int64_t EvenPiece(int64_t size, int64_t most, int64_t grain) {
-  return RoundUp(CeilDiv(size, CeilDiv(size, most)), grain);
-}
-
-// Half of the second-level cache.
-int64_t BlockFloats() {
-  const int64_t cache_bytes = std::clamp<int64_t>(sysconf(_SC_LEVEL2_CACHE_SIZE), 1 << 19, 1 << 21);
-  return cache_bytes / 2 / sizeof(float);
-}
 
 // Extents or positions along m, n and k.
 struct Box {
@@ -101,9 +89,7 @@ bool PacksB(const Gemm& gemm) {
 Box BlockOf(const Gemm& gemm, const Box& task) {
   const int64_t depth =
       EvenPiece(task.depth, HasThinBlocks(gemm) ? kThinDepth : kMostDepth, simd::kMaxLanes);
-  const int64_t panels = std::max<int64_t>(BlockFloats() / depth / kPanelColumns, 1);
-  return {EvenPiece(task.rows, kMostRows, kStripRows),
-          EvenPiece(task.columns, panels * kPanelColumns, kPanelColumns), depth};
+  return {EvenPiece(task.rows, kMostRows, kStripRows), BlockColumns(task.columns, depth), depth};
 }
 
 class BlockedGemm final : public Kernel {
@@ -224,7 +210,8 @@ class BlockedGemm final : public Kernel {
     }
     simd::ConstTile b = SourceOfB(operands, stage, 1).rest;
     if (packs_b_) {
-      PackB(b, size, packed_b_.In(mine));
+      PackPanels({{b.data}, b.stride, gemm_.transpose_b}, size.depth, size.columns,
+                 packed_b_.In(mine));
       b = {packed_b_.In(mine), kPanelColumns};
     }
     for (int64_t done = 0; done < size.rows; done += kStripRows) {
@@ -277,22 +264,6 @@ class BlockedGemm final : public Kernel {
       return {operands.b.From(at.columns, at.depth), size.columns, size.depth, work};
     }
     return {operands.b.From(at.depth, at.columns), size.depth, size.columns, work};
-  }
-
-  void PackB(simd::ConstTile from, const Box& size, float* to) const {
-    for (int64_t column = 0; column < size.columns; column += kPanelColumns) {
-      const int64_t width = std::min(kPanelColumns, size.columns - column);
-      float* const panel = to + column * size.depth;
-      // Stale bits might be subnormal numbers, which stall some processors.
-      if (width % simd::kMaxLanes != 0) std::fill_n(panel, size.depth * kPanelColumns, 0.0F);
-      if (gemm_.transpose_b) {
-        simd::TransposeBits(from.Row(column), panel,
-                            {width, size.depth, from.stride, kPanelColumns}, sizeof(float));
-      } else {
-        simd::ConvertBlock({from.data + column}, {panel},
-                           {size.depth, width, from.stride, kPanelColumns}, 1);
-      }
-    }
   }
 
   void Activate(const Operands& operands, const Box& at, const Box& size) const {

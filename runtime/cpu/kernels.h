@@ -28,6 +28,7 @@ PrepareFunction PrepareConv, PrepareConvGradInput, PrepareConvGradWeight;
 PrepareFunction PrepareCrossEntropySums, PrepareCrossEntropyGrad, PrepareFusedCrossEntropy;
 PrepareFunction PrepareDropout;
 PrepareFunction PrepareElementwise, PrepareAddInto, PrepareCast, PrepareWhere;
+PrepareFunction PrepareExperts, PrepareExpertsWeightGrad;
 PrepareFunction PrepareFused;
 PrepareFunction PrepareBatchMoments;
 PrepareFunction PrepareFusedSquares, PrepareFusedUpdate;

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "ops_info/fused/aliasing.h"
+#include "tests/runtime/experts_layer.h"
 #include "tests/support/arrays.h"
 #include "tests/support/samples.h"
 
@@ -176,6 +177,35 @@ std::vector<Span> RandomSpans(const Signature& signature, std::mt19937& random) 
   return spans;
 }
 
+void ExpectTheSameInPlace(Backend& backend, const Trial& trial, const std::vector<Array>& actual) {
+  const Call& call = trial.call;
+  for (size_t i = 0; i < call.inputs.size() &&
+                     std::ranges::none_of(HomesOf(call), &std::optional<int>::has_value);
+       ++i) {
+    for (size_t o = 0; o < call.outputs.size(); ++o) {
+      if (!MayShareBuffer(call, i, o)) continue;
+      EXPECT_TRUE(std::ranges::equal(actual, RunTrial(backend, trial, i, o), SameBits))
+          << "the result changes when output " << o << " overwrites input " << i;
+    }
+  }
+}
+
+// Only the back end itself can make its private operands, so the trial of Experts tries all passes.
+void ExpectLayerMatchesReference(Backend& backend, const Trial& forward) {
+  const std::vector<LayerResult> expected = RunExpertsLayer(
+      forward, [](const Trial& trial) { return EvaluateReference(trial.call, trial.inputs); });
+  const std::vector<LayerResult> actual = RunExpertsLayer(forward, [&](const Trial& trial) {
+    std::vector<Array> outputs = RunTrial(backend, trial);
+    ExpectTheSameInPlace(backend, trial, outputs);
+    return outputs;
+  });
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const auto& [call, output, values] = expected[i];
+    SCOPED_TRACE(fmt::format("output {} of {}", output, Describe(call)));
+    ExpectClose(actual[i].values, values, ArithmeticOf(call), /*rounds=*/true);
+  }
+}
+
 }  // namespace
 
 Trial MakeTrial(const std::string& op, const Attributes& attributes, std::vector<Array> inputs) {
@@ -224,21 +254,17 @@ Array RunOver(Backend& backend, Kernel& kernel, const std::vector<Array>& inputs
 void ExpectMatchesReference(Backend& backend, const Trial& trial) {
   const Call& call = trial.call;
   SCOPED_TRACE(Describe(call));
+  if (InfoOf(call.op).Family() == KernelFamily::kExperts) {
+    if (call.op == "Experts") ExpectLayerMatchesReference(backend, trial);
+    return;
+  }
   const std::vector<Array> expected = EvaluateReference(call, trial.inputs);
   const std::vector<Array> actual = RunTrial(backend, trial);
   for (size_t i = 0; i < expected.size(); ++i) {
     SCOPED_TRACE(fmt::format("output {}", i));
     ExpectClose(actual[i], expected[i], ArithmeticOf(call), MayRoundOnTheWay(call));
   }
-  for (size_t i = 0; i < call.inputs.size() &&
-                     std::ranges::none_of(HomesOf(call), &std::optional<int>::has_value);
-       ++i) {
-    for (size_t o = 0; o < call.outputs.size(); ++o) {
-      if (!MayShareBuffer(call, i, o)) continue;
-      EXPECT_TRUE(std::ranges::equal(actual, RunTrial(backend, trial, i, o), SameBits))
-          << "the result changes when output " << o << " overwrites input " << i;
-    }
-  }
+  ExpectTheSameInPlace(backend, trial, actual);
 }
 
 bool SameBits(const Array& a, const Array& b) {

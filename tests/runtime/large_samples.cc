@@ -1,5 +1,6 @@
 #include "tests/runtime/large_samples.h"
 
+#include <cmath>
 #include <utility>
 
 #include "ops_info/fused/formula.h"
@@ -214,6 +215,36 @@ void AddAttention(Samples& s) {
   }
 }
 
+// Long in the inner width, in the model's, and in one expert's rows; and with many experts.
+void AddExperts(Samples& s) {
+  struct Case {
+    int form;  // The operator's own sample that has the activation and the biases.
+    Shape tokens, up;
+    int64_t choices, last_id;
+  };
+  for (const auto& [form, tokens, up, choices, last_id] : {Case{1, {2, 23}, {3, 2, 301, 37}, 2, 3},
+                                                           {2, {41}, {2, 1, 21, 601}, 2, 1},
+                                                           {0, {3, 131}, {4, 2, 32, 72}, 3, 0},
+                                                           {1, {97}, {40, 2, 16, 64}, 4, 39}}) {
+    Sample sample = InfoOf("Experts").Samples()[form];
+    sample.attributes.Set("experts", up[0]);
+    const auto along = [&, leading = tokens](int64_t last) {
+      Shape shape = leading;
+      shape.push_back(last);
+      return shape;
+    };
+    const auto weight = [](const Shape& shape) {
+      return Floats(shape, -2 / std::sqrt(shape.back()), 2 / std::sqrt(shape.back()));
+    };
+    std::vector inputs = {Floats(along(up[3])),          Ints(along(choices), -1, last_id),
+                          Floats(along(choices)),        weight(up),
+                          weight({up[0], up[3], up[2]}), Floats({up[0], up[1], up[2]}),
+                          Floats({up[0], up[3]})};
+    inputs.resize(sample.inputs.size());
+    Add(s, "Experts", inputs, sample.attributes);
+  }
+}
+
 // Rows shorter and longer than a tile, in several bands.
 void AddFused(Samples& s) {
   const auto add = [&](Shape shape, std::vector<Sample::Input> inputs, const char* code,
@@ -291,7 +322,7 @@ void AddWholeVectors(Samples& s) {
 std::vector<NamedSample> LargeSamples() {
   Samples samples;
   for (const auto add : {AddElementwise, AddReductions, AddNormalizations, AddIndexing, AddProducts,
-                         AddWindows, AddAttention, AddFused, AddWholeVectors}) {
+                         AddWindows, AddAttention, AddExperts, AddFused, AddWholeVectors}) {
     add(samples);
   }
   return samples;

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "ops_info/op_info.h"
+#include "ops_info/ops/experts.h"
 #include "ops_info/ops/functions.h"
 
 namespace partita {
@@ -29,6 +30,21 @@ TEST_F(RefusalTest, Elementwise) {
   EXPECT_REFUSED(Unary("Frobnicate", In({2})), "no operator named 'Frobnicate'");
   EXPECT_REFUSED(Where(In({2}), In({2}), In({2})), "the condition is");
   EXPECT_REFUSED(Cast(In({2}), DType::kInt8), "a graph holds only the float types, int64 and bool");
+}
+
+TEST_F(RefusalTest, Experts) {
+  const Value x = In({2, 5, 4}), ids = Indices({2, 5, 2}), gates = In({2, 5, 2});
+  const Value up = In({3, 1, 6, 4}), down = In({3, 4, 6});
+  const auto silu = [](const std::vector<Value>& v) { return Unary("Silu", v[0]); };
+  EXPECT_REFUSED(Experts(x, ids, gates, {down, down}, silu), "not [experts, 1 or 2, inner width");
+  EXPECT_REFUSED(Experts(x, ids, gates, {up, In({3, 6, 4})}, silu), "the down weight is");
+  EXPECT_REFUSED(Experts(x, ids, In({2, 5, 3}), {up, down}, silu), "the tensor of gates is");
+  EXPECT_REFUSED(Experts(x, gates, gates, {up, down}, silu), "the tensor of ids is");
+  EXPECT_REFUSED(Experts(x, Indices({2}), gates, {up, down}, silu), "not [batch, sequence");
+  EXPECT_REFUSED(Experts(x, ids, gates, {up, down, In({3, 1, 6})}, silu), "both of their biases");
+  const auto with = [&](const ExpertFunction& f) { return Experts(x, ids, gates, {up, down}, f); };
+  EXPECT_REFUSED(with([&](const auto&) { return x; }), "made of its projections");
+  EXPECT_REFUSED(with([](const auto& v) { return Reshape(v[0], {1}); }), "projections and scalars");
 }
 
 TEST_F(RefusalTest, Shapes) {

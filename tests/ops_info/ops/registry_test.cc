@@ -37,9 +37,9 @@ bool IsBackwardOnly(const std::string& op) {
   return op.ends_with("Grad") || op.ends_with("Update") || others.contains(op);
 }
 
-// Attention's second output only serves its gradient.
+// The second output of each of these only serves its gradient.
 size_t DifferentiableOutputs(const Call& call) {
-  return call.op == "Attention" ? 1 : call.outputs.size();
+  return call.op == "Attention" || call.op == "Experts" ? 1 : call.outputs.size();
 }
 
 TEST(Registry, EveryOperatorHasSamplesAndASummary) {

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "tests/runtime/experts_layer.h"
 #include "tests/runtime/kernel_harness.h"
 #include "tests/runtime/large_samples.h"
 #include "tests/support/samples.h"
@@ -26,6 +27,26 @@ TEST(CpuBackendTest, TheThreadCountChangesNoBitOutsideOneDnn) {
     const Trial trial = *DrawTrial(op, sample, DType::kFloat32, /*sharded=*/false, random);
     EXPECT_TRUE(std::ranges::equal(RunTrial(*one, trial), RunTrial(*seven, trial), SameBits))
         << Describe(trial.call);
+  }
+}
+
+TEST(CpuBackendTest, TheThreadCountChangesNoBitOfAnyPassOfExperts) {
+  std::mt19937 random(2);
+  for (const auto& [op, sample] : LargeSamples()) {
+    if (op != "Experts") continue;
+    for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+      const Trial forward = *DrawTrial(op, sample, dtype, /*sharded=*/false, random);
+      const auto results = [&](int threads) {
+        const auto backend = MakeCpuBackend(threads);
+        return RunExpertsLayer(forward, [&](const Trial& one) { return RunTrial(*backend, one); });
+      };
+      const std::vector<LayerResult> alone = results(1);
+      for (const int threads : {2, 5}) {
+        EXPECT_TRUE(std::ranges::equal(alone, results(threads), SameBits, &LayerResult::values,
+                                       &LayerResult::values))
+            << Describe(forward.call) << " on " << threads;
+      }
+    }
   }
 }
 
