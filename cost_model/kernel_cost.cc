@@ -42,7 +42,10 @@ double StreamSeconds(const Device& device, const OperatorSpeed& speed, double by
 // The operations that the matrix units could have done in the time that these products hold them.
 double OccupiedFlops(const Device& device, const Work::Products& products) {
   const double side = device.tile_size;
-  const double tiles = products.count * std::ceil(products.m / side) * std::ceil(products.n / side);
+  // Where the data decides the rows, their last tile is half full on average.
+  const double down = products.style == Style::kGrouped ? std::max(products.m / side + 0.5, 1.0)
+                                                        : std::ceil(products.m / side);
+  const double tiles = products.count * down * std::ceil(products.n / side);
   // Libraries choose among tilings, so the last wave's idle places are taken at their mean, half a
   // wave. Where there are fewer tiles than that, they split the sums to keep the device busy.
   const double idle = std::min(tiles, device.tiles_per_wave / 2);
@@ -60,7 +63,7 @@ double KernelSeconds(const Device& device, std::string_view op, const OpTypes& t
 double WorkSeconds(const Device& device, std::string_view op, DType dtype, const Work& work) {
   const OperatorSpeed speed = device.SpeedOf(op);
   double arithmetic = work.flops / BestRate(device, dtype, work);
-  if (HasProducts(work, Style::kAlone)) {
+  if (HasProducts(work, Style::kAlone) || HasProducts(work, Style::kGrouped)) {
     const double tiled = OccupiedFlops(device, *work.products) / MatrixRate(device, dtype);
     // Products that would leave their tiles nearly empty run on the vector units.
     arithmetic = std::max(arithmetic, std::min(tiled, work.flops / device.vector_flops));
@@ -69,7 +72,7 @@ double WorkSeconds(const Device& device, std::string_view op, DType dtype, const
   const double memory = StreamSeconds(device, speed, work.bytes);
   const double stall_share = HasProducts(work, Style::kBlockedAttention) ? 1 : device.stall_share;
   return device.kernel_seconds + std::max(arithmetic, memory) +
-         stall_share * std::min(arithmetic, memory);
+         stall_share * std::min(arithmetic, memory) + StreamSeconds(device, speed, work.pass_bytes);
 }
 
 double LeastWorkSeconds(const Device& device, std::string_view op, const OpTypes& types) {

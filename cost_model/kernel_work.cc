@@ -7,6 +7,7 @@
 
 #include "cost_model/attention_blocks.h"
 #include "graph/arithmetic.h"
+#include "ops_info/experts_description.h"
 
 namespace partita {
 namespace {
@@ -95,11 +96,35 @@ KernelWork WorkInTiles(const AttentionDescription& sizes, Work work) {
   return {sizes.backward ? kTiledGrad : kTiled, work};
 }
 
+// A CPU multiplies experts in float32. A GPU runs a few kernels around its products, which sort the
+// ids, gather the tokens, activate and sum.
+Work WorkOfExperts(const Device& device, const ExpertsDescription& sizes, Work work) {
+  if (!device.IsGpu()) {
+    const double slowness =
+        IsHalf(sizes.dtype) ? device.matrix_flops_16 / device.matrix_flops_32 : 1;
+    work.flops *= slowness;
+    work.products->count *= slowness;
+    return work;
+  }
+  const bool of_weight = sizes.pass == ExpertsPass::kWeightGradient;
+  // A gather reads and writes a token's row, and a sum reads one. The activation reads the
+  // projections, and writes one inner row or, for the gradient, reads one and writes all anew.
+  const int64_t inner_rows =
+      (sizes.projections + 1) * (sizes.pass == ExpertsPass::kForward ? 1 : 2);
+  const int64_t of_row = of_weight ? 2 * sizes.width : 3 * sizes.width + inner_rows * sizes.inner;
+  const int more_launches = of_weight ? 4 : 7;
+  work.pass_bytes = sizes.priced_rows() * of_row * SizeOf(sizes.dtype) +
+                    more_launches * device.kernel_seconds * device.memory_bandwidth;
+  return work;
+}
+
 }  // namespace
 
 KernelWork KernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
   const OpInfo& info = InfoOf(op);
   const Work own = info.WorkOf(types);
+  if (info.Family() == KernelFamily::kExperts)
+    return {op, WorkOfExperts(device, {ExpertsPassOf(op), types}, own)};
   const std::optional<AttentionDescription> sizes = GpuAttention(device, op, info, types);
   if (sizes && RunsInTiles(*sizes)) return WorkInTiles(*sizes, own);
   if (!sizes || !NeedsBlocks(*sizes)) return {info.SpeedClass(types).value_or(op), own};

@@ -60,6 +60,7 @@ Recording RecordStep(Session& session, const WeightReader& weights, const Datase
   const std::vector<bool> sums_over_rows = FindSumsOverRows(step);
   for (const Operator& op : step.operators) {
     for (const TensorId t : op.outputs) {
+      if (step.kinds[op.kind]->factors().is_private[step.uses[t].producer.index]) continue;
       if (!in_parts || !sums_over_rows[t]) keep(recording.values, t, session.TakeStored(t));
       if (step.uses[t].has_gradient && (!in_parts || step.types[t].Has(Role::kBatch)))
         keep(recording.gradients, t, session.TakeStored(t, /*is_gradient=*/true));

@@ -5,6 +5,7 @@
 
 #include "api/eager/compiled.h"
 #include "api/eager/trace.h"
+#include "ops_info/op_info.h"
 
 namespace partita::eager {
 namespace {
@@ -45,6 +46,14 @@ std::string Difference(const Tensor& eager, const Tensor& compiled, double of_in
                              return a == b || (std::isnan(a) && std::isnan(b));
                            return std::abs(a - b) <= tolerance * (1 + std::abs(b));
                          });
+}
+
+template <typename T>
+std::vector<T> WithoutPrivate(std::string_view op, std::vector<T> outputs) {
+  for (int i = std::ssize(outputs) - 1; i >= 0; --i) {
+    if (InfoOf(op).IsPrivate(i)) outputs.erase(outputs.begin() + i);
+  }
+  return outputs;
 }
 
 // Runs the compiled side, and compares.
@@ -93,9 +102,9 @@ CheckResult Check(std::string_view op, const std::vector<Tensor>& inputs,
                   const Arguments& arguments, const CheckOptions& options) {
   const Device device = options.device ? *options.device : CurrentDevice();
   CheckResult result{.inputs = CopiesOf(inputs)};
-  result.outputs = ApplyMany(op, result.inputs, arguments, device);
+  result.outputs = WithoutPrivate(op, ApplyMany(op, result.inputs, arguments, device));
   const auto function = [&](const std::vector<Value>& values) {
-    return values.at(0).builder().ApplyMany(op, values, arguments);
+    return WithoutPrivate(op, values.at(0).builder().ApplyMany(op, values, arguments));
   };
   result.mismatch = Mismatch(result, function, inputs, device, options);
   return result;

@@ -30,6 +30,7 @@ struct CheckResult {
 // Compares the outputs' types, values and devices, and the values that the inputs are left with.
 CheckResult Check(const Function& function, const std::vector<Tensor>& inputs,
                   const CheckOptions& options = {});
+// It leaves out an operator's private outputs.
 CheckResult Check(std::string_view op, const std::vector<Tensor>& inputs,
                   const Arguments& arguments = {}, const CheckOptions& options = {});
 

@@ -78,6 +78,20 @@ void AddOperators(const std::vector<bool>& quadratic, StepGraph& step) {
   std::ranges::reverse(step.operators);
 }
 
+void RefuseUseOfPrivateOutputs(const Graph& graph) {
+  const std::vector<std::vector<NodeId>> readers = Readers(graph);
+  for (const Node& node : graph.nodes) {
+    for (int i = 0; i < std::ssize(node.outputs); ++i) {
+      const TensorId t = node.outputs[i];
+      if (InfoOf(node.op).IsPrivate(i) &&
+          (!readers[t].empty() || std::ranges::count(graph.outputs, t) > 0)) {
+        throw InputError("{}: output {} is only for its own gradient, so nothing else may use it",
+                         node.name, i);
+      }
+    }
+  }
+}
+
 std::vector<std::string> Mention(const StepGraph& step, const std::vector<TensorId>& tensors) {
   std::vector<std::string> mentions;
   for (const TensorId t : tensors) {
@@ -103,6 +117,7 @@ StepGraph MakeStepGraph(const Graph& model, const StepOptions& options) {
   const Graph& graph = step.graph;
   step.batch = graph.tensors[graph.TensorsOfKind(TensorKind::kInput)[0]].shape[0];
 
+  RefuseUseOfPrivateOutputs(graph);
   Factoring factoring = FindFactors(graph);
   const GraphRoles roles = AssignRoles(graph, {step.loss_sum, step.count, step.correct}, factoring);
   step.row_coupling = roles.row_coupling;

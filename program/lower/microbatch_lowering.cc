@@ -142,8 +142,8 @@ class MicrobatchLowering {
     for (const TensorId t : step_.graph.outputs | std::views::take(step_.model_outputs)) {
       if (made_here(t)) Store(t);
     }
-    for (const TensorId t : op.outputs) {
-      if (context_.options.store_everything) Store(t);
+    for (size_t i = 0; i < op.outputs.size() && context_.options.store_everything; ++i) {
+      if (!step_.KindOf(id).factors().is_private[i]) Store(op.outputs[i]);
     }
   }
 

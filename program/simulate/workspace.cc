@@ -2,19 +2,41 @@
 
 #include <algorithm>
 
+#include "ops_info/experts_description.h"
 #include "ops_info/op_info.h"
 
 namespace partita {
 
+namespace {
+
+// The sorted rows, the forward pass's activations, and float32 sums for a 16-bit result.
+double ExpertsBytes(const ExpertsDescription& sizes) {
+  double bytes = sizes.most_rows() * sizeof(int64_t);
+  if (sizes.pass == ExpertsPass::kForward)
+    bytes += sizes.most_rows() * sizes.inner * SizeOf(sizes.dtype);
+  if (sizes.pass != ExpertsPass::kWeightGradient && IsHalf(sizes.dtype))
+    bytes += sizes.tokens() * sizes.width * sizeof(float);
+  return bytes;
+}
+
 // A convolution reorders its weight, and may widen or transform its other operands. What other
 // kernels need is mostly a few megabytes for each thread, and is left out.
+double WorkspaceBytesOf(const Call& call) {
+  switch (InfoOf(call.op).Family()) {
+    case KernelFamily::kConvolution: return OperandBytes(call);
+    case KernelFamily::kExperts: return ExpertsBytes(ExpertsDescription(call));
+    default: return 0;
+  }
+}
+
+}  // namespace
+
 int64_t EstimateWorkspaceBytes(const Program& program) {
   double most = 0;
   for (const Segment& segment : program.segments) {
     for (const Step& step : segment.steps) {
       const auto* kernel = std::get_if<KernelStep>(&step.action);
-      if (kernel != nullptr && InfoOf(kernel->call->op).Family() == KernelFamily::kConvolution)
-        most = std::max(most, OperandBytes(*kernel->call));
+      if (kernel != nullptr) most = std::max(most, WorkspaceBytesOf(*kernel->call));
     }
   }
   return most;

@@ -60,6 +60,7 @@ Scenario CopiesOf(const std::string& op, const Sample& sample, int copies) {
       const std::vector<Value> outputs =
           b.ApplyLike({fmt::format("tested{}", copy), op, sample.attributes}, operands);
       for (size_t i = 0; i < outputs.size(); ++i) {
+        if (InfoOf(op).IsPrivate(i)) continue;
         results.push_back(Weighed(outputs[i], expected[i]));
         // Attention's second output is only a record for its own gradient.
         if (i == 0 || op != "Attention") loss = loss + SumOfAll(results.back());

@@ -12,6 +12,7 @@ void Fuse(Program& program, std::span<const BufferId> exposed) {
   fusion::PackAttention(flow);
   fusion::FuseEpilogues(flow);
   fusion::FuseEmbeddingGradients(flow);
+  fusion::FuseExpertsGradients(flow);
   fusion::FuseNormGradients(flow);
   fusion::FuseBatchMoments(flow);
   fusion::FuseResidualNorms(flow);

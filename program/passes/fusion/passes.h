@@ -20,6 +20,8 @@ void PackAttention(Dataflow& flow);
 void FuseEpilogues(Dataflow& flow);
 // An embedding's gradient goes straight into the sum that it is a part of.
 void FuseEmbeddingGradients(Dataflow& flow);
+// So do those of routed experts' weights, or into their casts to float32.
+void FuseExpertsGradients(Dataflow& flow);
 
 // A LayerNorm with the sum before it, and its gradient with the sum after it.
 void FuseResidualNorms(Dataflow& flow);

@@ -15,6 +15,8 @@ using Values = std::vector<Value>;
 
 TEST_F(EagerTest, EveryOperatorAgreesWithItsCompiledFormAndItsReference) {
   for (const std::string& op : RegisteredOps()) {
+    // They read private operands, which only the passes before them can make.
+    if (op == "ExpertsGrad" || op == "ExpertsWeightGrad") continue;
     for (const Sample& plain : InfoOf(op).Samples()) {
       for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat64}) {
         const std::optional<Sample> sample =
@@ -30,7 +32,8 @@ TEST_F(EagerTest, EveryOperatorAgreesWithItsCompiledFormAndItsReference) {
           inputs.emplace_back(array, devices_[inputs.size() % devices_.size()]);
         const CheckResult result = Check(op, inputs, sample->attributes, {device});
         EXPECT_EQ(result.mismatch, "");
-        const std::vector<Array> expected = EvaluateReference(call, arrays);
+        std::vector<Array> expected = EvaluateReference(call, arrays);
+        while (InfoOf(op).IsPrivate(expected.size() - 1)) expected.pop_back();
         ASSERT_EQ(result.outputs.size(), expected.size());
         // Some samples have 16-bit operands of their own.
         const double tolerance =

@@ -44,6 +44,35 @@ TEST(KernelCost, TheLeastWorkBoundsEverySplitOfEveryOperator) {
   }
 }
 
+// The forward pass of a layer of 64 gated experts, of which a rank holds some.
+OpTypes ExpertsLayer(int64_t tokens, int64_t held) {
+  const auto half = [](Shape shape) { return TensorType{DType::kBFloat16, std::move(shape)}; };
+  return {{{"experts", 64}},
+          {half({tokens, 2048}),
+           {DType::kInt64, {tokens, 8}},
+           {DType::kFloat32, {tokens, 8}},
+           half({held, 2, 1024, 2048}),
+           half({held, 2048, 1024})},
+          {half({tokens, 2048}), half({tokens, 8, 2, 1024})}};
+}
+
+TEST(KernelCost, ExpertsPayForTheirChoicesForImbalanceAndForFewRows) {
+  const OpInfo& info = InfoOf("Experts");
+  const double flops = 2.0 * 4096 * 8 * 3 * 1024 * 2048;
+  EXPECT_DOUBLE_EQ(info.WorkOf(ExpertsLayer(4096, 64)).flops, flops);
+  EXPECT_DOUBLE_EQ(info.WorkOf(ExpertsLayer(4096, 8)).flops, 1.2 * flops / 8);
+  Device device = FindPreset("h100")->device;
+  device.memory_bandwidth = 1e30;
+  const auto share_of_peak = [&](int64_t tokens) {
+    const OpTypes types = ExpertsLayer(tokens, 64);
+    return info.WorkOf(types).flops / device.matrix_flops_16 /
+           KernelSeconds(device, "Experts", types);
+  };
+  // An expert gets 8,192 rows, or half a tile.
+  EXPECT_GT(share_of_peak(65536), 0.8);
+  EXPECT_LT(share_of_peak(512), 0.5);
+}
+
 TEST(KernelCost, CachesHelpSmallKernelsAndStallsAddToTheLongerTime) {
   Device device{.matrix_flops_16 = 100, .vector_flops = 1, .memory_bandwidth = 1};
   device.cache_bytes = 600;
