@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "api/planning.h"
 #include "api/ranks.h"
+#include "planner/explain/experts.h"
 
 namespace partita {
 
@@ -20,6 +22,7 @@ struct ExplainedPlan {
   PlanResult result;
   std::string summary;
   std::string explanation;
+  std::optional<ExpertFacts> experts;
 };
 
 // Loads the job, plans it and writes the files, having first seen that it can. The result is on the

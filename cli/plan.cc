@@ -54,6 +54,17 @@ Json ToJson(const PlanResult& result) {
           {"baselines", baselines}};
 }
 
+Json ToJson(const ExpertFacts& facts) {
+  return {{"layers", facts.layers},
+          {"experts", facts.experts},
+          {"chosen", facts.chosen},
+          {"imbalance", facts.imbalance},
+          {"capacity", facts.capacity ? Json(*facts.capacity) : Json()},
+          {"overlaps", facts.overlaps},
+          {"travel_ranks", facts.travel_ranks},
+          {"travel_nodes", facts.travel_nodes}};
+}
+
 }  // namespace
 
 int RunPlan(const Ranks& ranks, const CommandOptions& options) {
@@ -61,6 +72,7 @@ int RunPlan(const Ranks& ranks, const CommandOptions& options) {
       PlanToFiles(ranks, options.run.job, options.run.planning, options.plan);
   if (!ranks.is_first()) return 0;
   Json json = ToJson(plan.result);
+  if (plan.experts) json["experts"] = ToJson(*plan.experts);
   if (!plan.explanation.empty()) json["explanation"] = plan.explanation;
   PrintResult(ranks, options.json, json, plan.summary + plan.explanation);
   return 0;

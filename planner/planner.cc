@@ -6,6 +6,7 @@
 #include "planner/baselines/grid_search.h"
 #include "planner/baselines/random_plan.h"
 #include "planner/search/contest.h"
+#include "planner/search/routed_outlines.h"
 
 namespace partita {
 namespace {
@@ -45,7 +46,7 @@ PlanResult Search(const PlanRequest& request) {
   if (name.kind == StrategyName::Kind::kAuto) return HoldContest(request);
   SearchSpace space(request);
   if (name.kind == StrategyName::Kind::kRandom) return PredictPlan(request, RandomPlan(space));
-  return ResultOf(PlanGrid(space, GridOf(request, name)).assessment);
+  return ResultOf(WithMostCapacity(request, PlanGrid(space, GridOf(request, name)).assessment));
 }
 
 }  // namespace

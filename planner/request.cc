@@ -12,7 +12,7 @@ namespace {
 
 Grid ParseGrid(std::string_view text) {
   Grid grid;
-  int sp = 0;
+  int sp = 0, ep = 0, etp = 0, ep_overlap = 0;
   struct Key {
     int* value;
     int lowest;
@@ -21,14 +21,18 @@ Grid ParseGrid(std::string_view text) {
   std::map<std::string_view, Key> keys = {
       {"dp", {&grid.dp, 1, kMaxDevices}}, {"tp", {&grid.tp, 1, kMaxDevices}},
       {"pp", {&grid.pp, 1, kMaxDevices}}, {"cp", {&grid.cp, 1, kMaxDevices}},
-      {"zero", {&grid.zero, 0, 3}},       {"sp", {&sp, 0, 1}}};
+      {"zero", {&grid.zero, 0, 3}},       {"sp", {&sp, 0, 1}},
+      {"ep", {&ep, 1, kMaxDevices}},      {"etp", {&etp, 1, kMaxDevices}},
+      {"ep-overlap", {&ep_overlap, 0, 1}}};
   for (const std::string_view setting : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
     const std::pair<std::string_view, std::string_view> parts =
         absl::StrSplit(setting, absl::MaxSplits('=', 1));
     const auto key = keys.extract(absl::StripAsciiWhitespace(parts.first));
     if (key.empty()) {
-      throw InputError("'{}' is unknown or given twice; a grid takes dp, tp, pp, cp, zero and sp",
-                       setting);
+      throw InputError(
+          "'{}' is unknown or given twice; a grid takes dp, tp, pp, cp, zero, sp, ep, etp and "
+          "ep-overlap",
+          setting);
     }
     const auto [value, lowest, highest] = key.mapped();
     if (!absl::SimpleAtoi(parts.second, value) || *value < lowest || *value > highest) {
@@ -37,6 +41,9 @@ Grid ParseGrid(std::string_view text) {
     }
   }
   grid.sp = sp == 1;
+  if (ep > 0) grid.ep = ep;
+  if (etp > 0) grid.etp = etp;
+  grid.ep_overlap = ep_overlap == 1;
   return grid;
 }
 
@@ -63,10 +70,14 @@ std::string ToString(const StrategyName& name) {
     case StrategyName::Kind::kGrid: break;
   }
   const Grid& grid = name.grid;
-  return fmt::format("grid:dp={},tp={},pp={}{}{}{}", grid.dp, grid.tp, grid.pp,
-                     grid.cp > 1 ? fmt::format(",cp={}", grid.cp) : "",
-                     grid.zero > 0 ? fmt::format(",zero={}", grid.zero) : "",
-                     grid.sp ? ",sp=1" : "");
+  std::string text = fmt::format("grid:dp={},tp={},pp={}", grid.dp, grid.tp, grid.pp);
+  if (grid.cp > 1) text += fmt::format(",cp={}", grid.cp);
+  if (grid.ep) text += fmt::format(",ep={}", *grid.ep);
+  if (grid.etp) text += fmt::format(",etp={}", *grid.etp);
+  if (grid.zero > 0) text += fmt::format(",zero={}", grid.zero);
+  if (grid.sp) text += ",sp=1";
+  if (grid.ep_overlap) text += ",ep-overlap=1";
+  return text;
 }
 
 double PlanRequest::MemoryLimit(const Device& device) const {

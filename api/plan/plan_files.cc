@@ -19,7 +19,8 @@ ExplainedPlan PlanAlone(const Ranks& ranks, const Job& job, const PlanningOption
   const PlanResult result = task.Solve();
   // All that may still refuse the command comes before the first file.
   ExplainedPlan explained{result, Summarize(request, result),
-                          explain.empty() ? "" : Explain(request, result.plan, explain)};
+                          explain.empty() ? "" : Explain(request, result.plan, explain),
+                          FactsOfExperts(request, result.plan)};
   if (!dump_folder.empty()) Dump(job, result.plan, cluster, dump_folder);
   if (!trace_file.empty()) WriteSimulatedTrace(job, result.plan, cluster, trace_file);
   if (!report_file.empty()) WriteFileAtomically(report_file, ReportPage(job, request, result));

@@ -75,6 +75,8 @@ void AddCollectives(const StepGraph& step, const Plan& plan, int stage, const Pr
 
 std::string_view SplitOf(const OperatorKind& kind, int factor) {
   if (factor < 0) return "replicated";
+  if (kind.TokenFactorOf(factor) != kNone) return "exchange";
+  if (kind.roles[factor] == Role::kExperts) return "experts";
   if (kind.roles[factor] == Role::kBatch) return "batch";
   return kind.roles[factor] == Role::kSequence ? "sequence" : "tensor";
 }

@@ -1,6 +1,8 @@
 #include "planner/explain/summary.h"
 
 #include "api/report/sections.h"
+#include "planner/explain/experts.h"
+#include "planner/explain/lead.h"
 
 namespace partita::report {
 namespace {
@@ -43,27 +45,33 @@ Data SummaryData(const Job& job, const PlanRequest& request, const PlanResult& r
   Data baselines = Data::array();
   for (const auto& [name, microbatches, fits, prediction, own_plan] : result.baselines)
     baselines.push_back(Contender(name, microbatches, fits, prediction));
-  return {{"model", job.model.path},
-          {"warnings", job.warnings},
-          {"precision", NameOfPrecision(job.options.precision)},
-          {"batch", plan.batch},
-          {"cluster", request.cluster.name},
-          {"devices", plan.ranks},
-          {"devicesPerNode", request.cluster.devices_per_node},
-          {"idleDevices", facts.idle_devices},
-          {"deviceBytes", request.cluster.device.memory_bytes},
-          {"limitExceedsDevices", request.LimitExceedsDevices()},
-          {"schedule", NameOf(plan.schedule)},
-          {"chunks", plan.chunks()},
-          {"unit", facts.counts_tokens ? "tokens" : "rows"},
-          {"perSecond", facts.per_second},
-          {"deviceFlops", facts.device_flops},
-          {"utilisation", OrNull(facts.utilisation)},
-          {"gap", OrNull(result.Gap())},
-          {"searchSeconds", result.search_seconds},
-          {"ranOutOfTime", result.ran_out_of_time},
-          {"plan", Contender("This plan", plan.microbatches, result.fits, result.prediction)},
-          {"baselines", baselines}};
+  const std::optional<ExpertFacts> experts = FactsOfExperts(request, plan);
+  const std::optional<Lead> lead = LeadOverBestGrid(request, result);
+  return {
+      {"model", job.model.path},
+      {"warnings", job.warnings},
+      {"precision", NameOfPrecision(job.options.precision)},
+      {"batch", plan.batch},
+      {"cluster", request.cluster.name},
+      {"devices", plan.ranks},
+      {"devicesPerNode", request.cluster.devices_per_node},
+      {"idleDevices", facts.idle_devices},
+      {"deviceBytes", request.cluster.device.memory_bytes},
+      {"limitExceedsDevices", request.LimitExceedsDevices()},
+      {"schedule", NameOf(plan.schedule)},
+      {"chunks", plan.chunks()},
+      {"unit", facts.counts_tokens ? "tokens" : "rows"},
+      {"perSecond", facts.per_second},
+      {"deviceFlops", facts.device_flops},
+      {"utilisation", OrNull(facts.utilisation)},
+      {"gap", OrNull(result.Gap())},
+      {"searchSeconds", result.search_seconds},
+      {"ranOutOfTime", result.ran_out_of_time},
+      {"plan", Contender("This plan", plan.microbatches, result.fits, result.prediction)},
+      {"experts", experts ? DescribeExperts(*experts) : std::vector<std::string>()},
+      {"lead", lead ? Data{{"grid", lead->grid}, {"ratio", lead->ratio}, {"reasons", lead->reasons}}
+                    : Data()},
+      {"baselines", baselines}};
 }
 
 Data StagesData(const PlanRequest& request, const PlanResult& result) {

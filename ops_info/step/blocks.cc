@@ -68,6 +68,35 @@ std::vector<OperatorId> DeepValleys(const std::vector<int>& passing,
   return deep;
 }
 
+// For each block, a number that it shares with those that are alike. They count as alike if their
+// weights are: the first may differ in what it computes once.
+std::vector<int> NumberAlikeBlocks(const StepGraph& step, const std::vector<OperatorId>& bounds) {
+  std::map<std::vector<Shape>, int> ids;
+  std::vector<int> id_of_block;
+  std::map<int, int> routed_after;  // By the block before it.
+  for (size_t b = 0; b + 1 < bounds.size(); ++b) {
+    std::vector<Shape> weights;
+    bool is_routed = false;
+    for (OperatorId op = bounds[b]; op < bounds[b + 1]; ++op) {
+      for (const TensorId t : step.operators[op].inputs) {
+        const Shape& shape = step.tensor(t).shape;
+        if (step.IsParameter(t) && shape.size() > 1 && !IsLowRank(step.KindOf(op).node()))
+          weights.push_back(shape);
+        is_routed |= step.types[t].Has(Role::kExperts);
+      }
+    }
+    id_of_block.push_back(ids.emplace(weights, ids.size()).first->second);
+    if (is_routed && b > 0) routed_after.emplace(id_of_block[b - 1], id_of_block[b]);
+  }
+  // A dense block that stands where others are routed makes a layer as they do.
+  for (size_t b = id_of_block.size() - 1; b > 0; --b) {
+    const auto routed = routed_after.find(id_of_block[b - 1]);
+    if (routed != routed_after.end() && routed->first != routed->second)
+      id_of_block[b] = routed->second;
+  }
+  return id_of_block;
+}
+
 }  // namespace
 
 void AssignBlocks(StepGraph& step) {
@@ -97,20 +126,7 @@ std::vector<OperatorId> BlockBounds(const StepGraph& step) {
 std::vector<OperatorId> LayerBounds(const StepGraph& step) {
   const std::vector<OperatorId> bounds = BlockBounds(step);
   const int blocks = bounds.size() - 1;
-  // Blocks count as alike if their weights are: the first may differ in what it computes once.
-  std::map<std::vector<Shape>, int> ids;
-  std::vector<int> id_of_block;
-  for (int b = 0; b < blocks; ++b) {
-    std::vector<Shape> weights;
-    for (OperatorId op = bounds[b]; op < bounds[b + 1]; ++op) {
-      for (const TensorId t : step.operators[op].inputs) {
-        const Shape& shape = step.tensor(t).shape;
-        if (step.IsParameter(t) && shape.size() > 1 && !IsLowRank(step.KindOf(op).node()))
-          weights.push_back(shape);
-      }
-    }
-    id_of_block.push_back(ids.emplace(weights, ids.size()).first->second);
-  }
+  const std::vector<int> id_of_block = NumberAlikeBlocks(step, bounds);
 
   int best_first = 0, best_period = 1, best_repeats = 0;
   for (int period = 1; period <= kMostBlocksInLayer; ++period) {

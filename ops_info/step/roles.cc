@@ -4,6 +4,9 @@
 #include <boost/pending/disjoint_sets.hpp>
 #include <set>
 
+#include "ops_info/experts_description.h"
+#include "ops_info/op_names.h"
+
 namespace partita {
 namespace {
 
@@ -80,6 +83,20 @@ std::string FindRowCoupling(const Graph& graph, const Factoring& factoring,
   return "";
 }
 
+// The classes along which routed experts' weights are stacked.
+std::set<int> FindExperts(const Graph& graph, const Factoring& factoring,
+                          const std::vector<std::vector<int>>& classes) {
+  std::set<int> experts;
+  for (const Node& node : graph.nodes) {
+    if (node.op != ops::kExperts) continue;
+    const TensorId weight = node.inputs[experts_input::kUp];
+    for (size_t f = 0; f < classes[weight].size(); ++f) {
+      if (factoring.tensors[weight].factors[f].dim == 0) experts.insert(classes[weight][f]);
+    }
+  }
+  return experts;
+}
+
 }  // namespace
 
 GraphRoles AssignRoles(const Graph& graph, const std::vector<TensorId>& totals,
@@ -107,6 +124,7 @@ GraphRoles AssignRoles(const Graph& graph, const std::vector<TensorId>& totals,
     });
   }
 
+  const std::set<int> experts = FindExperts(graph, factoring, classes);
   GraphRoles roles;
   for (size_t t = 0; t < graph.tensors.size(); ++t) {
     for (size_t f = 0; f < classes[t].size(); ++f) {
@@ -116,6 +134,8 @@ GraphRoles AssignRoles(const Graph& graph, const std::vector<TensorId>& totals,
         role = Role::kBatch;
       } else if (tokens.contains(id)) {
         role = Role::kSequence;  // Even where a table of positions has it too.
+      } else if (experts.contains(id)) {
+        role = Role::kExperts;
       } else if (weights.contains(id)) {
         role = whole.contains(id) ? Role::kOther : Role::kModel;
       } else if (second.contains(id)) {

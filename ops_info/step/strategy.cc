@@ -74,7 +74,8 @@ class CutResolver {
     }
   }
 
-  MeshStrategy Finish() const {
+  MeshStrategy Finish() {
+    PairTokensWithExperts();
     const double pieces = std::accumulate(cuts_.begin(), cuts_.end(), 1.0, std::multiplies());
     if (pieces > std::numeric_limits<int>::max() ||
         (ranks_ && *ranks_ % static_cast<int>(pieces) != 0)) {
@@ -84,6 +85,18 @@ class CutResolver {
   }
 
  private:
+  // Cuts of both tokens and experts share their ranks as far as they can, so the tokens travel.
+  void PairTokensWithExperts() {
+    const auto experts = std::ranges::find(kind_.roles, Role::kExperts) - kind_.roles.begin();
+    for (int f = 0; f < std::ssize(cuts_); ++f) {
+      const int tokens = kind_.TokenFactorOf(f);
+      if (tokens == kNone) continue;
+      cuts_[f] = std::gcd(cuts_[tokens], cuts_[experts]);
+      cuts_[tokens] /= cuts_[f];
+      cuts_[experts] /= cuts_[f];
+    }
+  }
+
   const OperatorKind& kind_;
   const std::optional<int> ranks_;
   std::vector<int64_t> cuts_;

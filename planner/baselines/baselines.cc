@@ -5,6 +5,7 @@
 #include <map>
 #include <ranges>
 
+#include "planner/baselines/expert_grids.h"
 #include "planner/search/stage_sizes.h"
 
 namespace partita {
@@ -35,11 +36,16 @@ RankedGrids BestOf(SearchSpace& space, const std::vector<Grid>& grids, size_t co
   return ranked;
 }
 
-// The same meshes with the other ZeRO stages, and without sequence parallelism.
-std::vector<Grid> VariantsOf(const RankedGrids& grids, const Grid& data) {
+// The same meshes with the other ZeRO stages, without sequence parallelism, and with the experts
+// spread in other ways.
+std::vector<Grid> VariantsOf(const SearchSpace& space, const RankedGrids& grids, const Grid& data) {
   std::vector<Grid> variants;
-  const auto is_data = [&](const Grid& grid) { return grid.dp == data.dp && grid.pp == data.pp; };
+  const auto is_data = [&](const Grid& grid) {
+    return grid.dp == data.dp && grid.pp == data.pp && !grid.ep;
+  };
   for (Grid grid : grids | std::views::values) {
+    if (!space.routed().empty())
+      std::ranges::copy(ExpertVariantsOf(space.request(), grid), std::back_inserter(variants));
     if (grid.sp) variants.emplace_back(grid).sp = false;
     for (const int zero : {0, 2, 3}) {
       grid.zero = zero;
@@ -70,7 +76,8 @@ std::vector<SolvedBaseline> BaselinesOnAllRanks(SearchSpace& space) {
   }
   const size_t named = baselines.size();
   const RankedGrids grids = BestOf(space, BaselineGrids(space), kShownGrids, kGridMargin, best);
-  std::vector<Grid> variants = VariantsOf(grids, GridOf(request, {StrategyName::Kind::kData}));
+  std::vector<Grid> variants =
+      VariantsOf(space, grids, GridOf(request, {StrategyName::Kind::kData}));
   std::erase_if(variants, [&](const Grid& grid) {
     return grid.dp * grid.tp * grid.pp * grid.cp != request.cluster.devices ||
            (grid.pp == 1 && !has_data);

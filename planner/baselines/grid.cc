@@ -22,30 +22,80 @@ std::set<int> OuterSizes(const StepGraph& step, int tp) {
   return sizes;
 }
 
-MeshOption MakeOption(const StepGraph& step, const Grid& grid, int outer_tp) {
+// A stage's ranks are numbered once for the experts, and once for all else. An axis ends wherever
+// a group of either numbering does. These are the axes' strides, and then the stage's size.
+std::set<int> StridesOf(const Grid& grid, int outer_tp) {
+  const auto [ep, etp] = ExpertSizesOf(grid);
+  const int row = grid.tp * grid.cp;
+  return {1, grid.tp / outer_tp, grid.tp, row, row * grid.dp, etp, etp * ep};
+}
+
+bool AreNested(const std::set<int>& strides) {
+  const auto parts = [](int inner, int outer) { return outer % inner != 0; };
+  return std::ranges::adjacent_find(strides, parts) == strides.end();
+}
+
+// For the axis of this stride. Without `sp`, tp's ranks have the same tokens to begin with.
+std::vector<ExpertSplit> ExpertSplitsOf(const Grid& grid, int stride) {
+  const auto [ep, etp] = ExpertSizesOf(grid);
+  if (stride < etp) return {ExpertSplit::kInnerWidth};
+  const bool is_ep = stride < etp * ep;
+  std::vector<ExpertSplit> splits = {is_ep ? ExpertSplit::kTravel : ExpertSplit::kTokens};
+  if (stride < grid.tp && !grid.sp)
+    splits.push_back(is_ep ? ExpertSplit::kExperts : ExpertSplit::kNothing);
+  return splits;
+}
+
+MeshOption MakeOption(const StepGraph& step, const Grid& grid, const std::set<int>& strides) {
   std::vector<int> shape;
   std::vector<Role> axes;
+  std::vector<std::vector<ExpertSplit>> experts;
   Sharding sharding{grid.zero};
-  for (const auto& [size, role] : {std::pair{grid.dp, Role::kBatch},
-                                   {grid.cp, Role::kSequence},
-                                   {outer_tp, Role::kModel},
-                                   {grid.tp / outer_tp, Role::kModel}}) {
-    if (size == 1) continue;
-    if (role != Role::kModel) sharding.axes |= Only(shape.size());
-    shape.push_back(size);
+  for (auto outer = strides.rbegin(); *outer > 1; ++outer) {
+    const int stride = *std::next(outer);
+    const Role role = stride < grid.tp             ? Role::kModel
+                      : stride < grid.tp * grid.cp ? Role::kSequence
+                                                   : Role::kBatch;
+    (role == Role::kModel ? sharding.axes_for_experts : sharding.axes) |= Only(shape.size());
+    shape.push_back(*outer / stride);
     axes.push_back(role);
+    experts.push_back(ExpertSplitsOf(grid, stride));
   }
-  Restrictions restrictions = RestrictToRoles(step, axes, grid.sp);
+  Restrictions restrictions = RestrictToRoles(step, axes, grid.sp, experts);
   restrictions.sharding = sharding;
   return {Mesh(shape), std::make_shared<Restrictions>(std::move(restrictions))};
 }
 
 }  // namespace
 
+ExpertSizes ExpertSizesOf(const Grid& grid) {
+  return {grid.ep.value_or(1), grid.etp.value_or(grid.ep ? 1 : grid.tp)};
+}
+
+std::string ObstacleToMesh(const Grid& grid) {
+  const auto [ep, etp] = ExpertSizesOf(grid);
+  const int ranks = grid.dp * grid.tp * grid.cp;
+  if (ranks % (int64_t{ep} * etp) != 0) {
+    return fmt::format("ep x etp = {} must divide a stage's dp x tp x cp = {} ranks",
+                       int64_t{ep} * etp, ranks);
+  }
+  if (AreNested(StridesOf(grid, 1))) return "";
+  return fmt::format(
+      "no one mesh holds both numberings of a stage's ranks. Of tp = {}, tp x cp = {}, etp = {} "
+      "and ep x etp = {}, each must divide the next larger",
+      grid.tp, grid.tp * grid.cp, etp, ep * etp);
+}
+
 std::vector<MeshOption> GridMeshes(const StepGraph& step, const Grid& grid) {
-  std::vector<MeshOption> options = {MakeOption(step, grid, 1)};
-  for (const int outer : OuterSizes(step, grid.tp))
-    options.push_back(MakeOption(step, grid, outer));
+  std::set<int> outer_sizes = OuterSizes(step, grid.tp);
+  outer_sizes.insert(1);
+  std::set<std::set<int>> known;
+  std::vector<MeshOption> options;
+  for (const int outer : outer_sizes) {
+    const std::set<int> strides = StridesOf(grid, outer);
+    if (AreNested(strides) && std::ssize(strides) - 1 <= kMaxAxes && known.insert(strides).second)
+      options.push_back(MakeOption(step, grid, strides));
+  }
   return options;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops_info/step/blocks.h"
+#include "planner/baselines/expert_grids.h"
 #include "planner/baselines/grid.h"
 #include "planner/search/cut_search.h"
 
@@ -11,10 +12,6 @@ namespace {
 
 // A candidate this much slower than the best is kept, in case the best overflows once lowered.
 constexpr double kReserveMargin = 1.1;
-
-bool HasRole(const StepGraph& step, Role role) {
-  return std::ranges::any_of(step.types, [&](const FactoredType& type) { return type.Has(role); });
-}
 
 // With fewer rows than data-parallel ranks, some would idle.
 std::vector<Outline> OutlinesOf(SearchSpace& space, const Grid& grid) {
@@ -33,6 +30,7 @@ std::vector<Outline> OutlinesOf(SearchSpace& space, const Grid& grid) {
     Outline outline = RoundRobin(sizes, options.interleave.value_or(1), count,
                                  options.schedule.value_or(ScheduleKind::k1F1B));
     for (Outline::Group& group : outline.stages) group.meshes = meshes[group.ranks.size()];
+    outline.overlaps_exchange = grid.ep_overlap;
     outline.bounds = outlines.empty() ? LayerCuts(space, outline) : outlines[0].bounds;
     outlines.push_back(std::move(outline));
   }
@@ -63,6 +61,13 @@ Grid GridOf(const PlanRequest& request, const StrategyName& name) {
     throw InputError("`strategy={}`: the model's inputs have no sequence for cp to split",
                      ToString(name));
   }
+  if ((grid.ep > 1 || grid.etp > 1 || grid.ep_overlap) && !HasRole(request.step, Role::kExperts)) {
+    throw InputError(
+        "`strategy={}`: the model has no routed experts, so leave out ep, etp and ep-overlap",
+        ToString(name));
+  }
+  if (const std::string obstacle = ObstacleToMesh(grid); !obstacle.empty())
+    throw InputError("`strategy={}`: {}", ToString(name), obstacle);
   return grid;
 }
 
@@ -120,7 +125,7 @@ std::vector<Grid> BaselineGrids(const SearchSpace& space) {
       }
     }
   }
-  return grids;
+  return space.routed().empty() ? grids : WithExpertsSpread(request, grids);
 }
 
 }  // namespace partita

@@ -1,6 +1,7 @@
 #include "planner/baselines/random_plan.h"
 
 #include <algorithm>
+#include <array>
 #include <random>
 
 #include "planner/search/pipeline.h"
@@ -104,6 +105,11 @@ Plan RandomPlan(const SearchSpace& space) {
     plan.operators.push_back({chunk, dice.AnyLayout(mesh, step.KindOf(id).factors().size(), false),
                               RecomputeOf(mode, op)});
     for (const TensorId t : op.inputs) ChooseLayouts(step, t, mesh, dice, plan.layouts[stage]);
+  }
+  if (!space.routed().empty()) {
+    // The smaller ones force further rounds.
+    constexpr std::array kCapacities = {0.25, 0.5, 1.0, 2.0};
+    plan.exchange = {kCapacities[dice.Below(kCapacities.size())], dice.Below(2) == 1};
   }
   return plan;
 }

@@ -10,6 +10,8 @@
 #include "io/byte_size.h"
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
+#include "planner/explain/experts.h"
+#include "planner/explain/lead.h"
 #include "planner/pins/pins.h"
 #include "program/lower/head_choice.h"
 
@@ -125,6 +127,8 @@ std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
   }
   if (facts.idle_devices > 0)
     text += fmt::format("  idle    {}\n", Plural(facts.idle_devices, "device", "devices"));
+  if (const std::optional<ExpertFacts> experts = FactsOfExperts(request, plan))
+    text += fmt::format("  experts {}\n", fmt::join(DescribeExperts(*experts), "\n          "));
   if (result.Gap()) {
     text += fmt::format(
         "  search  {}{}, within {:.1f}% of the lower bound\n", FormatSeconds(result.search_seconds),
@@ -152,6 +156,10 @@ std::string Summarize(const PlanRequest& request, const PlanResult& result) {
   if (!result.baselines.empty()) text += "Baselines:\n";
   for (const Baseline& baseline : result.baselines)
     text += DescribeBaseline(baseline, result.prediction);
+  if (const std::optional<Lead> lead = LeadOverBestGrid(request, result)) {
+    text += fmt::format("Why it is {:.2f} times as fast as {}:\n", lead->ratio, lead->grid);
+    for (const std::string& reason : lead->reasons) text += fmt::format("  {}\n", reason);
+  }
   return text;
 }
 

@@ -5,6 +5,8 @@
 
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
+#include "ops_info/step/routed_layers.h"
+#include "planner/explain/experts.h"
 #include "planner/explain/summary.h"
 
 namespace partita {
@@ -29,7 +31,7 @@ std::vector<std::string> UsesOfAxis(const StepGraph& step, const Plan& plan, int
   std::map<std::string_view, int> splits;
   int operators = 0;
   for (OperatorId op = 0; op < std::ssize(step.operators); ++op) {
-    if (plan.StageOf(op) != stage) continue;
+    if (plan.StageOf(op) != stage || IsRouted(step.KindOf(op))) continue;
     const int factor = plan.operators[op].strategy.At(axis);
     if (factor >= 0) ++splits[ParallelismOf(step.KindOf(op).roles[factor])];
     ++operators;
@@ -37,6 +39,7 @@ std::vector<std::string> UsesOfAxis(const StepGraph& step, const Plan& plan, int
   std::vector<std::string> parts;
   for (const auto& [what, count] : splits)
     parts.push_back(fmt::format("{} in {} of {} operators", what, count, operators));
+  std::ranges::move(ExpertUsesOfAxis(step, plan, stage, axis), std::back_inserter(parts));
 
   std::array<double, 4> at_level{};
   double elements = 0;

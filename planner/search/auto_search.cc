@@ -7,6 +7,7 @@
 #include "planner/search/cut_search.h"
 #include "planner/search/pinned_outlines.h"
 #include "planner/search/refinement.h"
+#include "planner/search/routed_outlines.h"
 #include "planner/search/stage_sizes.h"
 
 namespace partita {
@@ -48,11 +49,15 @@ std::vector<Outline> AllOutlines(SearchSpace& space) {
   }
   std::vector<Outline> outlines;
   for (Outline& shape : shapes) {
+    const size_t before = outlines.size();
     for (const int count : MicrobatchCounts(request)) {
+      shape.microbatches = count;
+      if (outlines.size() > before && IsSpreadTooThin(space, shape)) break;
       for (const ScheduleKind schedule : SchedulesFor(request, shape.stages.size())) {
-        shape.microbatches = count;
         shape.schedule = schedule;
-        outlines.push_back(shape);
+        std::ranges::move(
+            space.routed().empty() ? std::vector{shape} : RoutedOutlines(space, shape),
+            std::back_inserter(outlines));
       }
     }
   }
@@ -148,6 +153,12 @@ class AutoSearch {
     if (kept.size() > kShortlisted) kept.pop_back();
   }
 
+  // The mesh that a stage chose, with as many choices on it as are quick to search.
+  MeshOption ChosenMesh(const PipelineSolver::Solved& solved, int stage) const {
+    const MeshOption& chosen = solved.meshes[stage];
+    return space_.TakesRoutedMeshes() ? chosen : MeshOption{chosen.mesh};
+  }
+
   // The best pipelines again, with several chunks for each stage, on the meshes that they chose.
   void Interleave() {
     for (const Candidate& base : std::vector(list_.candidates)) {
@@ -155,8 +166,7 @@ class AutoSearch {
       for (int rounds = 2; rounds <= kMostRounds && stages > 1 && !space_.OutOfTime(); ++rounds) {
         if (std::ssize(space_.CutPoints(1)) <= stages * rounds) break;
         Outline outline = base.outline;
-        for (int s = 0; s < stages; ++s)
-          outline.stages[s].meshes = {{base.solved.plan.devices.stages()[s].mesh}};
+        for (int s = 0; s < stages; ++s) outline.stages[s].meshes = {ChosenMesh(base.solved, s)};
         for (int chunk = stages; chunk < stages * rounds; ++chunk)
           outline.chunk_stages.push_back(chunk % stages);
         outline.bounds = BalancedCuts(space_, outline);
@@ -170,8 +180,10 @@ class AutoSearch {
     const Candidate& best = list_.candidates[0];
     Outline outline = best.outline;
     for (int s = 0; s < std::ssize(outline.stages); ++s) {
-      outline.stages[s].meshes = {{best.solved.plan.devices.stages()[s].mesh}};
-      std::ranges::copy(FinerMeshes(space_.step(), best.solved.plan, s),
+      outline.stages[s].meshes = {ChosenMesh(best.solved, s)};
+      std::ranges::copy(space_.TakesRoutedMeshes()
+                            ? FinerRoutedMeshes(space_, best, s)
+                            : FinerMeshes(space_.step(), best.solved.plan, s),
                         std::back_inserter(outline.stages[s].meshes));
     }
     Keep(SolveOutline(space_, std::move(outline), best.solved.seconds * kClearGain));
@@ -186,12 +198,13 @@ class AutoSearch {
     for (int s = 0; s < std::ssize(outline.stages); ++s) {
       is_tight |=
           best.bytes[s] > kNearlyFull * PipelineSolver(space_, outline).LoadOf(s).memory_limit;
-      outline.stages[s].meshes = {{best.plan.devices.stages()[s].mesh}};
+      outline.stages[s].meshes = {ChosenMesh(best, s)};
     }
     const std::vector<int> counts = MicrobatchCounts(space_.request());
     const auto more = std::ranges::lower_bound(counts, 2 * outline.microbatches);
     if (!is_tight || outline.stages.size() == 1 || more == counts.end()) return;
     outline.microbatches = *more;
+    if (space_.TakesRoutedMeshes()) outline = RoutedOutlines(space_, std::move(outline))[0];
     const auto is_same = [&](const Candidate& kept) {
       return kept.outline.microbatches == *more && kept.outline.bounds == outline.bounds;
     };
@@ -218,9 +231,14 @@ std::vector<Candidate> SearchOneStage(SearchSpace& space, double seconds) {
 
 std::vector<Candidate> SmallestCandidates(SearchSpace& space) {
   std::vector<Outline> outlines = AllOutlines(space);
-  const int most_microbatches = MicrobatchCounts(space.request()).back();
+  std::map<size_t, int> most_microbatches;  // By the ranks of the first stage.
+  for (const Outline& outline : outlines) {
+    int& most = most_microbatches[outline.stages[0].ranks.size()];
+    most = std::max(most, outline.microbatches);
+  }
   std::erase_if(outlines, [&](const Outline& outline) {
-    return outline.microbatches < most_microbatches ||
+    return outline.microbatches < most_microbatches[outline.stages[0].ranks.size()] ||
+           outline.overlaps_exchange ||
            outline.schedule != SchedulesFor(space.request(), outline.stages.size())[0] ||
            (outline.bounds.empty() && space.request().pins.places());
   });

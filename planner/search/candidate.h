@@ -26,6 +26,9 @@ struct Assessment {
 
 Assessment Assess(const PlanRequest& request, Plan plan);
 
+// By how many bytes a stage passes its limit. Negative if it has room to spare.
+double Overflow(const PlanRequest& request, const Assessment& assessment, int stage);
+
 // A plan as the tables see it.
 struct Candidate {
   Outline outline;
@@ -37,7 +40,8 @@ std::optional<Candidate> SolveOutline(
     PipelineSolver::Otherwise otherwise = PipelineSolver::Otherwise::kGiveUp);
 
 // Lowers and simulates a candidate. The tables leave temporary buffers out, so where an arena
-// overflows, its stage is given less room and solved again.
+// overflows, its stage is given less room and solved again. With routed experts, a stage that
+// recomputes is also given the room that it turns out to have.
 Assessment Realize(SearchSpace& space, Candidate candidate);
 
 // The micro-batch counts worth trying, in ascending order.

@@ -7,6 +7,7 @@
 
 #include "planner/baselines/baselines.h"
 #include "planner/search/auto_search.h"
+#include "planner/search/routed_outlines.h"
 #include "planner/search/smallest.h"
 
 namespace partita {
@@ -30,6 +31,18 @@ void AddOneStageIfMisled(SearchSpace& space, double promised, std::vector<Assess
   if (best <= kMisleading * promised || best == kInfeasible) return;
   std::vector<Candidate> candidates = SearchOneStage(space, best);
   if (!candidates.empty()) entrants.push_back(Realize(space, std::move(candidates[0])));
+}
+
+// The fastest entrant, once it has all the capacity that it has room for. That costs a little
+// time, which may put another ahead.
+Assessment& Winner(const PlanRequest& request, std::vector<Assessment>& entrants) {
+  std::vector<bool> is_settled(entrants.size());
+  for (;;) {
+    const auto best = std::ranges::min_element(entrants, {}, SecondsOf);
+    if (is_settled[best - entrants.begin()]) return *best;
+    is_settled[best - entrants.begin()] = true;
+    *best = WithMostCapacity(request, std::move(*best));
+  }
 }
 
 }  // namespace
@@ -62,19 +75,22 @@ PlanResult HoldContest(const PlanRequest& request) {
   });
   realize(space);
 
-  PlanResult result;
+  std::vector<std::pair<std::string, size_t>> shown_entrants;
   for (auto& [name, grid, shown] : helped.get()) {
-    const Assessment& assessment = entrants.emplace_back(std::move(grid.assessment));
-    if (shown) {
-      result.baselines.push_back(
-          {ToString(name), assessment.plan.microbatches, assessment.fits, assessment.prediction});
-    }
+    if (shown) shown_entrants.emplace_back(ToString(name), entrants.size());
+    entrants.push_back(std::move(grid.assessment));
     table_seconds = std::min(table_seconds, grid.table_seconds);
   }
   if (favours_pipeline) AddOneStageIfMisled(space, table_seconds, entrants);
-  std::erase_if(entrants, [](const Assessment& entrant) { return !entrant.fits; });
-  if (entrants.empty()) entrants.push_back(SmallestThatFits(space));
-  Assessment& winner = *std::ranges::min_element(entrants, {}, SecondsOf);
+  if (std::ranges::none_of(entrants, &Assessment::fits))
+    entrants.push_back(SmallestThatFits(space));
+  Assessment& winner = Winner(request, entrants);
+
+  PlanResult result;
+  for (const auto& [name, place] : shown_entrants) {
+    const auto& [plan, prediction, fits] = entrants[place];
+    result.baselines.push_back({name, plan.microbatches, fits, prediction, plan});
+  }
   result.plan = std::move(winner.plan);
   result.prediction = std::move(winner.prediction);
   result.fits = true;

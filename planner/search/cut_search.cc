@@ -4,6 +4,7 @@
 #include <map>
 #include <ranges>
 
+#include "graph/arithmetic.h"
 #include "ops_info/step/blocks.h"
 
 namespace partita {
@@ -208,8 +209,17 @@ std::vector<OperatorId> LayerCuts(SearchSpace& space, const Outline& outline) {
   const std::vector<OperatorId> layers = LayerBounds(space.step());
   const int count = std::ssize(layers) - 1;
   if (count < chunks) return BalancedCuts(space, outline);
+  // Where they do not go round, the chunks with the head and the embedding are the first to go
+  // short.
+  const int most = CeilDiv(count, chunks);
+  const int short_chunks = most * chunks - count;
+  const int first_short = chunks - (short_chunks > 1 ? short_chunks - 1 : short_chunks);
   std::vector<OperatorId> bounds = {0};
-  for (int c = 1; c < chunks; ++c) bounds.push_back(layers[(count * c + chunks / 2) / chunks]);
+  for (int c = 0, taken = 0; c + 1 < chunks; ++c) {
+    const bool is_short = c >= first_short || (c == 0 && short_chunks > 1);
+    taken += is_short ? most - 1 : most;
+    bounds.push_back(layers[taken]);
+  }
   bounds.push_back(space.step().operators.size());
   const bool legal =
       std::ranges::all_of(bounds, [&](OperatorId place) { return space.CanCutAt(place); });

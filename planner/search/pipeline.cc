@@ -6,6 +6,7 @@
 #include <span>
 
 #include "graph/arithmetic.h"
+#include "ops_info/experts_description.h"
 #include "planner/search/parallel.h"
 #include "planner/search/scatter_crossings.h"
 #include "program/lower/schedule.h"
@@ -72,16 +73,25 @@ PipelineSolver::PipelineSolver(SearchSpace& space, const Outline& outline)
   }
 }
 
+bool PipelineSolver::TakesTurns() const {
+  return outline_.overlaps_exchange && space_.step().training && outline_.microbatches > 1 &&
+         (outline_.schedule != ScheduleKind::kGPipe || stages_.size() == 1);
+}
+
 StageLoad PipelineSolver::LoadOf(int stage) const {
   const int stages = stages_.size();
   const int microbatches = outline_.microbatches;
   const Device& device = stages_[stage].device;
   const auto [passes, spared_passes] = PassesOf(outline_.schedule, stages, rounds_, microbatches);
-  if (!outline_.minds_memory) return {.passes = passes, .spared_passes = spared_passes};
+  // The first stage pairs the fewest of its passes, and the others wait for it.
+  const double paired_passes =
+      TakesTurns() ? microbatches * PairedShare(0, stages, rounds_, microbatches) : 0;
+  if (!outline_.minds_memory)
+    return {.passes = passes, .spared_passes = spared_passes, .paired_passes = paired_passes};
   // Deep pipelines count in steps of up to an eighth, upwards, so that their stages share
   // solutions.
   const double in_flight =
-      MicrobatchesInFlight(outline_.schedule, stage, stages, rounds_, microbatches);
+      MicrobatchesInFlight(outline_.schedule, stage, stages, rounds_, microbatches, TakesTurns());
   const double step = std::exp2(std::floor(std::log2(in_flight)) - 3);
   // These are certain: that of all ranks, and in a pipeline the stage's own and a link to another.
   const bool has_several = outline_.stages[stage].ranks.size() > 1;
@@ -91,7 +101,7 @@ StageLoad PipelineSolver::LoadOf(int stage) const {
   return {passes, std::ceil(in_flight / step) * step,
           space_.request().MemoryLimit(device) - device.reserved_bytes - communicators -
               (outline_.headroom.empty() ? 0 : outline_.headroom[stage]),
-          spared_passes};
+          spared_passes, paired_passes};
 }
 
 double PipelineSolver::CutSeconds(int stage, OperatorId place) const {
@@ -161,16 +171,27 @@ double PipelineSolver::Bound(const std::vector<OperatorId>& bounds, double thres
   return bound;
 }
 
+MeshTables& PipelineSolver::TablesOf(int stage, int mesh) const {
+  const Outline::Group& group = outline_.stages[stage];
+  return space_.TablesFor(group.ranks, group.meshes[mesh], outline_.microbatches);
+}
+
+double PipelineSolver::RoomForExchanges(int stage, int mesh) const {
+  if (space_.routed().empty() || !outline_.minds_memory) return 0;
+  // Two passes that take turns each have their own buffers.
+  return TablesOf(stage, mesh).RoomForExchangeOf(space_.routed()[0], TakesTurns() ? 2 : 1);
+}
+
 StageSolver& PipelineSolver::SolverFor(int stage, int mesh) {
   StageSolver*& known = stages_[stage].solvers[mesh];
   if (known != nullptr) return *known;
-  const Outline::Group& group = outline_.stages[stage];
-  MeshTables& tables = space_.TablesFor(group.ranks, group.meshes[mesh], outline_.microbatches);
-  std::unique_ptr<StageSolver>& solver = solvers_[{&tables, LoadOf(stage)}];
+  MeshTables& tables = TablesOf(stage, mesh);
+  StageLoad load = LoadOf(stage);
+  load.memory_limit -= RoomForExchanges(stage, mesh);
+  std::unique_ptr<StageSolver>& solver = solvers_[{&tables, load}];
   if (!solver) {
     const StageSolver*& sibling = first_solvers_[&tables];
-    solver = std::make_unique<StageSolver>(space_.pieces(), tables, space_.modes(), LoadOf(stage),
-                                           sibling);
+    solver = std::make_unique<StageSolver>(space_.pieces(), tables, space_.modes(), load, sibling);
     if (sibling == nullptr) sibling = solver.get();
   }
   return *(known = solver.get());
@@ -226,6 +247,8 @@ std::optional<PipelineSolver::Solved> PipelineSolver::Solve(const std::vector<Op
                  .layouts = std::vector<StageLayouts>(stages_.size()),
                  .chunk_stages = outline_.chunk_stages,
                  .operators = std::vector<OperatorPlan>(request.step.operators.size())}};
+  if (!space_.routed().empty())
+    solved.plan.exchange = {kExpertsImbalance, outline_.overlaps_exchange};
   for (int c = 0; c < solved.plan.chunks(); ++c) {
     for (OperatorId op = bounds[c]; op < bounds[c + 1]; ++op) solved.plan.operators[op].chunk = c;
   }
@@ -250,7 +273,8 @@ std::optional<PipelineSolver::Solved> PipelineSolver::Solve(const std::vector<Op
     stages.push_back({outline_.stages[s].ranks, outline_.stages[s].meshes[mesh].mesh});
     solved.seconds = std::max(solved.seconds, solution.seconds + cuts);
     solved.fits &= fits;
-    solved.bytes.push_back(solution.bytes);
+    solved.bytes.push_back(solution.bytes + RoomForExchanges(s, mesh));
+    solved.meshes.push_back(outline_.stages[s].meshes[mesh]);
   }
   solved.plan.devices = DeviceManager(std::move(stages));
   ScatterCrossings(request.step, request.cluster, solved.plan);

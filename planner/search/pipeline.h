@@ -26,6 +26,7 @@ struct Outline {
   std::vector<OperatorId> bounds;  // Where each chunk begins, then the end.
   std::vector<double> headroom;    // For each stage, bytes that its tables must leave free.
   bool minds_memory = true;
+  bool overlaps_exchange = false;  // As in ExchangePlan.
 };
 
 // An outline with a stage of each size, from rank 0 on, and chunks that go round them `rounds`
@@ -65,8 +66,10 @@ class PipelineSolver {
   struct Solved {
     Plan plan;
     double seconds = 0;
-    bool fits = true;           // If not, a stage took its choices without regard to memory.
-    std::vector<double> bytes;  // For each stage.
+    bool fits = true;  // If not, a stage took its choices without regard to memory.
+    // These two are for each stage.
+    std::vector<double> bytes;
+    std::vector<MeshOption> meshes;
   };
   enum class Otherwise : uint8_t { kGiveUp, kFastest, kSmallest };
   // The plan for these bounds, if it is within the threshold. `otherwise` says what a stage does
@@ -82,6 +85,10 @@ class PipelineSolver {
     std::vector<StageSolver*> solvers;
   };
 
+  bool TakesTurns() const;
+  MeshTables& TablesOf(int stage, int mesh) const;
+  // What the tables' sums leave out, as a stage holds it only once.
+  double RoomForExchanges(int stage, int mesh) const;
   // A stage's chunks, and what it pays for their cuts.
   std::pair<std::vector<OperatorRange>, double> ChunksOf(
       int stage, const std::vector<OperatorId>& bounds) const;

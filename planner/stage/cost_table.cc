@@ -7,11 +7,12 @@
 namespace partita {
 namespace {
 
-constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>, 7> kFields = {{
+constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>, 8> kFields = {{
     {&Cost::seconds, &CostTable::seconds},
     {&Cost::redo_seconds, &CostTable::redo_seconds},
     {&Cost::weight_seconds, &CostTable::weight_seconds},
     {&Cost::hidden_seconds, &CostTable::hidden_seconds},
+    {&Cost::paired_seconds, &CostTable::paired_seconds},
     {&Cost::once_seconds, &CostTable::once_seconds},
     {&Cost::bytes, &CostTable::bytes},
     {&Cost::saved_bytes, &CostTable::saved_bytes},

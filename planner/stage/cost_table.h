@@ -13,6 +13,8 @@ struct Cost {
   double weight_seconds = 0;
   // Traffic that those gradients hide. It is paid besides where they are put off.
   double hidden_seconds = 0;
+  // Traffic that is spared where a forward and a backward pass take turns.
+  double paired_seconds = 0;
   double once_seconds = 0;  // For each step.
   double bytes = 0;         // Held all the time.
   double saved_bytes = 0;   // Held for each micro-batch in flight.
@@ -24,8 +26,8 @@ double Weighed(const Cost& cost, const Cost& weights);
 // A Cost for each entry of a table, field by field. A field that is 0 throughout is empty.
 struct CostTable {
   size_t entries = 0;
-  std::vector<double> seconds, redo_seconds, weight_seconds, hidden_seconds, once_seconds;
-  std::vector<double> bytes, saved_bytes;
+  std::vector<double> seconds, redo_seconds, weight_seconds, hidden_seconds, paired_seconds;
+  std::vector<double> once_seconds, bytes, saved_bytes;
 
   static CostTable Of(const std::vector<Cost>& costs);
   Cost At(size_t entry) const;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cost_model/kernel_cost.h"
+#include "ops_info/experts_description.h"
 #include "ops_info/op_info.h"
 #include "ops_info/op_names.h"
 #include "ops_info/step/update_kind.h"
@@ -54,7 +55,9 @@ std::vector<Layout> MeshTables::ListStrategies(const OperatorClass& own) const {
   const OperatorKind& kind = *catalog_.step().kinds[own.kind];
   std::vector<int64_t> extents = kind.factors().extents;
   for (size_t f = 0; f < extents.size(); ++f) {
-    if (kind.roles[f] == Role::kBatch) extents[f] = std::min(extents[f], resharder_.site().rows);
+    const int tokens = kind.TokenFactorOf(f);
+    if (kind.roles[tokens == kNone ? f : tokens] == Role::kBatch)
+      extents[f] = std::min(extents[f], resharder_.site().rows);
   }
   std::vector<std::vector<int>> uses;
   for (int axis = 0; axis < mesh().axes(); ++axis) {
@@ -67,13 +70,9 @@ std::vector<Layout> MeshTables::ListStrategies(const OperatorClass& own) const {
   if (own.pinned) {
     // Only the inputs' factors may be cut: the pin says nothing of others.
     const MeshStrategy pinned = ResolveCuts(kind, *own.pinned, std::nullopt);
-    std::erase_if(strategies, [&](Layout strategy) {
-      for (int f = 0; f < std::ssize(extents); ++f) {
-        if (CutsOf(strategy, f, mesh()) != CutsOf(pinned.strategy, f, pinned.device_matrix))
-          return true;
-      }
-      return false;
-    });
+    const std::vector<int> cuts = UnpairedCuts(kind, pinned.strategy, pinned.device_matrix);
+    std::erase_if(strategies,
+                  [&](Layout strategy) { return UnpairedCuts(kind, strategy, mesh()) != cuts; });
   }
   return strategies;
 }
@@ -118,8 +117,8 @@ const std::vector<OperatorCost>& MeshTables::CostsOf(Variable variable) {
       return fusion_.NodeSeconds(id, n, types, resharder_.links().device, is_parted,
                                  setting_.accumulates);
     };
-    OperatorCost& cost =
-        entry->second.emplace_back(CostOf(kind, strategy, resharder_, std::cref(price)));
+    OperatorCost& cost = entry->second.emplace_back(
+        CostOf(kind, strategy, resharder_, std::cref(price), kExpertsImbalance));
     // In training it all runs in the backward pass, so none of it is recomputed or put off.
     if (head_part == HeadPart::kProduct) {
       (catalog_.step().training ? cost.backward_seconds : cost.forward_seconds) =
@@ -141,8 +140,36 @@ const HeadPrice& MeshTables::PriceOfHead(Layout strategy) {
 const CostTable& MeshTables::TableOf(const TableKey& key) {
   const auto known = tables_.find(key);
   if (known != tables_.end()) return known->second;
-  return tables_[key] =
-             key.kind == TableKey::Kind::kEdge ? EdgeTable(key) : CostTable::Of(MakeTable(key));
+  if (key.kind == TableKey::Kind::kEdge) return tables_[key] = EdgeTable(key);
+  std::vector<Cost> table = MakeTable(key);
+  if (key.kind == TableKey::Kind::kOperator || key.kind == TableKey::Kind::kSavedOutput)
+    PriceExchanges(key, table);
+  return tables_[key] = CostTable::Of(table);
+}
+
+double MeshTables::RoomForExchangeOf(OperatorId op, int passes) {
+  const Variable variable{Variable::Kind::kStrategy, catalog_.ClassOfOperator(op)};
+  std::optional<double> least;
+  for (size_t i = 0; i < LayoutsOf(variable).size(); ++i) {
+    const AxisSet axes = KindOf(variable).ExchangeAxes(LayoutsOf(variable)[i]);
+    if (axes == 0) continue;
+    const double room = RoomForExchange(CostsOf(variable)[i], resharder_.links(), axes, passes);
+    least = std::min(least.value_or(room), room);
+  }
+  return least.value_or(0);
+}
+
+// Under the strategies in which its tokens travel, an operator has other costs, and keeps the rows
+// that it received.
+void MeshTables::PriceExchanges(const TableKey& key, std::vector<Cost>& table) {
+  const Variable variable = key.from.variable;
+  for (size_t i = 0; i < table.size(); ++i) {
+    if (KindOf(variable).ExchangeAxes(LayoutsOf(variable)[i]) == 0) continue;
+    const OperatorCost& cost = CostsOf(variable)[i];
+    table[i] = key.kind == TableKey::Kind::kOperator
+                   ? CostWithExchange(cost, setting_.exchange, hidden_share_)
+                   : Cost{.saved_bytes = cost.exchange.saved_bytes};
+  }
 }
 
 std::vector<Cost> MeshTables::MakeTable(const TableKey& key) {

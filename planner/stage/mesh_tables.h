@@ -7,6 +7,7 @@
 #include "cost_model/operator_cost.h"
 #include "cost_model/resharding.h"
 #include "planner/stage/cost_table.h"
+#include "planner/stage/exchange_entry.h"
 #include "planner/stage/fusion_survey.h"
 #include "planner/stage/head_price.h"
 #include "planner/stage/piece.h"
@@ -25,6 +26,7 @@ class MeshTables {
     // For each class of tensor, the compute of one micro-batch that can hide its traffic: that of
     // a parameter, or the reduction of a shared tensor's gradient.
     std::vector<double> cover_seconds;
+    ExchangeSetting exchange;
   };
 
   MeshTables(const PieceCatalog& catalog, const FusionSurvey& fusion, Resharder& resharder,
@@ -35,6 +37,9 @@ class MeshTables {
   const std::vector<Layout>& LayoutsOf(Variable variable);
   const std::vector<Sharding>& shardings() const { return shardings_; }
   const CostTable& TableOf(const TableKey& key);
+  // The least that a stage holds once if the tokens of this routed operator travel, in so
+  // many passes at a time.
+  double RoomForExchangeOf(OperatorId op, int passes);
 
   int64_t work = 0;  // See SearchSpace::Work.
 
@@ -55,6 +60,7 @@ class MeshTables {
   const HeadPrice& PriceOfHead(Layout strategy);
   EdgeEnd EndOf(const TableKey::End& end, bool is_source, const TensorClass& tensor);
   std::vector<Cost> MakeTable(const TableKey& key);
+  void PriceExchanges(const TableKey& key, std::vector<Cost>& table);
   CostTable EdgeTable(const TableKey& key);
   void AddPartedKernels(const FactoredType& type, const std::vector<Layout>& from,
                         const std::vector<Layout>& to, double share, std::vector<double>& seconds);

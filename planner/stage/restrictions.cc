@@ -24,9 +24,15 @@ std::vector<int> OperatorUses(const OperatorKind& kind, Role axis, bool sequence
   return uses.empty() ? std::vector{Layout::kReplicated} : uses;
 }
 
-std::vector<int> TensorUses(const TensorClass& tensor, Role axis, bool sequence_parallel) {
+std::vector<Role> RolesOf(const FactoredType& type) {
   std::vector<Role> roles;
-  for (const auto& factor : tensor.type.factors) roles.push_back(factor.role);
+  roles.reserve(type.factors.size());
+  for (const auto& factor : type.factors) roles.push_back(factor.role);
+  return roles;
+}
+
+std::vector<int> TensorUses(const TensorClass& tensor, Role axis, bool sequence_parallel) {
+  const std::vector<Role> roles = RolesOf(tensor.type);
   std::vector<int> uses = WithRole(roles, axis);
   if (axis == Role::kModel && sequence_parallel && !tensor.is_parameter) {
     std::ranges::copy(WithRole(roles, Role::kSequence), std::back_inserter(uses));
@@ -34,6 +40,41 @@ std::vector<int> TensorUses(const TensorClass& tensor, Role axis, bool sequence_
   if (axis == Role::kBatch && !uses.empty()) return uses;
   uses.push_back(Layout::kReplicated);
   if (tensor.has_gradient) uses.push_back(Layout::kPartial);
+  return uses;
+}
+
+bool Allows(const std::vector<ExpertSplit>& allowed, ExpertSplit split) {
+  return std::ranges::count(allowed, split) > 0;
+}
+
+std::vector<int> ExpertUses(const OperatorKind& kind, Role axis,
+                            const std::vector<ExpertSplit>& allowed) {
+  const Role tokens = axis == Role::kBatch ? Role::kBatch : Role::kSequence;
+  std::vector<int> uses;
+  for (int f = 0; f < kind.factors().size(); ++f) {
+    const ExpertSplit split = ExpertSplitOf(kind, f);
+    const int of_tokens = split == ExpertSplit::kTokens ? f : kind.TokenFactorOf(f);
+    if (Allows(allowed, split) && (of_tokens == kNone || kind.roles[of_tokens] == tokens))
+      uses.push_back(f);
+  }
+  // Tokens that the axis cannot split are at hand on all of its ranks.
+  if (uses.empty() && Allows(allowed, ExpertSplit::kTravel))
+    uses.push_back(WithRole(kind.roles, Role::kExperts)[0]);
+  if (uses.empty() || Allows(allowed, ExpertSplit::kNothing)) uses.push_back(Layout::kReplicated);
+  return uses;
+}
+
+// For a tensor that is stacked by expert, or an operator that computes one.
+std::vector<int> StackUses(const std::vector<Role>& roles, const std::vector<ExpertSplit>& allowed,
+                           bool may_be_partial) {
+  std::vector<int> uses;
+  if (Allows(allowed, ExpertSplit::kTravel) || Allows(allowed, ExpertSplit::kExperts))
+    uses = WithRole(roles, Role::kExperts);
+  if (Allows(allowed, ExpertSplit::kInnerWidth))
+    std::ranges::copy(WithRole(roles, Role::kModel), std::back_inserter(uses));
+  if (!uses.empty() && !Allows(allowed, ExpertSplit::kTokens)) return uses;
+  uses.push_back(Layout::kReplicated);
+  if (may_be_partial) uses.push_back(Layout::kPartial);
   return uses;
 }
 
@@ -47,10 +88,15 @@ std::vector<int> WithRole(const std::vector<Role>& roles, Role role) {
   return factors;
 }
 
+bool HasRole(const StepGraph& step, Role role) {
+  return std::ranges::any_of(step.types, [&](const FactoredType& type) { return type.Has(role); });
+}
+
 ParameterLayouts ShardParameter(const FactoredType& type, Layout use, Sharding sharding,
                                 const Site& site) {
   const Layout whole = use.WithoutPartial();
   ParameterLayouts layouts{use, whole, use, whole};
+  if (type.Has(Role::kExperts)) sharding.axes |= sharding.axes_for_experts;
   for (int axis = 0; axis < site.mesh.axes() && sharding.level > 0; ++axis) {
     if (!(sharding.axes & Only(axis)) || whole.At(axis) >= 0 || type.factors.empty()) continue;
     // The outermost factor's shards need no packing, so another must be clearly more even.
@@ -68,22 +114,35 @@ ParameterLayouts ShardParameter(const FactoredType& type, Layout use, Sharding s
 }
 
 Restrictions RestrictToRoles(const StepGraph& step, const std::vector<Role>& axes,
-                             bool sequence_parallel) {
+                             bool sequence_parallel,
+                             const std::vector<std::vector<ExpertSplit>>& experts) {
   using Uses = std::optional<std::vector<int>>;
-  return {[&step, axes, sequence_parallel](int kind, int axis) -> Uses {
+  return {[&step, axes, sequence_parallel, experts](int id, int axis) -> Uses {
             if (axis >= std::ssize(axes)) return std::nullopt;
-            return OperatorUses(*step.kinds[kind], axes[axis], sequence_parallel);
+            const OperatorKind& kind = *step.kinds[id];
+            if (IsRouted(kind)) return ExpertUses(kind, axes[axis], experts[axis]);
+            if (kind.OutputType(0).Has(Role::kExperts))
+              return StackUses(kind.roles, experts[axis], /*may_be_partial=*/false);
+            return OperatorUses(kind, axes[axis], sequence_parallel);
           },
-          [axes, sequence_parallel](const TensorClass& tensor, int axis) -> Uses {
+          [axes, sequence_parallel, experts](const TensorClass& tensor, int axis) -> Uses {
             if (axis >= std::ssize(axes)) return std::nullopt;
+            if (tensor.type.Has(Role::kExperts))
+              return StackUses(RolesOf(tensor.type), experts[axis], tensor.has_gradient);
             return TensorUses(tensor, axes[axis], sequence_parallel);
           }};
+}
+
+std::vector<ExpertSplit> AnyExpertSplit() {
+  return {ExpertSplit::kTokens, ExpertSplit::kTravel, ExpertSplit::kExperts,
+          ExpertSplit::kInnerWidth};
 }
 
 Restrictions DefaultRestrictions(const StepGraph& step, const Mesh& mesh) {
   constexpr int kMostFreeAxes = 3;
   if (mesh.axes() <= kMostFreeAxes) return {};
-  return RestrictToRoles(step, std::vector<Role>(mesh.axes() - 1, Role::kBatch), false);
+  return RestrictToRoles(step, std::vector<Role>(mesh.axes() - 1, Role::kBatch), false,
+                         std::vector(mesh.axes() - 1, AnyExpertSplit()));
 }
 
 }  // namespace partita

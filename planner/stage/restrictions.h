@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graph/layout.h"
+#include "ops_info/step/routed_layers.h"
 #include "planner/stage/piece.h"
 
 namespace partita {
@@ -15,6 +16,7 @@ namespace partita {
 struct Sharding {
   int level = 0;
   AxisSet axes = 0;
+  AxisSet axes_for_experts = 0;  // Further ones, for the weights of routed experts alone.
 };
 
 // The layouts that a sharding gives. Each axis goes to the factor that it divides most evenly.
@@ -33,10 +35,20 @@ struct Restrictions {
 // The places in `roles` that have this one.
 std::vector<int> WithRole(const std::vector<Role>& roles, Role role);
 
+// Whether any tensor has a factor of this role.
+bool HasRole(const StepGraph& step, Role role);
+
 // Each of the first axes splits only factors of its role, and any further axes are free. With
 // `sequence_parallel`, an axis of the model splits the sequence between the weights.
+//
+// Routed experts choose apart from the rest: `experts` says what each of those axes may do for
+// them. Where it splits their tokens, it takes the batch if that is its role, or else the sequence.
 Restrictions RestrictToRoles(const StepGraph& step, const std::vector<Role>& axes,
-                             bool sequence_parallel);
+                             bool sequence_parallel,
+                             const std::vector<std::vector<ExpertSplit>>& experts);
+
+// All that an axis can do for routed experts but repeat their work.
+std::vector<ExpertSplit> AnyExpertSplit();
 
 // None, for up to three axes. Only a pin calls for more, and free tables would then take minutes,
 // so all axes but the last split the batch.

@@ -10,6 +10,7 @@
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
 #include "ops_info/step/update_kind.h"
+#include "planner/stage/routed_meshes.h"
 #include "program/lower/head_choice.h"
 
 namespace partita {
@@ -74,6 +75,8 @@ SearchSpace::SearchSpace(const PlanRequest& request)
   for (std::vector<double>* bytes : {&passing_for_row_, &passing_fixed_, &update_bytes_})
     std::partial_sum(bytes->begin(), bytes->end(), bytes->begin());
   cover_shares_ = CoverShares();
+  routed_ = RoutedOperators(step);
+  share_beside_experts_ = ShareBesideExperts();
 }
 
 bool SearchSpace::IsSmall() const { return step().operators.size() <= kMostOperatorsOfSmallGraph; }
@@ -208,15 +211,37 @@ std::vector<double> SearchSpace::CoverShares() {
   return shares;
 }
 
-std::vector<MeshOption> SearchSpace::FreeMeshes(int ranks) const {
+// ExchangeSetting::other_seconds, as a share of a micro-batch's work.
+double SearchSpace::ShareBesideExperts() {
+  const std::vector<Prefix>& prefixes = PrefixesFor(request_.cluster.device, request_.batch);
+  double experts = 0;
+  for (const OperatorId op : routed_)
+    experts += prefixes[op + 1].WorkSeconds() - prefixes[op].WorkSeconds();
+  return experts == 0 ? 0 : (1 - experts / prefixes.back().WorkSeconds()) / routed_.size();
+}
+
+std::set<Mesh> SearchSpace::PinnedMeshes(int ranks) const {
   std::set<Mesh> meshes;
-  for (int axes = 0; axes <= 2; ++axes) {
-    for (Mesh& mesh : MeshesOf(ranks, axes)) meshes.insert(std::move(mesh));
-  }
   for (const auto& [op, cuts] : request_.pins.cuts) {
     const MeshStrategy pinned = ResolveCuts(step().KindOf(op), cuts, std::nullopt);
     if (ranks % pinned.device_matrix.size() == 0)
       meshes.insert(ResolveCuts(step().KindOf(op), cuts, ranks).device_matrix);
+  }
+  return meshes;
+}
+
+const std::vector<MeshOption>& SearchSpace::MeshesForExperts(int ranks, int batch_ways) {
+  const auto [entry, is_new] = routed_meshes_.try_emplace({ranks, batch_ways});
+  if (!is_new) return entry->second;
+  entry->second = RoutedMeshes(step(), ranks, batch_ways, request_.cluster.devices_per_node);
+  for (const Mesh& mesh : PinnedMeshes(ranks)) entry->second.push_back({mesh});
+  return entry->second;
+}
+
+std::vector<MeshOption> SearchSpace::FreeMeshes(int ranks) const {
+  std::set<Mesh> meshes = PinnedMeshes(ranks);
+  for (int axes = 0; axes <= 2; ++axes) {
+    for (Mesh& mesh : MeshesOf(ranks, axes)) meshes.insert(std::move(mesh));
   }
   std::vector<MeshOption> options;
   for (const Mesh& mesh : meshes) options.push_back({mesh});
@@ -247,9 +272,10 @@ MeshTables& SearchSpace::TablesFor(const std::vector<int>& ranks, const MeshOpti
     const double seconds = LeastSeconds(all, resharder->links().device, ranks.size(), rows);
     std::vector<double> covers = cover_shares_;
     for (double& cover : covers) cover *= seconds;
+    const ExchangeSetting exchange{share_beside_experts_ * seconds, modes_[0] == BlockMode::kWhole};
     tables = std::make_unique<MeshTables>(
         pieces_, fusion_, *resharder, option.restrictions,
-        MeshTables::Setting{request_.lowering.fuse, microbatches > 1, std::move(covers)});
+        MeshTables::Setting{request_.lowering.fuse, microbatches > 1, std::move(covers), exchange});
   }
   return *tables;
 }

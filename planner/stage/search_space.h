@@ -3,6 +3,7 @@
 #include <chrono>
 #include <map>
 #include <memory>
+#include <set>
 #include <tuple>
 #include <vector>
 
@@ -24,6 +25,8 @@ class SearchSpace {
   const PieceCatalog& pieces() const { return pieces_; }
   StageCatalog& stages() { return stages_; }
   const ModeList& modes() const { return modes_; }
+  // The operators that run routed experts.
+  const std::vector<OperatorId>& routed() const { return routed_; }
   bool OutOfTime() const { return std::chrono::steady_clock::now() > deadline_; }
 
   // Whether the graph is small enough to be cut after any operator, and searched exhaustively.
@@ -45,6 +48,10 @@ class SearchSpace {
 
   // Every mesh of one or two axes, and those that pinned strategies call for.
   std::vector<MeshOption> FreeMeshes(int ranks) const;
+  // Whether it has routed experts, and is too large to search on those.
+  bool TakesRoutedMeshes() const { return !routed_.empty() && !IsSmall(); }
+  // Those of RoutedMeshes, and those that pinned strategies call for.
+  const std::vector<MeshOption>& MeshesForExperts(int ranks, int batch_ways);
   MeshTables& TablesFor(const std::vector<int>& ranks, const MeshOption& option, int microbatches);
   // The entries of all the tables that have been eliminated so far, which is what takes the time.
   int64_t Work() const;
@@ -66,6 +73,8 @@ class SearchSpace {
   Prefix LeastOfKind(int kind, const Device& device, int64_t rows) const;
   const std::vector<Prefix>& PrefixesFor(const Device& device, int64_t rows);
   std::vector<double> CoverShares();
+  double ShareBesideExperts();
+  std::set<Mesh> PinnedMeshes(int ranks) const;
 
   const PlanRequest& request_;
   const std::chrono::steady_clock::time_point deadline_;
@@ -79,6 +88,9 @@ class SearchSpace {
   std::vector<double> update_bytes_;  // Summed over the operators before each place.
   std::map<std::pair<Device, int64_t>, std::vector<Prefix>> prefixes_;
   std::vector<double> cover_shares_;
+  std::vector<OperatorId> routed_;
+  double share_beside_experts_ = 0;
+  std::map<std::pair<int, int>, std::vector<MeshOption>> routed_meshes_;
   std::map<MeshLinks, std::map<int64_t, Resharder>> resharders_;  // Then by rows.
   std::map<std::tuple<const Resharder*, std::shared_ptr<const Restrictions>, bool>,
            std::unique_ptr<MeshTables>>

@@ -102,6 +102,7 @@ Cost StageSolver::SecondsWeights(const Term& term, BlockMode mode) const {
           .redo_seconds = term.redone[m] ? load_.passes : 0,
           .weight_seconds = is_put_off ? -load_.spared_passes : 0,
           .hidden_seconds = is_put_off ? load_.passes : 0,
+          .paired_seconds = -load_.paired_passes,
           .once_seconds = 1};
 }
 

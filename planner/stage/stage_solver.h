@@ -17,6 +17,7 @@ struct StageLoad {
   double memory_limit = kInfeasible;
   // The passes that weight gradients are spared, as they fill the bubble. 0 if none is put off.
   double spared_passes = 0;
+  double paired_passes = 0;  // Those whose exchanges run under another micro-batch.
 
   auto operator<=>(const StageLoad&) const = default;
 };
@@ -52,7 +53,7 @@ class StageSolver {
     std::vector<std::vector<int>> variables_of_piece;
   };
 
-  // It shares work with a `sibling`, which must have the same tables, modes and both counts of
+  // It shares work with a `sibling`, which must have the same tables, modes and counts of
   // passes, and must not run at the same time.
   StageSolver(const PieceCatalog& catalog, MeshTables& tables, ModeList modes, StageLoad load,
               const StageSolver* sibling = nullptr);

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "ops_info/builder.h"
 #include "planner/request.h"
+#include "planner/result.h"
 
 namespace partita {
 
@@ -25,6 +27,11 @@ struct TransformerSize {
   int64_t vocabulary = 1024;
   bool fused_attention = true;
   double dropout = 0;
+  // With experts, all layers but the first `dense_layers` are routed.
+  int64_t experts = 0;
+  int64_t chosen = 2;
+  int64_t expert_width = 256;
+  int dense_layers = 0;
 };
 
 // In bfloat16.
@@ -34,5 +41,11 @@ StepGraph StepOf(GraphBuilder& builder, Value output, LossKind loss,
                  DType precision = DType::kFloat32);
 
 PlanRequest RequestFor(const StepGraph& step, std::string_view preset, int devices);
+
+// The plan under a `--strategy`, which is checked.
+PlanResult PlanWith(PlanRequest request, const std::string& strategy);
+
+std::string CutsOfOperator(const StepGraph& step, const Plan& plan, const std::string& name);
+int RecomputedBlocks(const StepGraph& step, const Plan& plan);
 
 }  // namespace partita

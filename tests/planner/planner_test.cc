@@ -25,28 +25,6 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-PlanResult PlanWith(PlanRequest request, const std::string& strategy) {
-  request.options.strategy = ParseStrategy(strategy);
-  PlanResult result = FindPlan(request);
-  CheckPlan(request.step, result.plan);
-  return result;
-}
-
-std::string CutsOfOperator(const StepGraph& step, const Plan& plan, const std::string& name) {
-  const OperatorId op =
-      std::ranges::find(step.operators, name, &Operator::name) - step.operators.begin();
-  return ToString(CutsOfInputs(step.KindOf(op), plan.operators.at(op).strategy,
-                               plan.devices.stages()[plan.StageOf(op)].mesh));
-}
-
-int RecomputedBlocks(const StepGraph& step, const Plan& plan) {
-  std::set<int> blocks;
-  for (size_t op = 0; op < plan.operators.size(); ++op) {
-    if (plan.operators[op].recompute != Recompute::kNone) blocks.insert(step.operators[op].block);
-  }
-  return blocks.size();
-}
-
 // The tables take fewer micro-batches to fit, and find the most too slow to consider.
 TEST(Grid, FallsBackOnTheMostMicrobatchesBeforeItGivesUp) {
   const Model model = LoadModel("configs/models/llama3-8b", {.batch = 64, .sequence = 2048});

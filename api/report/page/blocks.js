@@ -5,7 +5,8 @@ const chip = (kind, text) => span(`chip ${kind}`, text);
 const modelName = (name) => span("name", name.split(/(?<=[./])/).map((part) => [part, element("wbr")]));
 const zeroChips = (levels) =>
   unique(levels).filter((level) => level > 0).sort().map((level) => chip("zero", `ZeRO ${level}`));
-const splitText = (split) => (split === "replicated" ? split : `${split} split`);
+const SPLIT_TEXTS = { replicated: "replicated", exchange: "experts split, tokens travel" };
+const splitText = (split) => SPLIT_TEXTS[split] ?? `${split} split`;
 const mainOperators = ({ operators }) =>
   operators.some((op) => op.main) ? operators.filter((op) => op.main) : operators;
 

@@ -65,6 +65,15 @@ function drawContenders({ plan, baselines }) {
     legend(TIME_PARTS));
 }
 
+function drawExperts({ experts, lead }) {
+  const list = (lines) => element("ul", {}, lines.map((line) => element("li", {}, line)));
+  fill(byId("experts"), experts.length > 0 && [element("h3", {}, "Routed experts"), list(experts)]);
+  fill(byId("lead"), lead && [
+    element("h3", {}, `Why it is ${lead.ratio.toFixed(2)} times as fast as `, element("code", {}, lead.grid)),
+    list(lead.reasons),
+  ]);
+}
+
 function drawSummary({ summary, stages }) {
   document.title = `${summary.model} · partita plan`;
   fill(byId("model"), summary.model);
@@ -75,4 +84,5 @@ function drawSummary({ summary, stages }) {
   drawNotices(summary, stages);
   drawFigures(summary, stages);
   drawContenders(summary);
+  drawExperts(summary);
 }

@@ -45,13 +45,30 @@ const std::vector<StepGraph>& Models() {
   return models;
 }
 
+const std::vector<StepGraph>& RoutedModels() {
+  const auto routed = [](int64_t experts, int64_t chosen, int64_t expert_width, int dense_layers) {
+    return Transformer({.layers = 8,
+                        .batch = kBatch,
+                        .sequence = 2048,
+                        .width = 2048,
+                        .heads = 16,
+                        .vocabulary = 32000,
+                        .experts = experts,
+                        .chosen = chosen,
+                        .expert_width = expert_width,
+                        .dense_layers = dense_layers});
+  };
+  static const std::vector<StepGraph> models = {routed(64, 8, 768, 1), routed(16, 2, 4096, 0)};
+  return models;
+}
+
 class RandomJob {
  public:
-  explicit RandomJob(int seed) : engine_(seed) {}
+  RandomJob(int seed, const std::vector<StepGraph>& models) : engine_(seed), models_(models) {}
 
   // The table cost over the simulated time, less 1.
   double Difference(Choices choices) {
-    const StepGraph& step = Models()[Below(Models().size())];
+    const StepGraph& step = models_[Below(models_.size())];
     const int stages = step.row_coupling.empty() ? OneOf({1, 2, 4}) : 1;
     const int ranks = OneOf({2, 4, 8, 16});
     PlanRequest request =
@@ -68,6 +85,7 @@ class RandomJob {
                    : ScheduleKind::k1F1B;
     Outline outline = RoundRobin(std::vector(stages, ranks), rounds, microbatches, schedule);
     outline.minds_memory = false;
+    outline.overlaps_exchange = !space.routed().empty() && Below(2) == 0;
     outline.bounds = BalancedCuts(space, outline);
     const std::vector<MeshOption> meshes = MeshesFor(space, ranks, choices);
     for (Outline::Group& group : outline.stages) group.meshes = meshes;
@@ -90,7 +108,12 @@ class RandomJob {
     const StepGraph& step = space.step();
     if (choices == Choices::kGrid) {
       const int tp = std::min(ranks, OneOf({1, 1, 2, 4}));
-      return GridMeshes(step, {.dp = ranks / tp, .tp = tp, .zero = Below(4), .sp = Below(2) == 0});
+      Grid grid{.dp = ranks / tp, .tp = tp, .zero = Below(4), .sp = Below(2) == 0};
+      if (!space.routed().empty()) {
+        grid.ep = std::min(ranks, OneOf({2, 4, 8, 16}));
+        grid.etp = std::min(ranks / *grid.ep, OneOf({1, 1, 2}));
+      }
+      return GridMeshes(step, grid);
     }
     const std::vector<MeshOption> free = space.FreeMeshes(ranks);
     const Mesh mesh = free[Below(free.size())].mesh;
@@ -113,12 +136,13 @@ class RandomJob {
   }
 
   std::mt19937_64 engine_;
+  const std::vector<StepGraph>& models_;
 };
 
-void ExpectNearTheSimulator(Choices choices) {
+void ExpectNearTheSimulator(Choices choices, const std::vector<StepGraph>& models = Models()) {
   std::vector<double> differences;
   for (int seed = 0; seed < kPlans; ++seed) {
-    RandomJob job(static_cast<int>(choices) * kPlans + seed);
+    RandomJob job(static_cast<int>(choices) * kPlans + seed, models);
     differences.push_back(std::abs(job.Difference(choices)));
   }
   std::ranges::sort(differences);
@@ -134,6 +158,13 @@ void ExpectNearTheSimulator(Choices choices) {
 TEST(Tables, PriceGridsAsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kGrid); }
 TEST(Tables, PriceTheirOwnBestAsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kSearched); }
 TEST(Tables, PricePoorPlansAsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kDisturbed); }
+
+TEST(Tables, PriceGridsOfExpertsAsTheSimulatorDoes) {
+  ExpectNearTheSimulator(Choices::kGrid, RoutedModels());
+}
+TEST(Tables, PriceTheirOwnBestForExpertsAsTheSimulatorDoes) {
+  ExpectNearTheSimulator(Choices::kSearched, RoutedModels());
+}
 
 // No traffic and no bubble blur this one.
 TEST(Tables, FollowWhetherKernelsAreFused) {

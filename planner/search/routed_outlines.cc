@@ -1,0 +1,90 @@
+#include "planner/search/routed_outlines.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "planner/stage/routed_meshes.h"
+
+namespace partita {
+namespace {
+
+// With fewer, a GPU's products are short and its kernels' launches show.
+constexpr int64_t kFewestTokensForRank = 1024;
+constexpr double kCapacitySteps = 20;  // For each even share.
+
+int BatchWaysOf(const SearchSpace& space, const Outline& outline, const Outline::Group& stage) {
+  return BatchWays(stage.ranks.size(), RowsOf(space.request().batch, outline.microbatches));
+}
+
+}  // namespace
+
+std::vector<Outline> RoutedOutlines(SearchSpace& space, Outline outline) {
+  for (Outline::Group& stage : outline.stages) {
+    if (space.TakesRoutedMeshes())
+      stage.meshes = space.MeshesForExperts(stage.ranks.size(), BatchWaysOf(space, outline, stage));
+  }
+  std::vector<Outline> outlines = {outline};
+  const PlanRequest& request = space.request();
+  if (request.cluster.overlaps && request.step.training && outline.microbatches > 1 &&
+      outline.stages[0].ranks.size() > 1) {
+    outlines.emplace_back(std::move(outline)).overlaps_exchange = true;
+  }
+  return outlines;
+}
+
+bool IsSpreadTooThin(const SearchSpace& space, const Outline& outline) {
+  const PlanRequest& request = space.request();
+  const int64_t ranks = outline.stages[0].ranks.size();
+  const int64_t rows = RowsOf(request.batch, outline.microbatches);
+  return space.TakesRoutedMeshes() && ranks > rows * request.cluster.devices_per_node &&
+         rows * request.step.TokensInRow() < kFewestTokensForRank * ranks;
+}
+
+std::vector<MeshOption> FinerRoutedMeshes(SearchSpace& space, const Candidate& candidate,
+                                          int stage) {
+  const Mesh& chosen = candidate.solved.meshes[stage].mesh;
+  const int ways = BatchWaysOf(space, candidate.outline, candidate.outline.stages[stage]);
+  const int most_for_row = space.request().cluster.devices_per_node;
+  std::vector<MeshOption> options;
+  for (int fewer = ways - 1; fewer > 0 && chosen.size() / fewer <= most_for_row; --fewer) {
+    if (ways % fewer != 0) continue;
+    for (const MeshOption& option : space.MeshesForExperts(chosen.size(), fewer)) {
+      const int replicas = chosen.axes() > 1 ? chosen.shape()[0] : 1;
+      if (option.mesh.axes() > 1 &&
+          (option.mesh.shape()[0] == replicas || fewer == option.mesh.shape()[0]))
+        options.push_back(option);
+    }
+  }
+  return options;
+}
+
+Assessment WithMostCapacity(const PlanRequest& request, Assessment assessment) {
+  const double least = assessment.plan.exchange.capacity;
+  if (!assessment.fits || least >= kMostCapacity) return assessment;
+  if (!HasExchange(request.step, assessment.plan)) {
+    assessment.plan.exchange = {};
+    return assessment;
+  }
+  const auto with = [&](double capacity) {
+    Plan plan = assessment.plan;
+    plan.exchange.capacity = capacity;
+    return Assess(request, std::move(plan));
+  };
+  Assessment widest = with(kMostCapacity);
+  if (widest.fits) return widest;
+
+  // Memory grows in step with the capacity.
+  double share = 1;
+  for (int s = 0; s < std::ssize(assessment.prediction.ranks); ++s) {
+    const double spare = -Overflow(request, assessment, s), over = Overflow(request, widest, s);
+    if (over > 0) share = std::min(share, spare / (spare + over));
+  }
+  const double capacity =
+      std::floor(std::lerp(least, kMostCapacity, share) * kCapacitySteps) / kCapacitySteps;
+  if (capacity <= least) return assessment;
+  Assessment between = with(capacity);
+  return between.fits ? std::move(between) : std::move(assessment);
+}
+
+}  // namespace partita

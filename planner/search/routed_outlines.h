@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/search/candidate.h"
+
+namespace partita {
+
+// For a model with routed experts: the outline on meshes that suit its micro-batches, without
+// overlap of the exchange and, where that can gain, with it.
+std::vector<Outline> RoutedOutlines(SearchSpace& space, Outline outline);
+
+// Whether a rank would get so few tokens that a row spans nodes for no reason but the small
+// micro-batch.
+bool IsSpreadTooThin(const SearchSpace& space, const Outline& outline);
+
+// Meshes near the one that a stage of the candidate chose, which share each row among more ranks.
+// They let the experts and their inner width be split at once.
+std::vector<MeshOption> FinerRoutedMeshes(SearchSpace& space, const Candidate& candidate,
+                                          int stage);
+
+// The same plan with the largest capacity that fits, up to twice the even share.
+Assessment WithMostCapacity(const PlanRequest& request, Assessment assessment);
+
+}  // namespace partita
