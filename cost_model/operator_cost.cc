@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cost_model/exchange_cost.h"
 #include "cost_model/kernel_cost.h"
 #include "cost_model/resharding.h"
 #include "ops_info/op_info.h"
@@ -12,6 +13,8 @@ OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& reshar
                     const NodePrice& price, double capacity) {
   const Graph& graph = kind.graph;
   OperatorCost cost;
+  const bool tokens_travel = kind.ExchangeAxes(strategy) != 0;
+  if (tokens_travel) PriceExchange(kind, strategy, resharder, capacity, cost);
   // The layouts in which each tensor is at hand, first the one that it was made in.
   std::vector<std::vector<Layout>> held(graph.tensors.size());
   for (int i = 0; i < std::ssize(kind.node().inputs); ++i) {
@@ -39,6 +42,7 @@ OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& reshar
     for (int i = 0; i < std::ssize(node.outputs); ++i) {
       held[node.outputs[i]] = {kind.factoring.nodes[n].OutputLayout(own, i)};
     }
+    if (tokens_travel) continue;
     const OpTypes types = LocalTypes(kind, n, own, resharder.site());
     const double seconds =
         price ? price(n, types) : KernelSeconds(resharder.links().device, node.op, types);
@@ -61,11 +65,12 @@ std::vector<StrategyCost> ListStrategyCosts(const OperatorKind& kind, const Clus
   for (const MeshStrategy& choice : ListStrategies(kind, ranks.size())) {
     Resharder resharder(cluster, MeshLinks::Of(cluster, {ranks, choice.device_matrix}), rows);
     const OperatorCost cost = CostOf(kind, choice.strategy, resharder);
-    StrategyCost& entry =
-        listed.emplace_back(choice, CutsOfInputs(kind, choice.strategy, choice.device_matrix),
-                            cost.forward_seconds + cost.backward_seconds,
-                            OperandBytes(LocalTypes(kind, 0, choice.strategy, resharder.site())),
-                            cost.inner_traffic_seconds);
+    StrategyCost& entry = listed.emplace_back(
+        choice, CutsOfInputs(kind, choice.strategy, choice.device_matrix),
+        cost.forward_seconds + cost.backward_seconds,
+        OperandBytes(LocalTypes(kind, 0, choice.strategy, resharder.site())),
+        cost.inner_traffic_seconds + cost.exchange.forward_seconds + cost.exchange.backward_seconds,
+        cost.exchange.sent_bytes);
     const auto reshard = [&](const FactoredType& type, Layout from, Layout to) {
       for (const Move& move : resharder.Path(type, from, to)) {
         entry.traffic_seconds += resharder.Seconds(type, move);

@@ -9,9 +9,10 @@ void AddPeers(const TrafficStep& traffic, GroupUse& use) {
   if (traffic.kind == TrafficKind::kSend) use.sends_to[traffic.peer] = true;
   if (traffic.kind == TrafficKind::kReceive) use.receives_from[traffic.peer] = true;
   if (traffic.kind != TrafficKind::kAllToAll) return;
+  const bool with_anyone = traffic.exchange != kNone;
   for (size_t member = 0; member < use.ranks.size(); ++member) {
-    if (traffic.sent[member] > 0) use.sends_to[member] = true;
-    if (traffic.received[member] > 0) use.receives_from[member] = true;
+    if (with_anyone || traffic.sent[member] > 0) use.sends_to[member] = true;
+    if (with_anyone || traffic.received[member] > 0) use.receives_from[member] = true;
   }
 }
 

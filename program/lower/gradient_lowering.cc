@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "ops_info/experts_description.h"
 #include "ops_info/op_names.h"
 #include "ops_info/ops/scalar_functions.h"
 
@@ -126,6 +127,21 @@ void GradientLowering::CountPartOf(TensorId parameter, int chunk) {
   }
 }
 
+Held GradientLowering::TakeOfOutput(OperatorId op, int output) {
+  const StepGraph& step = context_.step;
+  const TensorId t = step.operators[op].outputs[output];
+  const Layout strategy = context_.plan.operators[op].strategy;
+  const Layout layout = step.KindOf(op).factors().OutputLayout(strategy, output).WithoutPartial();
+  const Held gradient = Take(t, layout);
+  if (!context_.options.store_everything) return gradient;
+  builder_.Expose(gradient.buffer);
+  if (reshard_.IsFirstReplica(layout)) {
+    builder_.Store({t, true, step.types[t].dtype, ShardOf(step.types[t], layout, reshard_.site())},
+                   gradient.buffer);
+  }
+  return gradient;
+}
+
 GradientLowering::Locals GradientLowering::Gather(OperatorId id) {
   const StepGraph& step = context_.step;
   const Operator& op = step.operators[id];
@@ -141,16 +157,7 @@ GradientLowering::Locals GradientLowering::Gather(OperatorId id) {
     const TensorId t = op.outputs[i];
     const Layout layout = kind.factors().OutputLayout(strategy, i).WithoutPartial();
     if (kind.SavesOutput(i)) locals[kind.node().outputs[i]] = {values_.Obtain(t, layout)};
-    if (kind.output_gradients[i] == kNone) continue;
-    const Held gradient = Take(t, layout);
-    locals[kind.output_gradients[i]] = {gradient};
-    if (!context_.options.store_everything) continue;
-    builder_.Expose(gradient.buffer);
-    if (reshard_.IsFirstReplica(layout)) {
-      builder_.Store(
-          {t, true, step.types[t].dtype, ShardOf(step.types[t], layout, reshard_.site())},
-          gradient.buffer);
-    }
+    if (kind.output_gradients[i] != kNone) locals[kind.output_gradients[i]] = {TakeOfOutput(id, i)};
   }
   return locals;
 }
@@ -196,6 +203,7 @@ void GradientLowering::EmitNodes(OperatorId id, bool for_weights, Locals& locals
 // An input's gradient starts on its way before the weights' are computed, which hides its traffic.
 void GradientLowering::EmitOperator(OperatorId op, bool put_off) {
   builder_.SetOperator(op);
+  if (values_.exchanges().Covers(op)) return EmitExchange(op);
   Locals locals = Gather(op);
   EmitNodes(op, /*for_weights=*/false, locals);
   if (put_off) {
@@ -205,16 +213,36 @@ void GradientLowering::EmitOperator(OperatorId op, bool put_off) {
   }
 }
 
-// A float32 part stays so if it can begin a parameter's sum as it lies.
-void GradientLowering::ContributeWide(TensorUse::Operand reader, BufferId gradient) {
+// A part in the tensor's accumulator type stays so if it can begin a parameter's sum as it lies.
+void GradientLowering::ContributeWide(TensorId t, Held part) {
   const StepGraph& step = context_.step;
-  const TensorId t = step.operators[reader.op].inputs[reader.index];
-  const Layout layout = head_.GradientLayout(reader);
   if (step.IsParameter(t) && !sums_.contains(t) &&
-      layout == context_.layouts().parameters.at(t).use) {
-    sums_[t] = {.so_far = Held{gradient, layout}, .parts = 1, .is_wide = true};
+      part.layout == context_.layouts().parameters.at(t).use) {
+    sums_[t] = {.so_far = part, .parts = 1, .is_wide = true};
   } else {
-    Contribute(t, {builder_.CastTo({gradient, DType::kFloat32}, step.types[t].dtype), layout});
+    const DType dtype = step.types[t].dtype;
+    Contribute(t, {builder_.CastTo({part.buffer, AccumulatorOf(dtype)}, dtype), part.layout});
+  }
+}
+
+// The weights' gradients cannot be put off, as further rounds fill the buffers that they read.
+void GradientLowering::EmitExchange(OperatorId id) {
+  const StepGraph& step = context_.step;
+  const std::vector<TensorId>& tensors = step.operators[id].inputs;
+  const std::vector<BufferId> inputs = values_.ObtainInputs(id);
+  builder_.SetOperator(id);
+  const std::vector<std::optional<Held>> gradients = values_.exchanges().Backward(
+      id, inputs, TakeOfOutput(id, 0).buffer, [&](int input, Layout layout) {
+        return step.IsParameter(tensors[input]) ? parameters_.SumIn(tensors[input], layout) : kNone;
+      });
+  for (int i = 0; i < std::ssize(tensors); ++i) {
+    if (step.KindOf(id).input_gradients[i] == kNone) continue;
+    if (i < experts_input::kUp) {
+      Contribute(tensors[i], *gradients[i]);
+    } else if (gradients[i]) {
+      ContributeWide(tensors[i], *gradients[i]);
+    }
+    if (step.IsParameter(tensors[i])) CountPartOf(tensors[i], context_.plan.operators[id].chunk);
   }
 }
 
@@ -240,7 +268,7 @@ void GradientLowering::EmitHead() {
     if (gradient == results.input_gradient) {
       Contribute(t, {gradient, head_.GradientLayout(operand)});
     } else if (gradient != sum) {
-      ContributeWide(operand, gradient);
+      ContributeWide(t, {gradient, head_.GradientLayout(operand)});
     }
     if (step.IsParameter(t)) CountPartOf(t, context_.plan.operators[head.product].chunk);
   }
@@ -256,7 +284,8 @@ std::vector<TensorUse::Operand> GradientLowering::ParameterReads(
   }
   for (const OperatorId op : block | std::views::reverse) {
     for (int i = 0; i < std::ssize(step.operators[op].inputs); ++i) {
-      if (step.KindOf(op).SavesInput(i) || head_.Covers(op)) reads.push_back({op, i});
+      if (step.KindOf(op).SavesInput(i) || head_.Covers(op) || values_.exchanges().Covers(op))
+        reads.push_back({op, i});
     }
   }
   return reads;

@@ -40,7 +40,9 @@ class GradientLowering {
 
   void EmitOperator(OperatorId op, bool put_off);
   void EmitHead();
-  void ContributeWide(TensorUse::Operand reader, BufferId gradient);
+  void EmitExchange(OperatorId op);
+  void ContributeWide(TensorId tensor, Held part);
+  Held TakeOfOutput(OperatorId op, int output);
   Locals Gather(OperatorId op);
   void EmitNodes(OperatorId op, bool for_weights, Locals& locals);
   Held ObtainLocal(const OperatorKind& kind, TensorId tensor, Layout layout, Locals& locals);

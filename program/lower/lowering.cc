@@ -1,13 +1,16 @@
 #include "program/lower/lowering.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <memory>
 #include <tuple>
 
+#include "program/lower/exchange_lowering.h"
 #include "program/lower/microbatch_lowering.h"
 #include "program/lower/once_steps.h"
 #include "program/lower/schedule.h"
+#include "program/lower/turns.h"
 #include "program/passes/arena.h"
 #include "program/passes/fusion/fusion.h"
 
@@ -19,10 +22,11 @@ class PlanLowering {
   PlanLowering(const StepGraph& step, const Plan& plan, const Cluster& cluster,
                const LoweringOptions& options)
       : step_(step),
-        plan_(plan),
+        plan_(KeepingChoices(step, plan)),
         cluster_(cluster),
         options_(options),
-        schedules_(MakeSchedules(plan, FindCrossings(step, plan), step.training)) {
+        takes_turns_(TakesTurns(step, plan)),
+        schedules_(MakeSchedules(plan, FindCrossings(step, plan), step.training, takes_turns_)) {
     for (int microbatch = 0; microbatch < plan.microbatches; ++microbatch) {
       const Variant variant{plan.RowsOf(microbatch),
                             step.training && microbatch + 1 == plan.microbatches};
@@ -79,28 +83,43 @@ class PlanLowering {
 
   void Schedule(const std::vector<Task>& tasks, Program& program) const {
     std::erase_if(program.segments, [](const Segment& segment) { return segment.steps.empty(); });
-    std::map<std::tuple<Phase, int, int, int>, int> segments;
-    for (const Segment& segment : program.segments) {
-      segments.emplace(
-          std::tuple(segment.phase, segment.chunk, segment.peer_chunk, segment.variant),
-          segments.size());
+    if (takes_turns_) CutAtExchanges(program);
+    std::map<std::tuple<Phase, int, int, int>, std::vector<int>> pieces;
+    for (int s = 0; s < std::ssize(program.segments); ++s) {
+      const Segment& segment = program.segments[s];
+      pieces[{segment.phase, segment.chunk, segment.peer_chunk, segment.variant}].push_back(s);
     }
-    program.schedule = {{0, 0}};
+    const auto append = [&](const Task& task, std::vector<ScheduleEntry>& entries) {
+      const auto found =
+          pieces.find({task.phase, task.chunk, task.peer_chunk, variant_of_[task.microbatch]});
+      if (found == pieces.end()) return false;
+      for (const int segment : found->second) entries.push_back({segment, task.microbatch});
+      return true;
+    };
+    std::vector<ScheduleEntry>& schedule = program.schedule = {{0, 0}};
     int last_exchange = kNone;
-    for (const auto [phase, chunk, microbatch, peer_chunk, exchange, takes_turns] : tasks) {
-      const auto found = segments.find({phase, chunk, peer_chunk, variant_of_[microbatch]});
-      if (found == segments.end()) continue;
-      program.schedule.back().with_next = exchange != kNone && exchange == last_exchange;
-      program.schedule.push_back({found->second, microbatch});
-      last_exchange = exchange;
+    for (auto task = tasks.begin(); task != tasks.end(); ++task) {
+      if (task->takes_turns) {
+        std::vector<ScheduleEntry> forward, backward;
+        append(*task, forward);
+        append(*++task, backward);
+        PARTITA_CHECK(task->phase == Phase::kBackward);
+        std::ranges::copy(InTurns(backward, forward), std::back_inserter(schedule));
+      } else if (const size_t before = schedule.size() - 1; append(*task, schedule)) {
+        schedule[before].with_next = task->exchange != kNone && task->exchange == last_exchange;
+      } else {
+        continue;
+      }
+      last_exchange = task->exchange;
     }
-    program.schedule.push_back({static_cast<int>(segments.size()) - 1, plan_.microbatches - 1});
+    schedule.push_back({static_cast<int>(program.segments.size()) - 1, plan_.microbatches - 1});
   }
 
   const StepGraph& step_;
-  const Plan& plan_;
+  const Plan plan_;
   const Cluster& cluster_;
   const LoweringOptions& options_;
+  const bool takes_turns_;
   const std::vector<std::vector<Task>> schedules_;
   std::vector<Variant> variants_;
   std::vector<int> variant_of_;

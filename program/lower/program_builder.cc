@@ -1,6 +1,8 @@
 #include "program/lower/program_builder.h"
 
 #include <algorithm>
+#include <set>
+#include <span>
 #include <tuple>
 
 #include "ops_info/op_info.h"
@@ -128,15 +130,24 @@ void ProgramBuilder::Store(StoreStep store, BufferId buffer) {
   if (BytesOf(buffer) > 0) Add({std::move(store), {buffer}, {}});
 }
 
-int ProgramBuilder::Start(TrafficStep traffic, std::vector<int> ranks, BufferId read,
-                          BufferId written) {
+int ProgramBuilder::GroupOf(std::vector<int> ranks) {
   const auto [entry, is_new] = groups_.try_emplace(std::move(ranks), program_.groups.size());
   if (is_new) program_.groups.push_back(entry->first);
-  traffic.group = entry->second;
+  return entry->second;
+}
+
+int ProgramBuilder::Start(TrafficStep traffic, std::vector<int> ranks, BufferId read,
+                          BufferId written) {
+  const auto listed = [](BufferId buffer) { return std::vector(buffer == kNone ? 0 : 1, buffer); };
+  return StartIn(GroupOf(std::move(ranks)), std::move(traffic), listed(read), listed(written));
+}
+
+int ProgramBuilder::StartIn(int group, TrafficStep traffic, std::vector<BufferId> reads,
+                            std::vector<BufferId> writes) {
+  traffic.group = group;
   traffic.request = program_.requests++;
-  Step& wait = waits_.emplace_back(WaitStep{traffic.request});
-  if (read != kNone) wait.reads = {read};
-  if (written != kNone) wait.writes = {written};
+  const Step& wait =
+      waits_.emplace_back(WaitStep{traffic.request}, std::move(reads), std::move(writes));
   Step start{std::move(traffic), wait.reads, wait.writes};
   held_back_ ? held_back_->push_back(std::move(start)) : Add(std::move(start));
   return program_.requests - 1;
@@ -161,6 +172,40 @@ void ProgramBuilder::Launch(const std::function<void()>& work) {
 }
 
 void ProgramBuilder::Wait(int request) { Add(waits_[request]); }
+
+int ProgramBuilder::NewExchange(std::vector<int> ranks, const ExchangeRoom& room,
+                                int priced_rounds) {
+  program_.exchanges.push_back({GroupOf(std::move(ranks)), room, priced_rounds});
+  return program_.exchanges.size() - 1;
+}
+
+void ProgramBuilder::DivideIntoRounds(int exchange, BufferId counts) {
+  Add({RoundsStep{RoundsStep::Kind::kDivide, exchange}, {counts}});
+}
+
+int ProgramBuilder::StartRows(TrafficStep traffic, std::vector<BufferId> reads,
+                              std::vector<BufferId> writes) {
+  const int group = program_.exchanges[traffic.exchange].group;
+  return StartIn(group, std::move(traffic), std::move(reads), std::move(writes));
+}
+
+void ProgramBuilder::FurtherRounds(int exchange, const std::function<void()>& work) {
+  const BufferId first_inside = program_.buffers.size();
+  std::vector<Step>& steps = program_.segments.back().steps;
+  const size_t begin = steps.size();
+  Add({RoundsStep{RoundsStep::Kind::kBegin, exchange}});
+  work();
+  std::set<BufferId> used, written;
+  for (Step& step : std::span(steps).subspan(begin + 1)) {
+    step.in_rounds = true;
+    used.insert(step.reads.begin(), step.reads.end());
+    used.insert(step.writes.begin(), step.writes.end());
+    written.insert(step.writes.begin(), step.writes.end());
+  }
+  steps[begin].writes.assign(written.begin(), written.lower_bound(first_inside));
+  Add({RoundsStep{RoundsStep::Kind::kEnd, exchange},
+       std::vector(used.begin(), used.lower_bound(first_inside))});
+}
 
 void ProgramBuilder::Add(Step step) {
   step.op = op_;

@@ -65,7 +65,20 @@ class ProgramBuilder {
   void Launch(const std::function<void()>& work);
   void Wait(int request);
 
+  // Returns an index into Program::exchanges.
+  int NewExchange(std::vector<int> ranks, const ExchangeRoom& room, int priced_rounds);
+  // `counts` holds what each member has for each.
+  void DivideIntoRounds(int exchange, BufferId counts);
+  // Starts an all-to-all of the traffic's exchange. Returns the request.
+  int StartRows(TrafficStep traffic, std::vector<BufferId> reads, std::vector<BufferId> writes);
+  // The steps of `work` run once for each round of the exchange but the first. They must wait for
+  // all traffic that they start, and no buffer that they make outlives its round.
+  void FurtherRounds(int exchange, const std::function<void()>& work);
+
  private:
+  int GroupOf(std::vector<int> ranks);
+  int StartIn(int group, TrafficStep traffic, std::vector<BufferId> reads,
+              std::vector<BufferId> writes);
   void Add(Step step);
   int64_t CountOf(Flat flat) const { return BytesOf(flat.buffer) / SizeOf(flat.dtype); }
 

@@ -1,6 +1,7 @@
 #include "program/lower/value_lowering.h"
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 
 #include "ops_info/op_info.h"
@@ -22,6 +23,14 @@ bool AnyEmpty(const std::vector<TensorType>& types) {
 }
 
 }  // namespace
+
+ValueLowering::ValueLowering(const StageContext& context, ReshardLowering& reshard,
+                             ParameterLowering& parameters)
+    : context_(context),
+      builder_(context.builder),
+      reshard_(reshard),
+      parameters_(parameters),
+      exchanges_(context, reshard.site(), std::bind_front(&ValueLowering::CallOf, this)) {}
 
 Held ValueLowering::Obtain(const FactoredType& type, Copies& copies, Layout layout) {
   const auto found = std::ranges::find(copies, layout, &Held::layout);
@@ -53,16 +62,27 @@ Held ValueLowering::ObtainShared(TensorId t) {
       t, SharedLayout(context_.step, context_.plan, context_.stage_index, t).WithoutPartial());
 }
 
+std::vector<BufferId> ValueLowering::ObtainInputs(OperatorId id) {
+  const Operator& op = context_.step.operators[id];
+  const NodeFactors& factors = context_.step.KindOf(id).factors();
+  const Layout strategy = context_.plan.operators[id].strategy;
+  std::vector<BufferId> inputs;
+  for (int i = 0; i < std::ssize(op.inputs); ++i)
+    inputs.push_back(Obtain(op.inputs[i], factors.InputLayout(strategy, i)).buffer);
+  return inputs;
+}
+
 void ValueLowering::Compute(OperatorId id) {
   const Operator& op = context_.step.operators[id];
   const OperatorKind& kind = context_.step.KindOf(id);
   const Layout strategy = context_.plan.operators[id].strategy;
-  std::vector<BufferId> inputs;
-  for (int i = 0; i < std::ssize(op.inputs); ++i) {
-    inputs.push_back(Obtain(op.inputs[i], kind.factors().InputLayout(strategy, i)).buffer);
-  }
+  std::vector<BufferId> inputs = ObtainInputs(id);
   builder_.SetOperator(id);
-  const std::vector<Held> outputs = EmitNode(kind, 0, strategy, std::move(inputs));
+  // An exchange keeps its private output to itself.
+  const std::vector<Held> outputs =
+      exchanges_.Covers(id) ? std::vector{Held{exchanges_.Forward(id, inputs),
+                                               kind.factors().OutputLayout(strategy, 0)}}
+                            : EmitNode(kind, 0, strategy, std::move(inputs));
   for (size_t i = 0; i < outputs.size(); ++i) {
     const TensorId t = op.outputs[i];
     Copies& copies = values_[t] = {outputs[i]};
@@ -141,6 +161,7 @@ void ValueLowering::DropRecomputed(const std::vector<OperatorId>& chunk) {
   const std::vector<OperatorPlan>& plans = context_.plan.operators;
   for (const OperatorId id : chunk) {
     if (plans[id].recompute == Recompute::kNone) continue;
+    if (exchanges_.Covers(id)) exchanges_.DropReceived(id);
     for (const TensorId t : step.operators[id].inputs) {
       const auto held = values_.find(t);
       const bool all_recomputed = std::ranges::none_of(

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "program/lower/exchange_lowering.h"
 #include "program/lower/parameter_lowering.h"
 #include "program/lower/reshard_lowering.h"
 #include "program/lower/stage_context.h"
@@ -21,8 +22,9 @@ using Copies = std::vector<Held>;
 class ValueLowering {
  public:
   ValueLowering(const StageContext& context, ReshardLowering& reshard,
-                ParameterLowering& parameters)
-      : context_(context), builder_(context.builder), reshard_(reshard), parameters_(parameters) {}
+                ParameterLowering& parameters);
+
+  ExchangeLowering& exchanges() { return exchanges_; }
 
   Held Obtain(TensorId tensor, Layout layout);
   Held Obtain(const FactoredType& type, Copies& copies, Layout layout);
@@ -30,6 +32,8 @@ class ValueLowering {
   Held ObtainShared(TensorId tensor);
   void Set(TensorId tensor, Held value) { values_[tensor] = {value}; }
 
+  // In the layouts that the operator's strategy asks for.
+  std::vector<BufferId> ObtainInputs(OperatorId op);
   // Emits an operator's forward pass.
   void Compute(OperatorId op);
   // Emits one node of a kind, under its own strategy.
@@ -58,6 +62,7 @@ class ValueLowering {
   ProgramBuilder& builder_;
   ReshardLowering& reshard_;
   ParameterLowering& parameters_;
+  ExchangeLowering exchanges_;
   std::unordered_map<TensorId, Copies> values_;
   std::map<std::tuple<const OperatorKind*, NodeId, Layout>, std::shared_ptr<const Call>> calls_;
   std::unordered_map<const Call*, bool> skipped_somewhere_;

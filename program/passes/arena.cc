@@ -1,6 +1,7 @@
 #include "program/passes/arena.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <numeric>
 #include <set>
@@ -32,13 +33,22 @@ bool IsSequential(const Program& program) {
   });
 }
 
-int SlotsFor(const Program& program, const Passes& passes) {
-  const int microbatches = program.first_rows.size();
+std::vector<ScheduleEntry> EntriesOf(const Program& program, const Passes& passes) {
+  std::vector<bool> is_of_passes;
+  for (const Segment& segment : program.segments)
+    is_of_passes.push_back(passes.contains(PassOf(segment)));
+  std::vector<ScheduleEntry> entries;
+  for (const ScheduleEntry& entry : program.schedule) {
+    if (is_of_passes[entry.segment]) entries.push_back(entry);
+  }
+  return entries;
+}
+
+int SlotsFor(const std::vector<ScheduleEntry>& entries, int microbatches) {
   std::vector<int> first(microbatches, kNone);
   std::vector<int> last(microbatches, kNone);
-  for (int e = 0; e < std::ssize(program.schedule); ++e) {
-    const int microbatch = program.schedule[e].microbatch;
-    if (!passes.contains(PassOf(program.segments[program.schedule[e].segment]))) continue;
+  for (int e = 0; e < std::ssize(entries); ++e) {
+    const int microbatch = entries[e].microbatch;
     if (first[microbatch] == kNone) first[microbatch] = e;
     last[microbatch] = e;
   }
@@ -47,6 +57,27 @@ int SlotsFor(const Program& program, const Passes& passes) {
     while (oldest + slots < microbatches && first[oldest + slots] < last[oldest]) ++slots;
   }
   return slots;
+}
+
+// How far a micro-batch's buffers reach into its slot while a segment runs, and afterwards.
+struct Height {
+  int64_t during = 0;
+  int64_t after = 0;
+};
+
+// The size of a slot that micro-batches fill from opposite ends, each while the one before it still
+// leaves. `heights` is by segment.
+int64_t MirroredStride(const std::vector<ScheduleEntry>& entries, int slots,
+                       const std::vector<Height>& heights) {
+  std::vector<std::array<int64_t, 2>> from_ends(slots);
+  int64_t stride = 0;
+  for (const auto [segment, microbatch, with_next] : entries) {
+    std::array<int64_t, 2>& slot = from_ends[microbatch % slots];
+    const int end = microbatch / slots % 2;
+    stride = std::max(stride, heights[segment].during + slot[1 - end]);
+    slot[end] = heights[segment].after;
+  }
+  return stride;
 }
 
 MemoryKind KindOf(const Program& program, const Buffer& buffer, const Lifetime& life) {
@@ -63,6 +94,8 @@ class ArenaLayout {
     for (const Segment& segment : program.segments) {
       if (segment.phase == Phase::kBegin) loop_first_ += segment.steps.size();
       if (segment.phase != Phase::kUpdate) loop_last_ += segment.steps.size();
+      starts_.push_back(starts_.back() + segment.steps.size());
+      takes_turns_ |= !sequential_ && segment.piece > 0;
     }
   }
 
@@ -80,6 +113,7 @@ class ArenaLayout {
       }
     }
     for (const auto& [passes, region] : regions_) AddRegion(passes, region);
+    AddForwardBlocks();
 
     program_.scratch_offset = persistent;
     program_.arena_bytes = persistent + PackBlocks(blocks_);
@@ -109,17 +143,62 @@ class ArenaLayout {
       block.first = std::min(block.first, loop_first_);
       block.last = std::max(block.last, loop_last_);
     }
+    if (takes_turns_ && life.segments.size() == 1 &&
+        program_.segments[life.segments[0]].phase == Phase::kForward) {
+      forward_blocks_.push_back(block);
+      forward_buffers_.push_back(b);
+      return;
+    }
     blocks_.push_back(block);
     members_.push_back({b});
   }
 
+  // Any piece of a backward pass may run while a forward pass's temporary buffers are in use.
+  void AddForwardBlocks() {
+    if (forward_blocks_.empty()) return;
+    blocks_.push_back({PackBlocks(forward_blocks_), loop_first_, loop_last_});
+    members_.push_back(forward_buffers_);
+    for (size_t i = 0; i < forward_blocks_.size(); ++i)
+      program_.buffers[forward_buffers_[i]].offset = forward_blocks_[i].offset;
+  }
+
+  std::vector<Height> HeightsOf(const Region& region) const {
+    std::vector<Height> heights(program_.segments.size());
+    for (const BufferId b : region.buffers) {
+      const Lifetime& life = lives_[b];
+      const Buffer& buffer = program_.buffers[b];
+      const int64_t reach = buffer.offset + RoundUp(buffer.bytes, kArenaAlignment);
+      for (int s = life.segments[0]; starts_[s] <= life.last; ++s) {
+        if (starts_[s + 1] <= life.first) continue;
+        heights[s].during = std::max(heights[s].during, reach);
+        if (starts_[s + 1] <= life.last) heights[s].after = std::max(heights[s].after, reach);
+      }
+    }
+    return heights;
+  }
+
   void AddRegion(const Passes& passes, const Region& region) {
-    const int slots = SlotsFor(program_, passes);
+    const std::vector<ScheduleEntry> entries = EntriesOf(program_, passes);
+    int slots = SlotsFor(entries, program_.first_rows.size());
     int64_t stride = 0;
     for (const auto& [variant, bytes] : region.bytes_of_variant) stride = std::max(stride, bytes);
+    // Lifetimes are exact only for these passes, which a micro-batch meets in their segments'
+    // order.
+    bool mirrors = takes_turns_ && slots > 1 && std::ranges::all_of(passes, [](const Pass& pass) {
+                     return std::get<Phase>(pass) == Phase::kForward ||
+                            std::get<Phase>(pass) == Phase::kBackward;
+                   });
+    if (mirrors) {
+      const int64_t wider = MirroredStride(entries, slots - 1, HeightsOf(region));
+      mirrors = (slots - 1) * wider < slots * stride;
+      if (mirrors) std::tie(slots, stride) = std::pair(slots - 1, wider);
+    }
     for (const BufferId b : region.buffers) {
-      program_.buffers[b].slots = slots;
-      program_.buffers[b].slot_stride = stride;
+      Buffer& buffer = program_.buffers[b];
+      buffer.slots = slots;
+      buffer.slot_stride = stride;
+      if (mirrors)
+        buffer.mirror_shift = stride - 2 * buffer.offset - RoundUp(buffer.bytes, kArenaAlignment);
     }
     blocks_.push_back({slots * stride, loop_first_, loop_last_});
     members_.push_back(region.buffers);
@@ -149,11 +228,15 @@ class ArenaLayout {
   Program& program_;
   const std::vector<Lifetime> lives_;
   const bool sequential_;
+  bool takes_turns_ = false;
+  std::vector<int> starts_ = {0};  // The time of each segment's first step, and then the end.
   int loop_first_ = 0;
   int loop_last_ = -1;
   std::map<Passes, Region> regions_;
   std::vector<Block> blocks_;
   std::vector<std::vector<BufferId>> members_;  // Of each block.
+  std::vector<Block> forward_blocks_;
+  std::vector<BufferId> forward_buffers_;
 };
 
 }  // namespace

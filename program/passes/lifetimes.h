@@ -10,7 +10,7 @@ namespace partita {
 struct Lifetime {
   int first = kNone;
   int last = kNone;
-  std::vector<int> segments;  // In ascending order.
+  std::vector<int> segments;  // In ascending order. All pieces of one count as the first.
   bool is_sent = false;
   bool once = true;  // All its steps are.
 

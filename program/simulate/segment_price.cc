@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "cost_model/exchange_cost.h"
 #include "cost_model/kernel_cost.h"
 #include "program/simulate/step_work.h"
 
@@ -43,7 +44,23 @@ class Pricer {
       account += seconds;
       now += seconds;
     };
+    int further_rounds = 0;
     for (const Step& step : segment.steps) {
+      if (const auto* rounds = std::get_if<RoundsStep>(&step.action)) {
+        further_rounds = program_.exchanges[rounds->exchange].priced_rounds - 1;
+        if (rounds->kind == RoundsStep::Kind::kDivide)
+          spend(step, CountReadingSeconds(device_), event.traffic_seconds);
+        continue;
+      }
+      // Further rounds belong to the first one's collective, and nothing hides their traffic.
+      if (step.in_rounds) {
+        if (further_rounds == 0 || std::holds_alternative<WaitStep>(step.action)) continue;
+        const auto* traffic = std::get_if<TrafficStep>(&step.action);
+        traffic != nullptr
+            ? spend(step, further_rounds * SecondsOf(*traffic), event.traffic_seconds)
+            : spend(step, further_rounds * ComputeSeconds(step), event.compute_seconds);
+        continue;
+      }
       if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
         ++price.traffic_counts[traffic->kind];
         const double seconds = SecondsOf(*traffic);

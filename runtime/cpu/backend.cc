@@ -9,6 +9,7 @@
 
 #include "graph/error.h"
 #include "ops_info/fused/parts.h"
+#include "runtime/cpu/exchange.h"
 #include "runtime/cpu/host_backend.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/labelled_rows.h"
@@ -69,6 +70,7 @@ constexpr Entry kKernels[] = {
     {"GatherElements", PrepareGatherElements, Serves::kAll},
     {"GatherGrad", PrepareGatherGrad},
     {"GatherGradInto", PrepareGatherGradInto},
+    {"GatherSum", PrepareGatherSum},
     {"LabelledRows", PrepareLabelledRows, Serves::kNumbers},
     {"LayerNorm", PrepareLayerNorm},
     {"LayerNormGrad", PrepareLayerNormGrad},
@@ -80,6 +82,7 @@ constexpr Entry kKernels[] = {
     {"ReduceSum", PrepareReduceSum, Serves::kNumbers},
     {"Rotary", PrepareRotary},
     {"RotaryAt", PrepareRotaryAt},
+    {"RouteTokens", PrepareRouteTokens, Serves::kAll},
     {"ScatterElements", PrepareScatterElements, Serves::kAll},
     {"SgdUpdate", PrepareSgdUpdate},
     {"Softmax", PrepareSoftmax},

@@ -9,6 +9,7 @@
 #include "runtime/cuda/geometry.h"
 #include "runtime/cuda/kernels/batch_norm.h"
 #include "runtime/cuda/kernels/elementwise.h"
+#include "runtime/cuda/kernels/exchange.h"
 #include "runtime/cuda/kernels/indexing.h"
 #include "runtime/cuda/kernels/labelled_rows.h"
 #include "runtime/cuda/kernels/normalization.h"
@@ -100,6 +101,17 @@ Prepared Gather(Device&, const Call& call) {
 Prepared GatherGrad(Device&, const Call& call) {
   const GatherShape shape = GatherShapeOf(call, call.output_shards[0]);
   return {Bind(LaunchGatherGrad, shape), ScatterWorkspaceBytes(shape.indices)};
+}
+
+Prepared RouteTokens(Device&, const Call& call) {
+  const Shape& ids = call.inputs[0].shape;
+  return {Bind(LaunchRouteTokens, RouteShape{ids[0], ids[1], call.inputs[1].shape[0],
+                                             call.attributes.Int("members"), CountOf(call)})};
+}
+
+Prepared GatherSum(Device&, const Call& call) {
+  const Shape &rows = call.inputs[0].shape, &places = call.inputs[1].shape;
+  return {Bind(LaunchGatherSum, GatherSumShape{rows[0], rows[1], places[0], places[1]})};
 }
 
 ElementsShape ElementsShapeOf(const Call& call) {
@@ -242,6 +254,7 @@ const Entry* Find(std::string_view op) {
       {"Gather", {Gather, true}},
       {"GatherElements", {GatherElements, true}},
       {"GatherGrad", {GatherGrad, true}},
+      {"GatherSum", {GatherSum}},
       {"LabelledRows", {LabelledRows}},
       {"LayerNorm", {LayerNorm}},
       {"LayerNormGrad", {LayerNormGrad}},
@@ -253,6 +266,7 @@ const Entry* Find(std::string_view op) {
       {"ReduceSum", {Reduce<Reduction::kSum>, true}},
       {"Rotary", {Rotary}},
       {"RotaryAt", {RotaryAt}},
+      {"RouteTokens", {RouteTokens}},
       {"ScatterElements", {ScatterElements, true}},
       {"SgdUpdate", {SgdUpdate}},
       {"Softmax", {Softmax<LaunchSoftmax>}},

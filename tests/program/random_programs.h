@@ -6,6 +6,7 @@
 #include "program/lower/lowering.h"
 #include "tests/training/placement.h"
 #include "tests/training/random_model.h"
+#include "tests/training/routed_model.h"
 
 namespace partita {
 
@@ -28,6 +29,17 @@ inline RandomPrograms LowerRandomPlan(int ranks, int seed) {
   const Plan plan =
       FindPlan({step, cluster, step.batch, {}, RandomSearchOptions(ranks, seed)}).plan;
   return {step, cluster, Lower(step, plan, cluster, {}, RankRange(ranks))};
+}
+
+// The same for a model whose tokens travel.
+inline RandomPrograms LowerRandomExchanges(int ranks, int seed) {
+  GraphBuilder builder;
+  BuildRoutedModel(builder, seed);
+  const StepGraph step = MakeStepGraph(builder.graph(), {.training = seed % 9 != 0});
+  Cluster cluster = *FindPreset(seed % 3 == 0 ? "cpu" : "h100");
+  cluster.devices = ranks;
+  return {step, cluster,
+          Lower(step, RandomExchangePlan(step, cluster, seed), cluster, {}, RankRange(ranks))};
 }
 
 }  // namespace partita

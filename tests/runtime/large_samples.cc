@@ -268,6 +268,8 @@ void AddFused(Samples& s) {
   Add(s, "AddLayerNormGrad", {x, x, vector, x}, {{"epsilon", 1e-5}});
   Add(s, "BatchMoments", {Floats({1031, 40}, 3, 5)});
   Add(s, "LabelledRows", {Ints({16411}, -1, 0)}, {{"ignored", -1}, {"places", 16640}});
+  Add(s, "RouteTokens", {Ints({2053, 6}, -1, 40), Ints({40}, -1, 8)}, {{"members", 9}});
+  Add(s, "GatherSum", {Floats({700, 72}), Ints({401, 4}, -200, 699)});
   Add(s, "FusedCrossEntropy", {Floats({7, 5056}, -4, 4), Ints({7}, -1, 5002), Floats({7})},
       {{"smoothing", 0.1}, {"classes", 5003}});
   Add(s, "GatherGradInto", {Floats({301, 72}), Floats({400, 72}), Ints({400}, 0, 300)},

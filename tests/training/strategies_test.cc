@@ -16,8 +16,8 @@ namespace {
 // The rest serve only gradients, the optimizer and fusion, and run here as parts of those.
 std::vector<std::string> OpsOfModels() {
   const std::set<std::string> internal = {"AdamWUpdate",   "AddInto",        "AddSquares",
-                                          "BatchNormSums", "ConvGradWeight", "LabelledRows",
-                                          "SgdUpdate"};
+                                          "BatchNormSums", "ConvGradWeight", "GatherSum",
+                                          "LabelledRows",  "RouteTokens",    "SgdUpdate"};
   std::vector<std::string> ops = RegisteredOps();
   std::erase_if(ops, [&](const std::string& op) {
     return op.ends_with("Grad") || internal.contains(op) || op == "Fused" || HasParts(op);

@@ -30,7 +30,8 @@ void Dataflow::Index() {
 void Dataflow::Link(StepId s) {
   Entry& entry = steps_[s];
   const auto* kernel = std::get_if<KernelStep>(&entry.step->action);
-  const bool may_fuse = kernel != nullptr && !kernel->limit && !entry.step->once;
+  const bool may_fuse =
+      kernel != nullptr && !kernel->limit && !entry.step->once && !entry.step->in_rounds;
   entry.call = may_fuse ? kernel->call.get() : nullptr;
   entry.removed = false;
   const auto add = [s](Steps& steps) {

@@ -29,7 +29,8 @@ class Dataflow {
   StepId size() const { return steps_.size(); }
   const Step& operator[](StepId s) const { return *steps_[s].step; }
   // Null for kNone, and for a step that is no kernel, or none of that operator. A step marked
-  // `once` is never fused, nor is one with a limit on its rows, so they count as no kernel.
+  // `once` or `in_rounds` is never fused, nor is one with a limit on its rows, so they count as no
+  // kernel.
   const Call* CallAt(StepId s) const { return s == kNone ? nullptr : steps_[s].call; }
   const Call* CallAt(StepId s, std::string_view op) const {
     const Call* call = CallAt(s);

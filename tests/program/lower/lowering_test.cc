@@ -101,6 +101,17 @@ TEST(Arena, NeverOverlapsLiveBuffers) {
   }
 }
 
+TEST(Arena, NeverOverlapsLiveBuffersOfRoundsOrOfPassesThatTakeTurns) {
+  for (int seed = 0; seed < 50; ++seed) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    const auto [step, cluster, programs] = LowerRandomExchanges(2 + seed % 7, seed);
+    for (const Program& program : programs) {
+      ArenaWatch(program).Run();
+      ASSERT_FALSE(HasFailure()) << ToString(program, step);
+    }
+  }
+}
+
 constexpr int kLayers = 12;
 
 StepGraph Chain(int64_t width, DType precision = DType::kFloat32,

@@ -2,11 +2,14 @@
 // much quicker than simulated ones and work on the same memory.
 #include <gmock/gmock.h>
 
+#include <atomic>
+
 #include "runtime/cpu/backend.h"
 #include "runtime/cpu/host_backend.h"
 #include "runtime/cuda/entry.h"
 #include "tests/runtime/cuda/simulator/node.h"
 #include "tests/support/arrays.h"
+#include "tests/training/exchange_checks.h"
 #include "tests/training/random_model.h"
 #include "tests/training/scenario.h"
 
@@ -92,6 +95,38 @@ TEST(SimulatedPlans, AGraphRunsTheHeadOnAsManyRowsAsHaveLabels) {
     return std::unique_ptr<Backend>(PartitaMakeCudaBackend({}));
   };
   EXPECT_TRUE(Agree(TrainOn(scenario, 1), on_cpu, 2e-2));
+}
+
+TEST(SimulatedPlans, TokensTravelInRoundsWithoutHanging) {
+  int most_rounds = 0;
+  for (int seed = 0; seed < 16; ++seed) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    Scenario scenario = RoutedScenario(5000 + seed, DType::kFloat32);
+    const Outcome alone = TrainAlone(scenario);
+    UseNccl(scenario);
+    const Outcome outcome =
+        TrainUnderRandomExchanges(scenario, seed % 4 == 0 ? 3 : simulator::kGpus, seed);
+    EXPECT_TRUE(Agree(outcome, alone, 2e-5));
+    most_rounds = std::max(most_rounds, outcome.step().rounds);
+  }
+  EXPECT_GT(most_rounds, 2);
+}
+
+// This one has the GPU's own kernels too. From the second step on, they are replayed from graphs.
+TEST(SimulatedPlans, TokensTravelBetweenGraphs) {
+  for (int seed = 0; seed < 3; ++seed) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    Scenario scenario = RoutedScenario(6000 + seed, DType::kFloat32);
+    const Outcome alone = TrainAlone(scenario);
+    std::atomic<int> gpus = 0;
+    scenario.run.device.make_backend = [&] {
+      return std::unique_ptr<Backend>(PartitaMakeCudaBackend({.ordinal = gpus++}));
+    };
+    scenario.run.planning.cluster = "h100";
+    scenario.run.job.fuse = false;  // Each formula would be compiled.
+    const Outcome outcome = TrainUnderRandomExchanges(scenario, 2 + seed, seed);
+    EXPECT_TRUE(Agree(outcome, alone, 2e-5));
+  }
 }
 
 // Each rank has one of the terms 256, 1, 1 and 1. In bfloat16, a ring would lose each 1.
