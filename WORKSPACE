@@ -1,8 +1,21 @@
 workspace(name = "partita")
 
-load("//third_party:cudnn_frontend.bzl", "cudnn_frontend")
+load("//third_party:pip_headers.bzl", "pip_headers")
 
-cudnn_frontend(name = "cudnn_frontend")
+pip_headers(
+    name = "cudnn_frontend",
+    folder = "include",
+)
+
+pip_headers(
+    name = "cutlass",
+    folder = "cutlass_library/source/include",
+    suffixes = [
+        ".h",
+        ".hpp",
+        ".inl",
+    ],
+)
 
 # Bazel's built-in files load these three repositories. Stand-ins keep the build from downloading.
 

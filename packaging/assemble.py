@@ -119,7 +119,9 @@ def main() -> None:
     parser.add_argument("built", type=Path, help="holds bin/partita and lib/libpartita.so")
     parser.add_argument("libraries", type=Path, help="the environment that they were built in")
     parser.add_argument("top", type=Path, help="the folder to make")
-    parser.add_argument("--cuda", type=Path, metavar="FRONTEND", help="cudnn-frontend's headers")
+    parser.add_argument(
+        "--cuda", type=Path, nargs="+", default=[], help="the folders of NVIDIA's headers"
+    )
     parser.add_argument(
         "--tests", type=Path, nargs="+", default=[], help="to put in lib, in the library's place"
     )

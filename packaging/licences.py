@@ -11,9 +11,9 @@ ENVIRONMENT = Path(__file__).resolve().parent.parent / "third_party/environments
 NOT_COMPILED_IN = {"gmock", "gtest", "gxx_linux-64"}
 PREFACE = """\
 Each folder holds the licence of software that this archive ships or has compiled in.
-cudnn-frontend, where present, is NVIDIA's package on PyPI. The others are conda-forge's packages,
-whose recipes name their sources. Their binaries differ only in the paths and library names that
-they record, and in symbols stripped.
+cudnn-frontend and cutlass, where present, are NVIDIA's packages on PyPI. The others are
+conda-forge's packages, whose recipes name their sources. Their binaries differ only in the paths
+and library names that they record, and in symbols stripped.
 
 """
 
@@ -75,8 +75,8 @@ def add(folder: Path, texts: dict[Path, Path], installed: Path) -> None:
         shutil.copyfile(text, folder / name)
 
 
-def collect(folder: Path, libraries: Path, shipped: list[Path], frontend: Path | None) -> None:
-    """`shipped` are files of `libraries`, and `frontend` is cudnn-frontend's header folder."""
+def collect(folder: Path, libraries: Path, shipped: list[Path], from_pip: list[Path]) -> None:
+    """`shipped` are files of `libraries`. Each of `from_pip` is a package's folder, NAME-DIGEST."""
     packages = read_packages(libraries)
     asked_for = set(re.findall(r"^  - ([\w-]+)=", ENVIRONMENT.read_text(), re.MULTILINE))
     names = {owner(file, packages) for file in shipped} | (asked_for - NOT_COMPILED_IN)
@@ -84,7 +84,7 @@ def collect(folder: Path, libraries: Path, shipped: list[Path], frontend: Path |
     for package in (packages[name] for name in sorted(names)):
         add(folder / package.name, texts_of(package, packages), libraries)
         index += f"{package.name} {package.version} {package.build}: {package.licence}\n"
-    if frontend:
-        found = frontend.parent.glob("*.dist-info/licenses/*")
-        add(folder / "cudnn-frontend", {Path(file.name): file for file in found}, frontend.parent)
+    for installed in from_pip:
+        texts = {Path(file.name): file for file in installed.glob("*.dist-info/licenses/*")}
+        add(folder / installed.name.rpartition("-")[0], texts, installed)
     (folder / "README").write_text(index)

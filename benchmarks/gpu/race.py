@@ -139,10 +139,15 @@ def try_peers(
     elif job.config:
         best |= {"vocabulary": str(words + -words % 128), "attention": "flash"}
         changes += [{"attention": "cudnn"}] * (not args.tiny)
+    if job.is_routed:
+        best |= {"experts": "grouped_mm"}
     if not args.quick:
         changes += [{"mode": mode} for mode in args.modes]
         if words % 128:
             changes.append({"vocabulary": str(words)})
+    if job.is_routed:
+        # The loop over the experts has shapes that change with the data, so it is not compiled.
+        changes += [{"mode": "uncompiled"}, {"mode": "uncompiled", "experts": "eager"}]
     sides: list[Side] = []
     for change in changes:
         way = best | change

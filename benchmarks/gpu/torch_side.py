@@ -13,6 +13,7 @@ from statistics import median
 
 import chats
 import models
+import routed
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -64,7 +65,7 @@ def export(job: Workload, path: str) -> None:
     )
 
 
-def make(job: Workload, vocabulary: int) -> tuple[nn.Module, Tensor, Tensor]:
+def make(job: Workload, vocabulary: int, experts: str) -> tuple[nn.Module, Tensor, Tensor]:
     if not job.config:
         images = torch.randn(job.batch, 3, job.image_side, job.image_side)
         return (
@@ -74,6 +75,8 @@ def make(job: Workload, vocabulary: int) -> tuple[nn.Module, Tensor, Tensor]:
         )
     config = job.config | {"vocab_size": vocabulary}
     ids, labels = (torch.randint(job.config["vocab_size"], (job.batch, job.seq)) for _ in range(2))
+    if job.is_routed:
+        return routed.Logits(job, experts), ids, labels
     is_gpt2 = config["model_type"] == "gpt2"
     return models.Gpt2(config) if is_gpt2 else models.llama(config, job.seq), ids, labels
 
@@ -83,13 +86,13 @@ def training_step(job: Workload, device: str, args: argparse.Namespace) -> Calla
         with_loss, batch = chats.load(job, args.folder, args.masking, device)
     else:
         with torch.device(device):
-            model, *batch = make(job, args.vocabulary)
+            model, *batch = make(job, args.vocabulary, args.experts)
         with_loss = models.WithLoss(model)
     trained = [weight for weight in with_loss.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
     # For a CPU, generating code would take minutes and show nothing more of this script.
     how = {"backend": "aot_eager"} if args.tiny else {"mode": args.mode}
-    loss_of = torch.compile(with_loss, **how)
+    loss_of = with_loss if args.mode == "uncompiled" else torch.compile(with_loss, **how)
 
     def step() -> Tensor:
         torch.compiler.cudagraph_mark_step_begin()  # For the modes that use CUDA graphs.
@@ -155,6 +158,7 @@ def main() -> None:
     )
     parser.add_argument("--folder", type=Path, help="where the chats' files were written")
     parser.add_argument("--masking", choices=["sdpa", "flex_attention"], default="sdpa")
+    parser.add_argument("--experts", choices=["grouped_mm", "eager"], default="grouped_mm")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--mode", default="default")
     parser.add_argument("--attention", choices=list(ATTENTION))

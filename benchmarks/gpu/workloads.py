@@ -26,6 +26,11 @@ class Workload:
     has_chats: bool = False  # Packed into its rows. The peer is then transformers.
     lora_rank: int = 0
 
+    @property
+    def is_routed(self) -> bool:
+        """The peer is then transformers too."""
+        return "num_experts" in self.config
+
 
 CHATS = Workload(
     "SmolLM2-135M on chats, 32 x 512",
@@ -73,6 +78,25 @@ FULL = {
     ),
     "chats": CHATS,
     "lora": replace(CHATS, title=f"{CHATS.title}, with LoRA", lora_rank=16),
+    "experts": Workload(
+        "3 layers of Qwen3-30B-A3B, 4 x 4,096",
+        target=1.2,
+        batch=4,
+        seq=4096,
+        config={
+            "model_type": "qwen3_moe",
+            "vocab_size": 151936,
+            "hidden_size": 2048,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 4,
+            "head_dim": 128,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": True,
+        },
+    ),
 }
 
 
@@ -85,6 +109,15 @@ TINY = {
     "gpt2": shrunk("gpt2", vocab_size=259, n_embd=48, n_layer=1),
     "llama": shrunk(
         "llama", vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=1
+    ),
+    "experts": shrunk(
+        "experts",
+        vocab_size=256,
+        hidden_size=32,
+        head_dim=8,
+        num_hidden_layers=1,
+        num_experts=16,
+        moe_intermediate_size=16,
     ),
     "resnet": replace(FULL["resnet"], title="a tiny resnet", batch=2, depths=(2, 1), image_side=16),
     **{

@@ -6,6 +6,7 @@
 
 #include "graph/arithmetic.h"
 #include "ops_info/op_info.h"
+#include "program/gpu/experts_layout.h"
 #include "program/gpu/workspace.h"
 
 namespace partita {
@@ -16,7 +17,7 @@ int64_t GpuWorkspaceBytes(const Call& call) {
     case KernelFamily::kProduct: return ProductWorkspaceBytes(call);
     case KernelFamily::kConvolution: return ConvolutionWorkspaceBytes(call);
     case KernelFamily::kAttention: return AttentionWorkspaceBytes(call);
-    case KernelFamily::kExperts:
+    case KernelFamily::kExperts: return ExpertsLayout(ExpertsDescription(call)).bytes;
     case KernelFamily::kOther: break;
   }
   return info.GpuScratchBytes(call);

@@ -18,6 +18,7 @@
 #include "runtime/cuda/kernels/movement.h"
 #include "runtime/cuda/kernels/status.h"
 #include "runtime/cuda/nccl_network.h"
+#include "runtime/cuda/routed_experts.h"
 #include "runtime/cuda/staged_communicator.h"
 #include "runtime/cuda/stopwatch.h"
 #include "runtime/cuda/tuned.h"
@@ -114,7 +115,9 @@ class CudaBackend final : public Backend {
   std::optional<int64_t> FreeBytes() override { return MemoryOf(device_).free; }
 
   std::unique_ptr<Kernel> Prepare(const Call& call) override {
-    if (call.op == "Fused") return generator_.Prepare(call);
+    if (call.op == "Fused") return generator_.Prepare(GenerateSource(call));
+    if (IsExpertsOperator(call.op))
+      return std::make_unique<CudaKernel>(queue_, PrepareExperts(device_, generator_, call), call);
     if (std::optional<Prepared> tuned = PrepareTuned(device_, call))
       return std::make_unique<CudaKernel>(queue_, *std::move(tuned), call);
     if (HasParts(call.op) && !HasKernel(call.op)) return PrepareFromParts(*this, call);
@@ -214,5 +217,6 @@ partita::Backend* PartitaMakeCudaBackend(const partita::GpuPlace& place) {
 }
 
 bool PartitaCudaHasKernel(const char* op) {
-  return op == std::string_view("Fused") || partita::HasParts(op) || partita::cuda::HasKernel(op);
+  return op == std::string_view("Fused") || partita::cuda::IsExpertsOperator(op) ||
+         partita::HasParts(op) || partita::cuda::HasKernel(op);
 }

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "ops_info/fused/parts.h"
+#include "runtime/cuda/experts/router.h"
 #include "runtime/cuda/geometry.h"
 #include "runtime/cuda/kernels/column_sums.h"
 #include "runtime/cuda/kernels/cross_entropy.h"
@@ -88,6 +89,20 @@ Tuned EmbeddingGrad(const Call& call, int) {
   return Prepared{Bind(LaunchEmbeddingGrad, shape, kInto), EmbeddingGradWorkspaceBytes(shape)};
 }
 
+Tuned AddToChosen(const Call& call, int) {
+  const Shape& data = call.inputs[0].shape;
+  const Shape& indices = call.inputs[1].shape;
+  if (!IsNarrowFloat(call.inputs[0]) || call.attributes.String("reduction") != "add" ||
+      call.attributes.Int("axis") != std::ssize(data) - 1 ||
+      !std::equal(data.begin(), data.end() - 1, indices.begin()) || NumElements(data) > INT_MAX ||
+      indices.back() > ChosenElements::kMostChoices) {
+    return std::nullopt;
+  }
+  const ChosenElements shape = {NumElements(std::span(data).first(data.size() - 1)),
+                                static_cast<int>(data.back()), static_cast<int>(indices.back())};
+  return Prepared{Bind(LaunchAddToChosen, shape)};
+}
+
 Tuned SumOfColumns(const Call& call, int multiprocessors) {
   const TensorType& x = call.inputs[0];
   const std::vector<int64_t>& axes = call.attributes.Ints("axes");
@@ -146,6 +161,7 @@ std::optional<Prepared> PrepareTuned(const Device& device, const Call& call) {
       {"LayerNormGrad", HeldNorm<false, true>},
       {"ReduceMax", MaximaOfRows},
       {"ReduceSum", SumOfColumns},
+      {"ScatterElements", AddToChosen},
   };
   const auto found = kTuned.find(call.op);
   return found == kTuned.end() ? std::nullopt : found->second(call, device.multiprocessors());

@@ -81,7 +81,9 @@ has_the_licences() {
   for name in cli11 eigen fmt libboost-headers libstdcxx nlohmann_json onednn openmpi ucx; do
     [[ -n $(find "$top/licenses/$name" -type f -size +0) ]] || return
   done
-  [[ ! -e $top/lib/libpartita_cuda.so || -s $top/licenses/cudnn-frontend/LICENSE.txt ]]
+  for name in cudnn-frontend cutlass; do
+    [[ ! -e $top/lib/libpartita_cuda.so || -s $top/licenses/$name/LICENSE.txt ]]
+  done
 }
 
 plans_and_trains_alone() {

@@ -199,5 +199,8 @@ LONG: dict[str, Part] = {
     "schedules": schedules,
     "sanitizer": sanitizer,
     **{level: partial(accept, level) for level in ("sharded", "pipelined", "bf16")},
-    **{job: partial(full_race, job) for job in ("gpt2", "llama", "resnet", "chats", "lora")},
+    **{
+        job: partial(full_race, job)
+        for job in ("gpt2", "llama", "resnet", "chats", "lora", "experts")
+    },
 }

@@ -36,4 +36,12 @@ struct GeneratedArguments {
   float kept_factor;
 };
 
+// The operands of the kernels in activation.cuh. Those take the inner width from `columns`, the
+// model's from `extents`, and the first expert from `first`. They run in `bands` blocks.
+namespace activation {
+// The forward pass has only the first two inputs and the first output.
+enum Input : uint8_t { kRowCount, kKept, kChoiceOfRow, kIds, kGates, kDy, kDownBias };
+enum Output : uint8_t { kHidden, kSlopes, kDgates };
+}  // namespace activation
+
 }  // namespace partita::cuda

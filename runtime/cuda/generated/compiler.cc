@@ -53,9 +53,9 @@ std::vector<Header> AllHeaders() {
 
 void Check(nvrtcResult status, const char* doing, const std::string& details = "") {
   if (status == NVRTC_SUCCESS) return;
-  throw std::runtime_error(
-      fmt::format("NVRTC failed while {}: {}; `without=fusion` does without it{}{}", doing,
-                  nvrtcGetErrorString(status), details.empty() ? "" : "\n", details));
+  throw std::runtime_error(fmt::format(
+      "NVRTC failed while {}: {}; `without=fusion` does without it, except for routed experts{}{}",
+      doing, nvrtcGetErrorString(status), details.empty() ? "" : "\n", details));
 }
 
 // The newest architecture that NVRTC knows and that the GPU can run.

@@ -5,17 +5,10 @@
 #include <vector>
 
 #include "runtime/cuda/generated/compiler.h"
-#include "runtime/cuda/generated/source.h"
 #include "runtime/cuda/kernels/status.h"
 
 namespace partita::cuda {
 namespace {
-
-int CapabilityOf(int device) {
-  cudaDeviceProp properties = {};
-  Check(cudaGetDeviceProperties(&properties, device), "naming the GPU");
-  return 10 * properties.major + properties.minor;
-}
 
 class GeneratedKernel final : public Kernel {
  public:
@@ -63,16 +56,21 @@ class GeneratedKernel final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> Generator::Prepare(const Call& call) {
+std::unique_ptr<Kernel> Generator::Prepare(const GeneratedSource& source) {
   use_device_();
-  const GeneratedSource source = GenerateSource(call);
   return std::make_unique<GeneratedKernel>(use_device_, LibraryOf(source.text), source);
+}
+
+int Generator::Capability() const {
+  cudaDeviceProp properties = {};
+  Check(cudaGetDeviceProperties(&properties, ordinal_), "naming the GPU");
+  return 10 * properties.major + properties.minor;
 }
 
 cudaLibrary_t Generator::LibraryOf(const std::string& source) {
   Library& library = libraries_[source];
   if (library.loaded == nullptr) {
-    library.binary = CompileKernelsCached(source, CapabilityOf(ordinal_), KernelCacheFolder());
+    library.binary = CompileKernelsCached(source, Capability(), KernelCacheFolder());
     cudaLibrary_t loaded = nullptr;
     Check(cudaLibraryLoadData(&loaded, library.binary.data(), nullptr, nullptr, 0, nullptr, nullptr,
                               0),

@@ -10,17 +10,21 @@
 #include <utility>
 
 #include "runtime/backend.h"
+#include "runtime/cuda/generated/source.h"
 
 namespace partita::cuda {
 
-// Makes one GPU's kernels for the operator Fused. It must outlive them.
+// Makes one GPU's kernels from generated source. It must outlive them.
 class Generator {
  public:
   // `use_device` makes that GPU the calling thread's current one, and returns the kernels' stream.
   Generator(int ordinal, std::function<cudaStream_t()> use_device)
       : ordinal_(ordinal), use_device_(std::move(use_device)) {}
 
-  std::unique_ptr<Kernel> Prepare(const Call& call);
+  std::unique_ptr<Kernel> Prepare(const GeneratedSource& source);
+
+  // The GPU's compute capability, such as 90.
+  int Capability() const;
 
  private:
   cudaLibrary_t LibraryOf(const std::string& source);

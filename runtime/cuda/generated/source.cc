@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "graph/arithmetic.h"
-#include "ops_info/fused/formula.h"
 #include "ops_info/ops/philox.h"
 
 namespace partita::cuda {
@@ -104,22 +103,6 @@ std::string OffsetIn(const Shape& input, const Shape& shape) {
   return offset;
 }
 
-std::string ExpressionOf(const Formula::Instruction& instruction) {
-  std::vector<std::string> x;
-  for (const int operand : instruction.operands) x.push_back(fmt::format("v{}[e]", operand));
-  switch (instruction.kind) {
-    case Kind::kScalar:
-      return fmt::format("scalar::{}({})", NameOf(instruction.op), fmt::join(x, ", "));
-    case Kind::kWhere: return fmt::format("{} != 0 ? {} : {}", x[0], x[1], x[2]);
-    case Kind::kDropout: return fmt::format("kept[e] ? {} * a.kept_factor : 0.0f", x[0]);
-    case Kind::kConstant:
-      return fmt::format("__uint_as_float({:#x}u)",
-                         std::bit_cast<uint32_t>(static_cast<float>(instruction.constant)));
-    case Kind::kCopy: break;
-  }
-  return x[0];
-}
-
 // The parts of the skeleton, and the body of the kernel that finishes the sums.
 struct Writer {
   void Line(bool by_row, const std::string& line) {
@@ -162,6 +145,22 @@ struct Writer {
 };
 
 }  // namespace
+
+std::string ExpressionOf(const Formula::Instruction& instruction) {
+  std::vector<std::string> x;
+  for (const int operand : instruction.operands) x.push_back(fmt::format("v{}[e]", operand));
+  switch (instruction.kind) {
+    case Kind::kScalar:
+      return fmt::format("scalar::{}({})", NameOf(instruction.op), fmt::join(x, ", "));
+    case Kind::kWhere: return fmt::format("{} != 0 ? {} : {}", x[0], x[1], x[2]);
+    case Kind::kDropout: return fmt::format("kept[e] ? {} * a.kept_factor : 0.0f", x[0]);
+    case Kind::kConstant:
+      return fmt::format("__uint_as_float({:#x}u)",
+                         std::bit_cast<uint32_t>(static_cast<float>(instruction.constant)));
+    case Kind::kCopy: break;
+  }
+  return x[0];
+}
 
 GeneratedSource GenerateSource(const Call& call) {
   const Formula formula = FormulaOf(call.attributes);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops_info/call.h"
+#include "ops_info/fused/formula.h"
 #include "runtime/cuda/generated/arguments.h"
 
 namespace partita::cuda {
@@ -21,6 +22,9 @@ struct GeneratedSource {
 
 // For a call of Fused.
 GeneratedSource GenerateSource(const Call& call);
+
+// The instruction's value at element `e`, where value n is the array `vn`.
+std::string ExpressionOf(const Formula::Instruction& instruction);
 
 struct Header {
   const char* name;

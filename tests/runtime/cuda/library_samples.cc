@@ -1,5 +1,8 @@
 #include "tests/runtime/cuda/library_samples.h"
 
+#include <cmath>
+
+#include "ops_info/experts_description.h"
 #include "ops_info/ops/sample_inputs.h"
 #include "tests/support/samples.h"
 
@@ -58,6 +61,19 @@ std::vector<Call> ConvolutionCase::ToCalls(DType dtype,
   return {WholeCall("Conv", {window, {x, w}, {y}}),
           WholeCall("ConvGradInput", {window, {y, w}, {x}}),
           WholeCall("ConvGradWeight", {window, {y, x}, {w}})};
+}
+
+Sample ExpertsCase::ToSample() const {
+  const double bound = 2 / std::sqrt(width);  // The projections are then of order 1.
+  const ExpertsActivation gated = ExpertsActivationOf(InfoOf("Experts").Samples()[0].attributes);
+  Sample sample = {{Floats({tokens, width}), Ints({tokens, choices}, least_id, most_id),
+                    Floats({tokens, choices}), Floats({experts, 2, inner, width}, -bound, bound),
+                    Floats({experts, width, inner})},
+                   AttributesOf(ExpertsForm{experts, has_biases}, AttributesOf(gated))};
+  if (has_biases)
+    sample.inputs.insert(sample.inputs.end(),
+                         {Floats({experts, 2, inner}), Floats({experts, width})});
+  return sample;
 }
 
 }  // namespace partita

@@ -41,4 +41,18 @@ struct ConvolutionCase {
   std::vector<Call> ToCalls(DType dtype, const std::vector<std::string>& flags = {}) const;
 };
 
+// A layer of gated experts, whose ids are drawn evenly from a range.
+struct ExpertsCase {
+  int64_t tokens = 5;
+  int64_t choices = 2;
+  int64_t experts = 3;
+  int64_t inner = 8;
+  int64_t width = 16;
+  bool has_biases = false;
+  int64_t least_id = 0;
+  int64_t most_id = experts - 1;
+
+  Sample ToSample() const;
+};
+
 }  // namespace partita

@@ -1,12 +1,14 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <filesystem>
 #include <set>
 
 #include "api/planning.h"
 #include "ops_info/fused/formula.h"
 #include "ops_info/ops/functions.h"
+#include "runtime/cuda/generated/activation_source.h"
 #include "runtime/cuda/generated/compiler.h"
 #include "runtime/cuda/generated/source.h"
 #include "tests/io/scratch.h"
@@ -126,6 +128,18 @@ std::set<std::string> SourcesOfSamples() {
 }
 
 TEST(Nvrtc, CompilesMasksAndAllStoredTypes) { ExpectToCompile(SourcesOfSamples()); }
+
+TEST(Nvrtc, CompilesTheActivationsOfExperts) {
+  std::set<std::string> sources;
+  for (const char* op : {"Experts", "ExpertsGrad"}) {
+    const std::vector<Sample> samples = InfoOf(op).Samples();
+    for (size_t i = 0; i < samples.size(); ++i) {
+      const DType dtype = std::array{DType::kBFloat16, DType::kFloat16, DType::kFloat32}[i % 3];
+      sources.insert(GenerateActivation(CallOf(op, *WithFloatType(op, samples[i], dtype))).text);
+    }
+  }
+  ExpectToCompile(sources);
+}
 
 TEST(Nvrtc, CompilesEveryScalarFunction) {
   std::set<std::string> sources;

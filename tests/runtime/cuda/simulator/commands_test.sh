@@ -49,6 +49,20 @@ adapters_follow_the_cpu() {
   follows_the_cpu 3e-2
 }
 
+# The routes differ from step to step, while one CUDA graph serves all steps.
+routed_experts_follow_the_cpu() {
+  echo '{"model_type": "qwen3_moe", "vocab_size": 259, "hidden_size": 16, "num_hidden_layers": 1,
+         "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "num_experts": 8,
+         "num_experts_per_tok": 2, "moe_intermediate_size": 8, "norm_topk_prob": true}' >config.json
+  steps=5
+  on_the_cpu
+  train 0 1 --device cuda --microbatches 2
+  follows_the_cpu 1e-4
+  train 0 1 --device cuda --precision bf16
+  follows_the_cpu 3e-2
+  gpt2 1 16
+}
+
 a_card_without_a_preset_is_named() {
   SIMULATED_GPUS=L steps=1 train 0 1
   said 'NVIDIA L40S has no preset of its own, .* a100-40gb with 142 multiprocessors'
@@ -83,4 +97,4 @@ what_is_missing_is_named() {
 
 cases float32_follows_the_cpu gpt2_learns_text_in_bf16 ranks_share_the_gpu muon_follows_the_cpu \
   adapters_follow_the_cpu a_card_without_a_preset_is_named the_plan_counts_what_others_hold \
-  what_is_missing_is_named
+  what_is_missing_is_named routed_experts_follow_the_cpu

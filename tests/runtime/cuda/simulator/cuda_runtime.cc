@@ -54,7 +54,10 @@ cudaError_t cudaSetDevice(int device) {
 // Kernels size their grids by these multiprocessors, and each block takes the host's time.
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {};
-  std::string(VisibleGpus().at(device).name).copy(properties->name, sizeof(properties->name) - 1);
+  const Gpu gpu = VisibleGpus().at(device);
+  std::string(gpu.name).copy(properties->name, sizeof(properties->name) - 1);
+  properties->major = gpu.major;
+  properties->minor = gpu.minor;
   properties->multiProcessorCount = 2;
   return cudaSuccess;
 }

@@ -11,7 +11,9 @@
 #include "ops_info/ops/sample_inputs.h"
 #include "runtime/cuda/entry.h"
 #include "tests/runtime/cuda/library_samples.h"
+#include "tests/runtime/cuda/simulator/cutlass.h"
 #include "tests/runtime/cuda/simulator/node.h"
+#include "tests/runtime/experts_layer.h"
 #include "tests/runtime/kernel_harness.h"
 #include "tests/support/arrays.h"
 #include "tests/support/samples.h"
@@ -146,6 +148,30 @@ TEST(SimulatedLibraries, AttentionWarnsOnceAndOnlyWhereThePlanExpectedCudnn) {
   const AttentionCase wide = {.queries = 9, .width = 136};
   EXPECT_EQ(said(wide.ToCall(false)), "");
   EXPECT_THAT(said(wide.ToCall(true)), HasSubstr("cuDNN says: the heads are too wide"));
+}
+
+// A layer has two products in each of its three passes, however many experts it has.
+TEST(SimulatedLibraries, CutlassGetsAlignedBFloat16OnHopperAlone) {
+  const auto launches = [](const char* gpu, DType dtype, const ExpertsCase& layer) {
+    setenv("SIMULATED_GPUS", gpu, /*replace=*/1);
+    std::mt19937 random(1);
+    const Trial trial = DrawTrial("Experts", layer.ToSample(), dtype, false, random).value();
+    const auto backend = NewBackend();
+    ExpectMatchesReference(*backend, trial);
+    RunExpertsLayer(trial, [&](const Trial& pass) {
+      if (pass.call.op == "Experts") simulator::cutlass_launches = 0;
+      return RunTrial(*backend, pass);
+    });
+    unsetenv("SIMULATED_GPUS");
+    return simulator::cutlass_launches / 2;  // A trial runs twice.
+  };
+  EXPECT_EQ(launches("9", DType::kBFloat16, {}), 6);
+  EXPECT_EQ(launches("9", DType::kBFloat16, {.experts = 40}), 6);
+  // Only up's three products have aligned widths, as it joins two projections.
+  EXPECT_EQ(launches("9", DType::kBFloat16, {.inner = 12}), 3);
+  EXPECT_EQ(launches("9", DType::kFloat32, {}), 0);
+  EXPECT_EQ(launches("8", DType::kBFloat16, {}), 0);
+  EXPECT_EQ(launches("L", DType::kBFloat16, {}), 0);
 }
 
 }  // namespace

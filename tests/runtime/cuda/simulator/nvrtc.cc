@@ -30,6 +30,7 @@ struct Services {
   unsigned (*block)() = [] { return blockIdx.x; };
   unsigned (*blocks)() = [] { return gridDim.x; };
   void (*sync)() = SyncBlock;
+  float (*shuffle)(unsigned, float, int) = Shuffle<float>;
   void (*convert)(const void*, DType, void*, DType, int64_t) = ConvertElements;
 };
 
@@ -42,6 +43,7 @@ struct Services {
   unsigned (*block)();
   unsigned (*blocks)();
   void (*sync)();
+  float (*shuffle)(unsigned, float, int);
   void (*convert)(const void*, unsigned char, void*, unsigned char, long long);
 } services;
 struct Place { unsigned x; };
@@ -49,6 +51,7 @@ struct Place { unsigned x; };
 #define blockIdx Place{services.block()}
 #define gridDim Place{services.blocks()}
 #define __syncthreads services.sync
+#define __shfl_xor_sync services.shuffle
 #define __device__
 #define __global__
 #define __shared__ static __thread

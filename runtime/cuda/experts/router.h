@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/cuda/kernels/operands.h"
+
+namespace partita::cuda {
+
+// Data of `lines` x `extent` floats, fewer than 2^31, and `choices` indices and updates a line.
+struct ChosenElements {
+  // Every element looks through all of its line's indices, which beats sorting only a few.
+  static constexpr int kMostChoices = 64;
+
+  int64_t lines = 0;
+  int extent = 1;
+  int choices = 1;
+};
+
+// ScatterElements with the reduction "add", as in the gradient of a router's gates.
+void LaunchAddToChosen(const Operands& operands, const ChosenElements& shape);
+
+}  // namespace partita::cuda
