@@ -1,6 +1,7 @@
 #include "runtime/cuda/experts/router.h"
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/grid.cuh"
+#include "runtime/cuda/kernels/reduce.cuh"
 
 namespace partita::cuda {
 
@@ -20,6 +21,18 @@ void LaunchAddToChosen(const Operands& operands, const ChosenElements& shape) {
     }
     Store(y, at, value);
   });
+}
+
+// Neighbouring threads count for neighbouring experts, so a warp reads each id once, and lopsided
+// routing costs no more than even routing.
+void LaunchExpertLoad(const Operands& operands, const ReductionGrid& grid, int64_t experts) {
+  const auto* ids = static_cast<const int64_t*>(operands.in[0].data);
+  const int64_t in_line = grid.terms;
+  const auto term = [=] __device__(int64_t result, int64_t t) {
+    return static_cast<int64_t>(ids[result / experts * in_line + t] == result % experts);
+  };
+  Reduce<int64_t>(operands.stream, grid, Reduction::kSum, term, operands.out[0],
+                  operands.workspace);
 }
 
 }  // namespace partita::cuda

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "runtime/cuda/kernels/operands.h"
+#include "runtime/cuda/kernels/reduction.h"
 
 namespace partita::cuda {
 
@@ -18,5 +19,8 @@ struct ChosenElements {
 
 // ScatterElements with the reduction "add", as in the gradient of a router's gates.
 void LaunchAddToChosen(const Operands& operands, const ChosenElements& shape);
+
+// The results are lines of `experts` counts, and the terms are one line's ids.
+void LaunchExpertLoad(const Operands& operands, const ReductionGrid& grid, int64_t experts);
 
 }  // namespace partita::cuda
