@@ -6,6 +6,7 @@
 #include "ops_info/ops/scalar_functions.h"
 #include "runtime/cuda/attention.h"
 #include "runtime/cuda/convolution.h"
+#include "runtime/cuda/experts/router.h"
 #include "runtime/cuda/geometry.h"
 #include "runtime/cuda/kernels/batch_norm.h"
 #include "runtime/cuda/kernels/elementwise.h"
@@ -77,6 +78,14 @@ template <Reduction kReduction>
 Prepared Reduce(Device&, const Call& call) {
   const AxesReduction axes = ReductionOver(call.inputs[0].shape, call.attributes.Ints("axes"));
   return {Bind(LaunchReduce, axes, kReduction), axes.grid.WorkspaceBytes()};
+}
+
+Prepared ExpertLoad(Device&, const Call& call) {
+  const int64_t experts = call.outputs[0].shape.back();
+  const int64_t counts = NumElements(call.outputs[0].shape);
+  const int64_t in_line = NumElements(call.inputs[0].shape) / (counts / experts);
+  const auto grid = ReductionGrid::For(counts, in_line, /*adjacent=*/false);
+  return {Bind(LaunchExpertLoad, grid, experts), grid.WorkspaceBytes()};
 }
 
 Prepared CumSum(Device&, const Call& call) {
@@ -250,6 +259,7 @@ const Entry* Find(std::string_view op) {
       {"CrossEntropySums", {CrossEntropy<LaunchCrossEntropySums>}},
       {"CumSum", {CumSum, true}},
       {"Dropout", {Dropout}},
+      {"ExpertLoad", {ExpertLoad}},
       {"FusedMatMul", {PrepareMatMul}},
       {"Gather", {Gather, true}},
       {"GatherElements", {GatherElements, true}},
