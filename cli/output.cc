@@ -77,9 +77,12 @@ void ProgressLine::ShowStep(const TrainProgress& progress) {
   const bool stays = report.step == progress.total_steps || progress.evaluation;
   if (!IsDue(stays)) return;
   Show(fmt::format(
-           "step {}/{}  loss {:.4f}  {}/step  {} {}/s{}{}", report.step, progress.total_steps,
+           "step {}/{}  loss {:.4f}  {}/step  {} {}/s{}{}{}", report.step, progress.total_steps,
            loss_sum_ / steps_, FormatSeconds(seconds_ / steps_), WithCommas(items_ / seconds_),
-           progress.tokens > 0 ? "tokens" : "rows", TimeLeft(progress),
+           progress.tokens > 0 ? "tokens" : "rows",
+           report.routing ? fmt::format("  fullest expert {:.1f}x", report.routing->fullest_expert)
+                          : "",
+           TimeLeft(progress),
            progress.evaluation ? fmt::format("  validation loss {:.4f}", progress.evaluation->loss)
                                : ""),
        stays);

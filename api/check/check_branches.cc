@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ops_info/op_info.h"
+#include "ops_info/step/balance.h"
 
 namespace partita {
 namespace {
@@ -68,8 +69,11 @@ class Replay {
     for (const Tensor& tensor : step_.graph.tensors) values_.push_back(tensor.value);
     for (const auto& [t, array] : truth.leaves) values_[t] = array;
     for (const Operator& op : step_.operators) Forward(op);
-    const TensorId loss = step_.root[step_.loss_sum];
-    gradients_[loss] = truth.recording.gradients.at(step_.tensor(loss).name);
+    for (const TensorId term : LossTerms(step_)) {
+      const TensorId t = step_.root[term];
+      if (step_.uses[t].has_gradient)
+        gradients_[t] = truth.recording.gradients.at(step_.tensor(t).name);
+    }
     for (const Operator& op : step_.operators | std::views::reverse) Backward(op);
   }
 
@@ -138,10 +142,14 @@ Recording FollowBranches(const Truth& truth, const Recording& guide) {
   std::optional<Replay> unguided;
   if (result.is_first_of_several) unguided.emplace(truth, nullptr);
 
-  const TensorId loss = step.root[step.loss_sum];
-  const std::string& loss_name = step.tensor(loss).name;
-  result.loss += Sum(guided.value(loss), result.values.at(loss_name), -1).ToDoubles()[0] *
-                 result.gradients.at(loss_name).ToDoubles()[0] * result.gradient_factor;
+  for (const TensorId term : LossTerms(step)) {
+    const TensorId t = step.root[term];
+    const std::string& name = step.tensor(t).name;
+    const double weight = term == step.loss_sum
+                              ? result.gradients.at(name).ToDoubles()[0] * result.gradient_factor
+                              : result.imbalance_weight;
+    result.loss += Sum(guided.value(t), result.values.at(name), -1).ToDoubles()[0] * weight;
+  }
   double squares = 0;
   for (TensorId t = 0; t < std::ssize(step.graph.tensors); ++t) {
     const std::string& name = step.tensor(t).name;

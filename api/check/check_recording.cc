@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "api/session/routing.h"
 #include "runtime/loss_scale.h"
 
 namespace partita {
@@ -51,6 +52,7 @@ Recording RecordStep(Session& session, const WeightReader& weights, const Datase
   const StepGraph& step = job.step;
   Recording recording{step, job.options.precision, job.batch != step.batch};
   TakeStep(session, weights, data, recording);
+  recording.imbalance_weight = ImbalanceWeight(job);
 
   const auto keep = [&](std::map<std::string, Array>& arrays, TensorId t,
                         std::optional<Array> array) {

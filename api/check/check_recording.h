@@ -15,7 +15,8 @@ struct Recording {
   bool is_first_of_several = false;
   double loss = 0;
   double gradient_norm = 0;
-  double gradient_factor = 1;  // Turns `gradients` into those of the mean loss.
+  double gradient_factor = 1;   // Turns `gradients` into those of the mean loss.
+  double imbalance_weight = 0;  // Of each router's imbalance in the mean loss.
   std::map<std::string, Array> values;
   std::map<std::string, Array> gradients;
   std::map<std::string, Array> states;  // After the step, such as running statistics.

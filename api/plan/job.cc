@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "api/plan/first_release.h"
@@ -11,6 +12,7 @@
 #include "frontend/load.h"
 #include "frontend/lora/add_adapters.h"
 #include "frontend/stored_forms.h"
+#include "ops_info/step/balance.h"
 #include "ops_info/step/logits.h"
 #include "ops_info/step/optimizers/optimizer_info.h"
 #include "ops_info/step/own_loss.h"
@@ -31,6 +33,22 @@ void RequireNoDecayMatches(const Job& job) {
   }
 }
 
+void RequireBalanceable(const Job& job) {
+  const JobOptions& options = job.options;
+  for (const auto& [setting, value] : {std::pair{"`balance-loss`", BalanceLossOf(job)},
+                                       {"`balance-bias`", options.balance_bias}}) {
+    if (!std::isfinite(value) || value < 0)
+      throw InputError("{} is {}; it must be 0 or more", setting, value);
+  }
+  const Graph& graph = job.model.graph;
+  if (!HasRouters(graph) && (options.balance_loss > 0 || options.balance_bias > 0)) {
+    throw InputError("it has no routed experts to balance; leave out {}",
+                     options.balance_bias > 0 ? "`balance-bias`" : "`balance-loss`");
+  }
+  if (options.balance_bias > 0 && RoutingBiases(graph).empty())
+    throw InputError("its routers have no bias for `balance-bias` to move; use `balance-loss`");
+}
+
 StepOptions StepOptionsOf(const Job& job, const Purpose& purpose) {
   const JobOptions& options = job.options;
   const auto decays = [&job, &options](const std::string& parameter) {
@@ -42,7 +60,8 @@ StepOptions StepOptionsOf(const Job& job, const Purpose& purpose) {
           options.precision,
           purpose.training,
           purpose.store_outputs,
-          {options.optimizer, MomentumOf(options) != 0, decays}};
+          {options.optimizer, MomentumOf(options) != 0, decays},
+          {BalanceLossOf(job) != 0, TakesDocuments(job.model.graph)}};
 }
 
 void BuildStep(const Purpose& purpose, Job& job) {
@@ -68,6 +87,7 @@ void BuildStep(const Purpose& purpose, Job& job) {
 void Build(const ModelOptions& model_options, const Purpose& purpose, Job& job) {
   job.model = LoadAdaptedModel(job.options, model_options);
   try {
+    RequireBalanceable(job);
     BuildStep(purpose, job);
   } catch (const InputError& error) {
     throw InputError("{}: {}", job.model.path, error.what());

@@ -7,6 +7,7 @@
 #include "api/plan/first_release.h"
 #include "frontend/load.h"
 #include "io/file.h"
+#include "ops_info/step/balance.h"
 #include "planner/adapt_plan.h"
 #include "program/plan/plan_check.h"
 #include "program/plan/plan_file.h"
@@ -79,15 +80,26 @@ Plan StoredPlan(const Job& job, const std::string& path, int ranks,
     const Job training = LoadJob(job.options, {}, microbatches);
     return AdaptPlan(StoredPlan(training, path, ranks, notices), training.step, job.step);
   }
+  const auto carried_from = [&](const JobOptions& twin) {
+    const Job planned = LoadJob(twin, {}, microbatches);
+    Plan carried = MigratePlan(StoredPlan(planned, path, ranks, notices), planned.step, job.step);
+    CheckPlan(job.step, carried);
+    return carried;
+  };
+  // A balancing loss adds a few small operators to each routed layer.
+  if (!job.step.routers.empty()) {
+    const RouterTotals& router = job.step.routers[0];
+    const bool had_loss = StoredWithScope(text, path, ImbalanceScope(router));
+    JobOptions twin = job.options;
+    twin.balance_loss = had_loss ? 1 : 0;
+    if (had_loss != (router.imbalance != kNone)) return carried_from(twin);
+  }
   // Documents change how some models look up their positions, and the data decides on them.
   JobOptions twin = job.options;
   twin.model.documents = StoredWithInput(text, path, kDocumentStartsInput);
   if (twin.model.documents != job.options.model.documents &&
       twin.model.documents != TakesDocuments(job.step.graph)) {
-    const Job planned = LoadJob(twin, {}, microbatches);
-    Plan carried = MigratePlan(StoredPlan(planned, path, ranks, notices), planned.step, job.step);
-    CheckPlan(job.step, carried);
-    return carried;
+    return carried_from(twin);
   }
   return ReadOrCarry(
       job, path, microbatches, notices,

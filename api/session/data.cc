@@ -7,6 +7,7 @@
 #include "api/session/index_uses.h"
 #include "frontend/load.h"
 #include "ops_info/op_info.h"
+#include "ops_info/step/balance.h"
 #include "ops_info/step/own_loss.h"
 
 namespace partita {
@@ -81,6 +82,7 @@ std::vector<DataField> DataFieldsOf(const Job& job) {
       fields.back().derived = DataField::Derived::kPosition;
     if (input.name == kDocumentStartsInput)
       fields.back().derived = DataField::Derived::kDocumentStart;
+    if (input.name == kRealTokensName) fields.back().derived = DataField::Derived::kIsReal;
   }
   return fields;
 }

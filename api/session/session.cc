@@ -6,6 +6,7 @@
 
 #include "api/data.h"
 #include "api/session/agreement.h"
+#include "api/session/routing.h"
 #include "api/session/validation_memory.h"
 #include "io/byte_size.h"
 #include "ops_info/step/own_loss.h"
@@ -205,7 +206,8 @@ Executor::Totals Session::Run(const Batch& batch, const Executor::Settings& sett
   };
   stored_.clear();
   const bool whole_batches = job_.batch != job_.step.batch;
-  return executor_->Run(
+  if (executor_->program().balance_seed != kNone) SeedImbalances(*this, batch, seed_gradient);
+  Executor::Totals totals = executor_->Run(
       settings, seed_gradient,
       [&](const StoreStep& store, int64_t first_row, Array values) {
         // Where each micro-batch is a batch of the graph's, only the first is kept.
@@ -214,6 +216,10 @@ Executor::Totals Session::Run(const Batch& batch, const Executor::Settings& sett
             {store.shard.AtRow(first_row), std::move(values)});
       },
       feed_next);
+  if (job_.step.routers.empty()) return totals;
+  routing_ = ReadRouting(*this);
+  totals[kLossSum] += routing_->balance_loss * std::max(totals[kCount], 1.0);
+  return totals;
 }
 
 std::optional<Array> Session::TakeStored(TensorId tensor, bool is_gradient) {

@@ -170,6 +170,21 @@ void Session::SetParameter(const std::string& name, const Array& values) {
     replaced_[name] = ExtractShard(values, Shard::Whole(values.shape()));
 }
 
+void Session::AddToParameter(const std::string& name, const Array& values) {
+  const TensorId t = ParameterNamed(name);
+  const Tensor& tensor = job_.step.tensor(t);
+  PARTITA_CHECK(values.shape() == tensor.shape && !IsHalf(tensor.dtype) &&
+                !job_.step.uses[t].has_gradient);
+  base_.checksums.erase(name);
+  const ParameterBuffers* own = BuffersOf(t);
+  if (own == nullptr) return;
+  const Shape shape = own->storage_shard.LocalShape();
+  std::vector<double> sums = executor_->Read(own->storage, tensor.dtype, shape).ToDoubles();
+  std::ranges::transform(sums, ExtractShard(values, own->storage_shard).ToDoubles(), sums.begin(),
+                         std::plus());
+  executor_->Write(own->storage, Array::FromDoubles(shape, sums, tensor.dtype));
+}
+
 void Session::FollowWeightsOf(Session& trained) {
   trained.executor_->RefreshWeights();
   for (const std::string& name : unshared_) {

@@ -65,6 +65,14 @@ Settings OfJob(JobOptions& job) {
       Field("label-smoothing", job.loss.label_smoothing, "For cross_entropy")
           .Within(0, 1)
           .Kept("loss"),
+      Field("balance-loss", job.balance_loss,
+            "For routed experts: the weight of the balancing loss; by default the config's, or 0")
+          .Within(0, kHuge)
+          .Kept(),
+      Field("balance-bias", job.balance_bias,
+            "For routed experts: how far each routing bias moves against its load after a step")
+          .Within(0, kHuge)
+          .Kept(),
       Field("class-axis", job.class_axis,
             "For cross_entropy: the output's axis of classes, if the graph leaves it open")
           .Kept("loss"),

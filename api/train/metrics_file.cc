@@ -55,6 +55,11 @@ void MetricsFile::Add(const StepReport& report, const std::optional<Evaluation>&
   std::string line = fmt::format(
       R"({}{}, "loss": {}, "grad_norm": {}, "lr": {}, "seconds": {})", kLineStart, report.step,
       report.loss, JsonNumber(report.gradient_norm), report.learning_rate, report.seconds);
+  if (const std::optional<RoutingReport>& routing = report.routing) {
+    line += fmt::format(
+        R"(, "balance_loss": {}, "fullest_expert": {}, "emptiest_expert": {}, "rounds": {})",
+        routing->balance_loss, routing->fullest_expert, routing->emptiest_expert, routing->rounds);
+  }
   if (evaluation) line += R"(, "eval_loss": )" + JsonNumber(evaluation->loss);
   if (evaluation && evaluation->accuracy)
     line += R"(, "eval_accuracy": )" + JsonNumber(*evaluation->accuracy);

@@ -14,6 +14,7 @@
 #include "io/draft_folder.h"
 #include "io/file.h"
 #include "io/file_identity.h"
+#include "ops_info/step/balance.h"
 
 namespace partita {
 namespace {
@@ -164,6 +165,26 @@ class OnnxCopy final : public SaveTarget {
   std::vector<size_t> constants_;  // At the start.
 };
 
+void RequireOnlyAdaptersChange(const SaveRequest& to) {
+  const Model& model = to.job().model;
+  const auto refuse = [&](const std::string& name) {
+    throw InputError("`save` {}: the adapters alone would lose the training of '{}'; add `merge`",
+                     to.path, name);
+  };
+  // The base's notes come first.
+  for (size_t i = 0; i < to.base().stored.size(); ++i) {
+    if (model.stored[i].trained) refuse(model.stored[i].name);
+  }
+  for (const StateUpdate& update : model.graph.updates)
+    refuse(model.graph.tensors[update.parameter].name);
+  // A bias that has moved, if only before the run resumed, is no longer among the base's weights.
+  const auto& unchanged = to.session.base().checksums;
+  for (const std::string& bias : RoutingBiases(model.graph)) {
+    if (to.job().options.balance_bias > 0 || (!unchanged.empty() && !unchanged.contains(bias)))
+      refuse(bias);
+  }
+}
+
 class AdaptersFile final : public SaveTarget {
  public:
   explicit AdaptersFile(SaveRequest request) : to_(std::move(request)) {
@@ -174,6 +195,7 @@ class AdaptersFile final : public SaveTarget {
   void ListIn(RunFiles& files) const override { files.Writes("`save`", to_.path); }
 
   void Write(const WeightReader& weights) const override {
+    RequireOnlyAdaptersChange(to_);
     WriteTensors(to_.path, AdaptersToSave(to_.adapters(), to_.dtype, weights));
   }
 
@@ -199,6 +221,7 @@ class AdaptersFolder final : public SaveTarget {
   }
 
   void Write(const WeightReader& weights) const override {
+    RequireOnlyAdaptersChange(to_);
     WritePeftFolder(to_.path, to_.adapters(), BaseFolder(),
                     AdaptersToSave(to_.adapters(), to_.dtype, weights));
   }
@@ -216,20 +239,6 @@ class AdaptersFolder final : public SaveTarget {
   const SaveRequest to_;
   const OutputFolder folder_;
 };
-
-void RequireOnlyAdaptersChange(const SaveRequest& to) {
-  const Model& model = to.job().model;
-  const auto refuse = [&](const std::string& name) {
-    throw InputError("`save` {}: the adapters alone would lose the training of '{}'; add `merge`",
-                     to.path, name);
-  };
-  // The base's notes come first.
-  for (size_t i = 0; i < to.base().stored.size(); ++i) {
-    if (model.stored[i].trained) refuse(model.stored[i].name);
-  }
-  for (const StateUpdate& update : model.graph.updates)
-    refuse(model.graph.tensors[update.parameter].name);
-}
 
 }  // namespace
 

@@ -30,6 +30,15 @@ int64_t TotalSteps(const TrainOptions& options, const BatchOrder& order) {
 
 bool IsDue(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
 
+// Empty without a balancing loss.
+std::string DescribeBalanceLoss(const Job& job) {
+  if (job.step.routers.empty() || BalanceLossOf(job) == 0) return "";
+  return fmt::format(
+      "The loss includes {} times the routers' imbalance{}. That is taken for each row and layer, "
+      "where transformers pools all rows and layers",
+      BalanceLossOf(job), job.options.balance_loss ? "" : " (the config's; see `balance-loss`)");
+}
+
 // The held-out data, with what evaluates it.
 class Validation {
  public:
@@ -169,6 +178,7 @@ class TrainingRun {
                            session_.backend().Description()));
     ranks_.Say(session_.executor().recording_notice());
     ranks_.Say(DescribeDelegation(session_.job().step, session_.job().options.optimizer));
+    ranks_.Say(DescribeBalanceLoss(session_.job()));
     const char* origin = options_.hyperparameters.learning_rate.peak ? ""
                          : session_.job().model.adapters ? " (the default for adapters; see `lr`)"
                          : IsFineTuning(session_) ? " (the default for fine-tuning; see `lr`)"

@@ -7,6 +7,7 @@
 #include <limits>
 #include <numeric>
 
+#include "api/session/routing.h"
 #include "frontend/model_files.h"
 #include "frontend/weight_files.h"
 #include "ops_info/step/optimizers/optimizer_info.h"
@@ -150,6 +151,8 @@ StepReport Trainer::Step(const Dataset& data, std::span<const int64_t> rows,
     scale.Update(/*overflowed=*/true);
   }
   if (scales) scale.Update(/*overflowed=*/false);
+  report.routing = session_.routing();
+  if (report.routing) MoveRoutingBiases(*report.routing, session_);
   state_ = {report.step, state_.updates + 1, scale};
   report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return report;

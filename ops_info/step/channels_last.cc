@@ -9,6 +9,7 @@
 #include "ops_info/builder.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/scalar_functions.h"
+#include "ops_info/step/leaves.h"
 
 namespace partita {
 namespace {
@@ -53,7 +54,7 @@ Attributes WithAxesMoved(Attributes attributes, const Permutation& order) {
 // Rebuilds a graph, putting off each Transpose until an operator needs its result.
 class Rebuilder {
  public:
-  explicit Rebuilder(const Graph& graph) : graph_(graph), builder_(Leaves(graph)) {
+  explicit Rebuilder(const Graph& graph) : graph_(graph), builder_(LeavesOf(graph)) {
     for (TensorId t = 0; t < std::ssize(graph.tensors); ++t) {
       held_.push_back({builder_.ValueOf(t), Ascending(graph.tensors[t].shape.size())});
     }
@@ -75,15 +76,6 @@ class Rebuilder {
     Permutation order;
     bool is_image = false;  // Its readers had best follow that order.
   };
-
-  // Every id stays valid, and every name of a computed tensor becomes free.
-  static Graph Leaves(const Graph& graph) {
-    Graph leaves{graph.tensors};
-    for (Tensor& tensor : leaves.tensors) {
-      if (tensor.kind == TensorKind::kComputed) tensor = {};
-    }
-    return leaves;
-  }
 
   void Add(Node node) {
     if (node.op == "Transpose") {

@@ -5,7 +5,9 @@
 #include <memory>
 #include <utility>
 
+#include "ops_info/experts_description.h"
 #include "ops_info/op_info.h"
+#include "ops_info/ops/routing.h"
 #include "ops_info/step/update_kind.h"
 
 namespace partita {
@@ -30,6 +32,12 @@ std::vector<bool> FindWeights(const StepGraph& step) {
   return is_weight;
 }
 
+// Of a layer: whether this input can hold its matrices.
+bool HoldsMatrices(KernelFamily family, int input) {
+  return family != KernelFamily::kExperts || input == experts_input::kUp ||
+         input == experts_input::kDown;
+}
+
 }  // namespace
 
 std::vector<ParameterRole> FindParameterRoles(const StepGraph& step) {
@@ -38,28 +46,43 @@ std::vector<ParameterRole> FindParameterRoles(const StepGraph& step) {
   std::vector<bool> reaches_layer(is_weight.size());
   std::vector<bool> in_hidden_layer(is_weight.size());
   std::vector<bool> used_otherwise(is_weight.size());
+  std::vector<bool> in_experts(is_weight.size());
+  std::vector<bool> picks_experts(is_weight.size());  // With no layer between.
   for (auto op = step.operators.rbegin(); op != step.operators.rend(); ++op) {
     const auto any = [](const std::vector<TensorId>& tensors, const std::vector<bool>& holds) {
       return std::ranges::any_of(tensors, [&](TensorId t) { return holds[t]; });
     };
     const bool makes_weights = any(op->outputs, is_weight);
-    const KernelFamily family = InfoOf(step.kinds[op->kind]->node().op).Family();
-    const bool multiplies =
-        family == KernelFamily::kProduct || family == KernelFamily::kConvolution;
+    const std::string& name = step.kinds[op->kind]->node().op;
+    const KernelFamily family = InfoOf(name).Family();
+    const bool multiplies = family == KernelFamily::kProduct ||
+                            family == KernelFamily::kConvolution ||
+                            family == KernelFamily::kExperts;
     const bool is_layer = multiplies && !makes_weights && any(op->inputs, is_weight);
     const bool is_last = !any(op->outputs, reaches_layer);
-    const bool hidden = makes_weights ? any(op->outputs, in_hidden_layer) : is_layer && !is_last;
+    // A router's product scores the experts, as a head does the classes.
+    const bool routes = name == kExpertLoadOp || any(op->outputs, picks_experts);
+    const bool hidden =
+        makes_weights ? any(op->outputs, in_hidden_layer) : is_layer && !is_last && !routes;
+    const bool stacks =
+        makes_weights ? any(op->outputs, in_experts) : family == KernelFamily::kExperts;
     const bool otherwise = makes_weights ? any(op->outputs, used_otherwise) : !hidden;
-    for (const TensorId t : op->inputs) {
+    for (int i = 0; i < std::ssize(op->inputs); ++i) {
+      const TensorId t = op->inputs[i];
       if (is_layer || !is_last) reaches_layer[t] = true;
+      if (routes && !is_layer) picks_experts[t] = true;
       if (hidden) in_hidden_layer[t] = true;
-      if (otherwise) used_otherwise[t] = true;
+      if (stacks) in_experts[t] = true;
+      if (otherwise || !HoldsMatrices(family, i)) used_otherwise[t] = true;
     }
   }
   std::vector<ParameterRole> roles;
   for (size_t t = 0; t < is_weight.size(); ++t) {
-    const bool is_hidden = step.types[t].rank == 2 && in_hidden_layer[t] && !used_otherwise[t];
-    roles.push_back(is_hidden ? ParameterRole::kHiddenMatrix : ParameterRole::kOther);
+    const int rank = step.types[t].rank;
+    const bool is_hidden = in_hidden_layer[t] && !used_otherwise[t];
+    roles.push_back(is_hidden && rank == 2                   ? ParameterRole::kHiddenMatrix
+                    : is_hidden && rank > 2 && in_experts[t] ? ParameterRole::kExpertMatrices
+                                                             : ParameterRole::kOther);
   }
   return roles;
 }
@@ -79,7 +102,8 @@ void AssignUpdates(const StepOptions& options, StepGraph& step) {
           std::make_shared<UpdateKind>(MakeUpdateKind(wide, options.precision, group)));
     }
     step.uses[t].update = entry->second;
-    if (step.UpdateOf(t).HasWholePart()) step.updated_whole.push_back(t);
+    if (step.UpdateOf(t).HasWholePart() && !step.UpdateOf(t).IsStack())
+      step.updated_whole.push_back(t);
   }
   std::ranges::stable_sort(step.updated_whole, std::greater(),
                            [&](TensorId t) { return step.UpdateOf(t).whole_flops; });

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "ops_info/op_info.h"
+#include "ops_info/step/balance.h"
 #include "ops_info/step/blocks.h"
 #include "ops_info/step/channels_last.h"
 #include "ops_info/step/parameter_groups.h"
@@ -55,7 +56,7 @@ KindKey KeyOf(const StepGraph& step, const Node& node, const std::vector<bool>& 
 // Walks back from the loss, since a node's gradient is needed only if one reaches its outputs.
 void AddOperators(const std::vector<bool>& quadratic, StepGraph& step) {
   const std::vector<bool> varying = FindVarying(step);
-  step.uses[step.loss_sum].has_gradient = varying[step.loss_sum];
+  for (const TensorId t : LossTerms(step)) step.uses[t].has_gradient = varying[t];
   std::map<KindKey, int> kind_of_key;
   for (auto node = step.graph.nodes.rbegin(); node != step.graph.nodes.rend(); ++node) {
     const TensorId first = node->outputs[0];
@@ -111,15 +112,17 @@ int64_t StepGraph::TokensInRow() const {
 }
 
 StepGraph MakeStepGraph(const Graph& model, const StepOptions& options) {
-  StepGraph step{AddLoss(WithPrecision(KeepChannelsLast(model), options.precision), options.loss,
-                         options.training, options.keep_outputs),
-                 options.training};
+  LossGraph loss = AddLoss(WithPrecision(KeepChannelsLast(model), options.precision), options.loss,
+                           options.training, options.keep_outputs);
+  StepGraph step{AddBalancing(std::move(loss), options), options.training};
   const Graph& graph = step.graph;
   step.batch = graph.tensors[graph.TensorsOfKind(TensorKind::kInput)[0]].shape[0];
 
   RefuseUseOfPrivateOutputs(graph);
   Factoring factoring = FindFactors(graph);
-  const GraphRoles roles = AssignRoles(graph, {step.loss_sum, step.count, step.correct}, factoring);
+  const std::vector<TensorId> totals(graph.outputs.begin() + step.model_outputs,
+                                     graph.outputs.end());
+  const GraphRoles roles = AssignRoles(graph, totals, factoring);
   step.row_coupling = roles.row_coupling;
   step.root.resize(graph.tensors.size());
   std::iota(step.root.begin(), step.root.end(), 0);

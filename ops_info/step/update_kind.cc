@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -85,7 +86,32 @@ void FindTravellers(UpdateKind& kind) {
   kind.scattered.assign(scattered.begin(), scattered.end());
 }
 
+// One layout then serves every tensor of the whole part.
+void FindStack(UpdateKind& kind) {
+  const auto& factors = kind.types[kind.updated[0]].factors;
+  kind.stack_factors = std::ranges::count_if(
+      factors, [&](const FactoredType::Factor& factor) { return factor.dim < kind.stack_rank; });
+  for (TensorId t = 0; t < std::ssize(kind.types); ++t) {
+    if (kind.PartOf(t) != UpdatePart::kWhole) continue;
+    for (int f = 0; f < kind.stack_factors; ++f)
+      PARTITA_CHECK(kind.types[t].factors.at(f).extent == factors[f].extent);
+  }
+}
+
 }  // namespace
+
+Layout UpdateKind::StackLayout(Layout state, const Mesh& mesh) const {
+  const FactoredType& type = types[updated[0]];
+  std::vector<int> kept(type.factors.size(), kNone);
+  std::iota(kept.begin(), kept.begin() + stack_factors, 0);
+  Layout layout = state.Renamed(kept, Layout::kReplicated);
+  for (int axis = 0; axis < mesh.axes() && stack_factors > 0; ++axis) {
+    if (layout.At(axis) >= 0) continue;
+    const auto bytes = [&](int f) { return LocalBytes(type, layout.With(axis, f), {mesh}); };
+    layout = layout.With(axis, std::ranges::min(std::views::iota(0, stack_factors), {}, bytes));
+  }
+  return layout;
+}
 
 UpdatePart UpdateKind::PartOf(TensorId t) const {
   const Tensor& tensor = graph.tensors[t];
@@ -97,7 +123,6 @@ UpdatePart UpdateKind::PartOf(TensorId t) const {
 OpTypes UpdateKind::LocalTypes(NodeId n, Layout layout, const Site& site) const {
   const Node& node = graph.nodes[n];
   OpTypes local = TypesOf(graph, node);
-  if (parts[n] == UpdatePart::kWhole) return local;
   for (const auto& [tensors, operands] :
        {std::tie(node.inputs, local.inputs), std::tie(node.outputs, local.outputs)}) {
     for (size_t i = 0; i < tensors.size(); ++i) {
@@ -124,6 +149,7 @@ UpdateKind MakeUpdateKind(const FactoredType& type, DType precision, const Param
   AssignParts(factoring.nodes, kind);
   PutOffUnneeded(kind);
   FindTravellers(kind);
+  FindStack(kind);
 
   kind.root.resize(graph.tensors.size());
   std::iota(kind.root.begin(), kind.root.end(), 0);
@@ -148,8 +174,9 @@ std::string ToString(const UpdateKind& kind) {
   };
   std::string text = ToString(kind.graph);
   if (kind.HasWholePart()) {
-    text += fmt::format("one rank gathers {} and scatters {}\n", names(kind.gathered),
-                        names(kind.scattered));
+    text += fmt::format("{} gathers {} and scatters {}\n",
+                        kind.IsStack() ? "for its part of the stack, each rank" : "one rank",
+                        names(kind.gathered), names(kind.scattered));
   }
   return text;
 }

@@ -8,6 +8,7 @@
 #include "ops_info/op_info.h"
 #include "ops_info/op_names.h"
 #include "ops_info/ops/scalar_functions.h"
+#include "ops_info/step/balance.h"
 #include "program/lower/program_builder.h"
 
 namespace partita {
@@ -33,8 +34,8 @@ class Sampler {
 
     builder_.StartSegment(Phase::kBackward);
     if (step_.training) {
-      const TensorId loss = step_.root[step_.loss_sum];
-      sample_.gradients[loss] = NewPersistent(step_.types[loss]);
+      for (const TensorId t : LossTerms(step_))
+        sample_.gradients[step_.root[t]] = NewPersistent(step_.types[t]);
       for (OperatorId op = end - 1; op >= 0; --op) Backward(op);
     }
     sample_.program = std::move(builder_.program());

@@ -69,7 +69,7 @@ Work WorkOfRun(const UpdateKind& kind, const std::vector<NodeId>& run) {
 
 }  // namespace
 
-UpdateCosts::UpdateCosts(const StepGraph& step, const Resharder& resharder, bool fuse)
+UpdateCosts::UpdateCosts(const StepGraph& step, Resharder& resharder, bool fuse)
     : step_(step),
       resharder_(resharder),
       fuse_(fuse),
@@ -87,12 +87,8 @@ const UpdateCosts::Kernels& UpdateCosts::KernelsOf(int update) {
       const Kernel kernel = run.size() == 1
                                 ? Kernel{first.op, dtype, InfoOf(first.op).WorkOf(types)}
                                 : Kernel{ops::kFused, dtype, WorkOfRun(kind, run)};
-      if (part == UpdatePart::kWhole) {
-        entry->second.whole_seconds +=
-            WorkSeconds(resharder_.links().device, kernel.op, dtype, kernel.work);
-      } else {
-        entry->second.on_shards.push_back(kernel);
-      }
+      (part == UpdatePart::kWhole ? entry->second.whole : entry->second.on_shards)
+          .push_back(kernel);
     }
   }
   return entry->second;
@@ -112,6 +108,36 @@ double UpdateCosts::TravelSeconds(const FactoredType& type, Layout state, bool r
   if (split != 0) seconds += traffic(TrafficKind::kAllToAll, split, whole) / sharers_;
   if (replicated != 0)
     seconds += traffic(TrafficKind::kAllGather, replicated, sharers_ * shard) / sharers_;
+  return seconds;
+}
+
+// With the traffic to the ranks that do it, and back.
+double UpdateCosts::WholePartSeconds(int update, Layout state) {
+  const UpdateKind& kind = *step_.update_kinds[update];
+  if (!kind.HasWholePart()) return 0;
+  const FactoredType& weight = kind.types[kind.updated[0]];
+  const Site site = resharder_.site();
+  const Layout stack = kind.StackLayout(state, site.mesh);
+  const double share =
+      static_cast<double>(LocalBytes(weight, stack, site)) / LocalBytes(weight, {}, site);
+  double seconds = 0;
+  for (auto [op, dtype, work] : KernelsOf(update).whole) {
+    work.flops *= share;
+    work.bytes *= share;
+    if (work.products) work.products->count *= share;
+    seconds += WorkSeconds(resharder_.links().device, op, dtype, work);
+  }
+  if (!kind.IsStack()) seconds /= sharers_;
+  for (const TensorId t : kind.gathered) {
+    const FactoredType type = kind.TypeLikeWeight(t);
+    seconds += kind.IsStack() ? resharder_.Seconds(type, state, stack)
+                              : TravelSeconds(type, state, /*returns=*/false);
+  }
+  for (const TensorId t : kind.scattered) {
+    const FactoredType type = kind.TypeLikeWeight(t);
+    seconds += kind.IsStack() ? resharder_.Seconds(type, stack, state)
+                              : TravelSeconds(type, state, /*returns=*/true);
+  }
   return seconds;
 }
 
@@ -142,12 +168,7 @@ double UpdateCosts::Seconds(int update, const ParameterLayouts& layouts, DType s
     seconds += is_batched ? WorkSeconds(device, ops::kFusedUpdate, dtype, own) - saved_launch
                           : WorkSeconds(device, op, dtype, own);
   }
-  seconds += kernels.whole_seconds / sharers_;
-  for (const TensorId t : kind.gathered)
-    seconds += TravelSeconds(kind.TypeLikeWeight(t), state, /*returns=*/false);
-  for (const TensorId t : kind.scattered)
-    seconds += TravelSeconds(kind.TypeLikeWeight(t), state, /*returns=*/true);
-  return seconds;
+  return seconds + WholePartSeconds(update, state);
 }
 
 }  // namespace partita

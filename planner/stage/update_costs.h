@@ -14,7 +14,7 @@ namespace partita {
 // What the optimizers' updates cost on one mesh. The step and the resharder must outlive it.
 class UpdateCosts {
  public:
-  UpdateCosts(const StepGraph& step, const Resharder& resharder, bool fuse);
+  UpdateCosts(const StepGraph& step, Resharder& resharder, bool fuse);
 
   // One parameter's part of a rank's step, from its summed gradient to the new weights in the type
   // `stored`. That takes the gradient's norm, the update and a cast.
@@ -28,14 +28,15 @@ class UpdateCosts {
   };
   struct Kernels {
     std::vector<Kernel> on_shards;
-    double whole_seconds = 0;
+    std::vector<Kernel> whole;
   };
 
   const Kernels& KernelsOf(int update);
+  double WholePartSeconds(int update, Layout state);
   double TravelSeconds(const FactoredType& type, Layout state, bool returns) const;
 
   const StepGraph& step_;
-  const Resharder& resharder_;
+  Resharder& resharder_;
   const bool fuse_;
   const double sharers_;  // How many ranks the whole parts keep busy, on average.
   std::map<int, Kernels> kernels_;

@@ -48,6 +48,7 @@ class PlanLowering {
     const bool counts = rank == 0 && step_.count == kNone;
     TotalsLowering totals(builder, counts ? step_.slots * (plan_.batch / step_.batch) : 0);
     const std::optional<DeviceManager::Place> place = plan_.devices.PlaceOf(rank);
+    totals.BeginRouters(step_, plan_, place ? place->stage : kNone);
     if (place) {
       LowerStage({step_, plan_, cluster_, options_, place->stage, place->member, builder}, totals);
     } else {

@@ -1,8 +1,10 @@
 #include "program/lower/microbatch_lowering.h"
 
 #include <map>
+#include <optional>
 #include <ranges>
 
+#include "ops_info/step/balance.h"
 #include "program/lower/gradient_lowering.h"
 #include "program/lower/head_lowering.h"
 #include "program/lower/passage_lowering.h"
@@ -123,6 +125,17 @@ class MicrobatchLowering {
         value.buffer);
   }
 
+  // What this rank adds of an operator's output, if anything. A partial sum can stay one, as the
+  // totals are added over all ranks anyway.
+  std::optional<ProgramBuilder::Flat> PartOfTotal(OperatorId id) {
+    const TensorId t = step_.operators[id].outputs[0];
+    const Layout layout = step_.KindOf(id).factors().OutputLayout(plan_.operators[id].strategy, 0);
+    const Held value = values_.Obtain(t, layout);
+    builder_.Expose(value.buffer);
+    if (!reshard_.IsFirstReplica(layout)) return std::nullopt;
+    return ProgramBuilder::Flat{value.buffer, step_.types[t].dtype};
+  }
+
   // Passes on the outputs that the step reports or stores.
   void Report(OperatorId id) {
     const Operator& op = step_.operators[id];
@@ -132,12 +145,10 @@ class MicrobatchLowering {
     for (const auto& [total, t] :
          {std::pair{kLossSum, step_.loss_sum}, {kCount, step_.count}, {kCorrect, step_.correct}}) {
       if (!made_here(t)) continue;
-      // A partial sum can stay one, as the totals are added over all ranks anyway.
-      const Layout layout =
-          step_.KindOf(id).factors().OutputLayout(plan_.operators[id].strategy, 0);
-      const Held value = values_.Obtain(step_.root[t], layout);
-      builder_.Expose(value.buffer);
-      if (reshard_.IsFirstReplica(layout)) totals_.Add(total, {value.buffer, step_.types[t].dtype});
+      if (const auto part = PartOfTotal(id)) totals_.Add(total, *part);
+    }
+    if (totals_.IsRouterTotal(op.outputs[0])) {
+      if (const auto part = PartOfTotal(id)) totals_.AddRouterTotal(op.outputs[0], *part);
     }
     for (const TensorId t : step_.graph.outputs | std::views::take(step_.model_outputs)) {
       if (made_here(t)) Store(t);
@@ -196,9 +207,12 @@ class MicrobatchLowering {
 
   void Backward(int chunk, const std::vector<OperatorId>& ops) {
     Receive(chunk, /*backward=*/true);
-    const TensorId loss = step_.root[step_.loss_sum];
-    if (plan_.operators[step_.uses[loss].producer.op].chunk == chunk) {
-      gradients_.Contribute(loss, {builder_.program().seed});
+    for (const TensorId term : LossTerms(step_)) {
+      const TensorId t = step_.root[term];
+      if (!step_.uses[t].has_gradient || plan_.operators[step_.uses[t].producer.op].chunk != chunk)
+        continue;
+      const Program& program = builder_.program();
+      gradients_.Contribute(t, {term == step_.loss_sum ? program.seed : program.balance_seed});
     }
     gradients_.Emit(ops, /*put_off=*/plan_.schedule == ScheduleKind::kZeroBubble,
                     [this] { ComputeFollowersOfHead(); });

@@ -210,7 +210,8 @@ void ParameterLowering::Update(TotalsLowering& totals) {
                           StagesWith(parameter).size() > 1};
   }
   ReshardQueue gathers(reshard_);
-  LowerUpdates(context_, trained, [&](TensorId parameter) { RenewStorage(parameter, gathers); });
+  LowerUpdates(context_, reshard_, trained,
+               [&](TensorId parameter) { RenewStorage(parameter, gathers); });
   gathers.Drain();
 }
 

@@ -78,6 +78,19 @@ class UpdateLowering {
     }
   }
 
+  // Each member does the whole part for some of the stack, and holds no more of it than that.
+  void ShareOutStack(PendingUpdate& update, ReshardLowering& reshard) {
+    const UpdateKind& kind = update.kind;
+    const Layout state = update.shards.layout;
+    const Layout stack = LayoutOfPart(update, UpdatePart::kWhole);
+    Buffers wholes = CommonBuffers(kind);
+    for (const TensorId t : kind.gathered)
+      wholes[t] = reshard.Run(kind.TypeLikeWeight(t), {update.buffers[t], state}, stack).buffer;
+    EmitPart(update, UpdatePart::kWhole, wholes);
+    for (const TensorId t : kind.scattered)
+      update.buffers[t] = reshard.Run(kind.TypeLikeWeight(t), {wholes[t], stack}, state).buffer;
+  }
+
   void End(PendingUpdate& update) {
     EmitPart(update, UpdatePart::kAfter, update.buffers);
     for (const StateUpdate& change : update.kind.graph.updates) Commit(update, change);
@@ -132,9 +145,15 @@ class UpdateLowering {
     return entry->second;
   }
 
+  Layout LayoutOfPart(const PendingUpdate& update, UpdatePart part) const {
+    const Layout state = update.shards.layout;
+    return part == UpdatePart::kWhole ? update.kind.StackLayout(state, context_.stage().mesh)
+                                      : state;
+  }
+
   void EmitPart(const PendingUpdate& update, UpdatePart part, Buffers& buffers) {
     const UpdateKind& kind = update.kind;
-    const Layout layout = part == UpdatePart::kWhole ? Layout() : update.shards.layout;
+    const Layout layout = LayoutOfPart(update, part);
     // Stages that repeat an update must get the same bits.
     const bool may_vary = part == UpdatePart::kWhole && !context_.options.deterministic &&
                           !update.shards.in_several_stages;
@@ -188,13 +207,16 @@ class UpdateLowering {
 
 }  // namespace
 
-void LowerUpdates(const StageContext& context, const std::map<TensorId, UpdateShards>& parameters,
+void LowerUpdates(const StageContext& context, ReshardLowering& reshard,
+                  const std::map<TensorId, UpdateShards>& parameters,
                   const std::function<void(TensorId)>& done) {
   const StepGraph& step = context.step;
   UpdateLowering lowering(context);
   for (const auto& [parameter, shards] : parameters) {
-    if (step.UpdateOf(parameter).HasWholePart()) continue;
-    PendingUpdate update = lowering.Begin(step.UpdateOf(parameter), shards);
+    const UpdateKind& kind = step.UpdateOf(parameter);
+    if (kind.HasWholePart() && !kind.IsStack()) continue;
+    PendingUpdate update = lowering.Begin(kind, shards);
+    if (kind.IsStack()) lowering.ShareOutStack(update, reshard);
     lowering.End(update);
     done(parameter);
   }

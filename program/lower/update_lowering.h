@@ -4,6 +4,7 @@
 #include <map>
 #include <vector>
 
+#include "program/lower/reshard_lowering.h"
 #include "program/lower/stage_context.h"
 
 namespace partita {
@@ -17,8 +18,10 @@ struct UpdateShards {
 };
 
 // Emits the updates of a stage's parameters, and calls `done` after each. Those with a whole part
-// go in rounds, dearest first, and in a round each member does that part for one of them.
-void LowerUpdates(const StageContext& context, const std::map<TensorId, UpdateShards>& parameters,
+// go in rounds, dearest first, and in a round each member does that part for one of them. A stack
+// is a round of its own.
+void LowerUpdates(const StageContext& context, ReshardLowering& reshard,
+                  const std::map<TensorId, UpdateShards>& parameters,
                   const std::function<void(TensorId)>& done);
 
 }  // namespace partita

@@ -240,4 +240,11 @@ bool StoredWithInput(const std::string& text, const std::string& source, std::st
                              [&](const proto::Input& one) { return one.name() == input; });
 }
 
+bool StoredWithScope(const std::string& text, const std::string& source, std::string_view scope) {
+  const proto::Plan stored = NamingSource(source, [&] { return ParseText(text); });
+  return std::ranges::any_of(stored.operators(), [&](const proto::OperatorPlan& op) {
+    return op.name().starts_with(scope);
+  });
+}
+
 }  // namespace partita

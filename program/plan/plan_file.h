@@ -31,5 +31,7 @@ Plan ParsePlan(const std::string& text, const std::string& source, const StepGra
 int StoredMicrobatches(const std::string& text, const std::string& source);
 // Whether the graph that it was made for had an input of this name.
 bool StoredWithInput(const std::string& text, const std::string& source, std::string_view input);
+// Whether it had an operator whose name begins so.
+bool StoredWithScope(const std::string& text, const std::string& source, std::string_view scope);
 
 }  // namespace partita

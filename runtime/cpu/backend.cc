@@ -10,6 +10,7 @@
 #include "graph/error.h"
 #include "ops_info/fused/parts.h"
 #include "runtime/cpu/exchange.h"
+#include "runtime/cpu/expert_load.h"
 #include "runtime/cpu/host_backend.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/labelled_rows.h"
@@ -58,6 +59,7 @@ constexpr Entry kKernels[] = {
     {"CrossEntropySums", PrepareCrossEntropySums},
     {"CumSum", PrepareCumSum, Serves::kNumbers},
     {"Dropout", PrepareDropout},
+    {"ExpertLoad", PrepareExpertLoad, Serves::kNumbers},
     {"Experts", PrepareExperts},
     {"ExpertsGrad", PrepareExperts},
     {"ExpertsWeightGrad", PrepareExpertsWeightGrad},

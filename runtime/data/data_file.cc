@@ -48,6 +48,13 @@ std::string NamesOf(const Columns& tensors) {
 
 void DataFile::Read(ColumnReader& reader, size_t index, const DataField& field, int64_t first,
                     int64_t count, std::byte* target) const {
+  if (field.derived == DataField::Derived::kIsReal) {
+    DocumentPlaces places = documents.Read(reader, first, count);
+    if (sequences) sequences->FindUnmarkedPadding(reader, first, places);
+    std::ranges::transform(places.is_padding, target,
+                           [](bool is_padding) { return std::byte{!is_padding}; });
+    return;
+  }
   if (field.derived != DataField::Derived::kNo) {
     const DocumentPlaces places = documents.Read(reader, first, count);
     std::ranges::copy(

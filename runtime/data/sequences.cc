@@ -125,6 +125,21 @@ void Sequences::Read(ColumnReader& reader, int64_t first, int64_t count, std::by
   std::copy_n(values.data(), values.bytes(), target);
 }
 
+void Sequences::FindUnmarkedPadding(ColumnReader& reader, int64_t first,
+                                    DocumentPlaces& places) const {
+  if (!labels_ || !documents_ || !documents_->positions || documents_->mask) return;
+  const int64_t size = length();
+  const Array stored(DType::kInt64, {std::ssize(places.starts) / size, size});
+  Read(reader, first, stored.shape()[0], stored.data());
+  const std::span labels = stored.values<int64_t>();
+  for (int64_t end = size; end <= stored.size(); end += size) {
+    const int64_t begin = end - size + places.starts[end - 1];
+    const auto counts = [&](int64_t label) { return Counts(label); };
+    if (std::none_of(labels.begin() + begin, labels.begin() + end, counts))
+      std::fill(places.is_padding.begin() + begin, places.is_padding.begin() + end, true);
+  }
+}
+
 bool Sequences::Counts(int64_t label) const { return std::ranges::count(ignored_, label) == 0; }
 
 void Sequences::Sample(int64_t tokens, const Visitor& visit) const {

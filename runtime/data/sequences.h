@@ -38,6 +38,8 @@ class Sequences {
 
   // Writes that field's rows as int64. Throws InputError for a row that would be misread.
   void Read(ColumnReader& reader, int64_t first, int64_t count, std::byte* target) const;
+  // In rows with positions and no mask, a last document that has no label is padding.
+  void FindUnmarkedPadding(ColumnReader& reader, int64_t first, DocumentPlaces& places) const;
 
  private:
   struct Agreement;

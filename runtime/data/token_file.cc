@@ -20,7 +20,8 @@ const DataField& TokenField(const std::string& path, const std::vector<DataField
   const auto tokens = std::ranges::find_if(fields, takes_tokens);
   for (const DataField& field : fields) {
     const bool fits = tokens != fields.end() && (&field == &*tokens || !takes_tokens(field)) &&
-                      (field.dtype == DType::kInt64 || field.name == kMaskTensor) &&
+                      (field.dtype == DType::kInt64 || field.name == kMaskTensor ||
+                       field.derived == DataField::Derived::kIsReal) &&
                       field.row_shape.size() == 1 && field.row_shape == tokens->row_shape;
     if (!fits) {
       throw InputError(

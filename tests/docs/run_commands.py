@@ -85,6 +85,7 @@ def write_stand_ins(folder):
     transformers.GPT2LMHeadModel(config).save_pretrained(folder / "distilgpt2")
     torch.randint(256, (20_000,)).numpy().astype("<u2").tofile(folder / "train.bin")
     shutil.copytree(ROOT / "configs", folder / "configs")
+    shutil.copytree(ROOT / "examples/experts", folder / "examples/experts")
     write_chat_model(folder)
 
 

@@ -67,6 +67,7 @@ void AddReductions(Samples& s) {
   Add(s, "ReduceMax", {Ints({70001}, -1e15, -1)}, {{"axes", Shape{0}}});
   Add(s, "CumSum", {Floats({2, 53, 131})}, {{"axis", 1}, {"exclusive", 1}, {"reverse", 1}});
   Add(s, "TopIndices", {Floats({3, 301, 29})}, {{"axis", 1}, {"k", 9}, {"largest", 1}});
+  Add(s, "ExpertLoad", {Ints({3, 301, 4}, -1, 36)}, {{"experts", 37}, {"by_row", 1}});
 }
 
 void AddNormalizations(Samples& s) {

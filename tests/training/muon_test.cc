@@ -9,6 +9,8 @@
 #include "ops_info/step/update_kind.h"
 #include "tests/io/scratch.h"
 #include "tests/support/arrays.h"
+#include "tests/training/biased_model.h"
+#include "tests/training/random_model.h"
 #include "tests/training/scenario.h"
 
 namespace partita {
@@ -43,6 +45,26 @@ std::vector<std::string> TakenByMuon(const Scenario& scenario) {
   return names;
 }
 
+// How far a first step moves a matrix that stands alone, and has this gradient.
+Array FallOfOneMatrix(const Array& gradient) {
+  const int64_t rows = gradient.shape()[0], columns = gradient.shape()[1];
+  const auto identity = [](int64_t size) {
+    std::vector<double> all(size * size);
+    for (int64_t i = 0; i < size; ++i) all[i * size + i] = 1;
+    return Array::FromDoubles({size, size}, all, DType::kFloat32);
+  };
+  // The gradient of "w" is the input "y".
+  const auto build = [&](GraphBuilder& b) {
+    const Value x = MatMul(FloatInput(b, {rows, rows}), b.Parameter("w", {rows, columns}));
+    const Value head = MatMul(x, b.Parameter("head", {columns, columns}, /*trainable=*/false));
+    b.Output(SumOfAll(head * b.Input("y", DType::kFloat32, {rows, columns})));
+  };
+  Scenario scenario = WithMuon(Scenario(build, LossKind::kModel, {{"head", identity(columns)}}));
+  scenario.hyperparameters.weight_decay = 0;
+  scenario.data = {{"x", identity(rows)}, {"y", gradient}};
+  return TrainAlone(scenario).Fall("w");
+}
+
 // A matrix with one entry at most in each row and column has those entries as its singular values.
 TEST(Muon, MapsEachSingularValueByItsPolynomial) {
   const std::vector<double> values = {12, -4, 3};  // Their norm is 13.
@@ -56,22 +78,7 @@ TEST(Muon, MapsEachSingularValueByItsPolynomial) {
       gradient[place] = values[i];
       expected[place] = 0.02 * 0.2 * std::sqrt(std::max(rows, columns)) * s;
     }
-    const auto identity = [](int64_t size) {
-      std::vector<double> all(size * size);
-      for (int64_t i = 0; i < size; ++i) all[i * size + i] = 1;
-      return Array::FromDoubles({size, size}, all, DType::kFloat32);
-    };
-    // The gradient of "w" is the input "y".
-    const auto build = [&](GraphBuilder& b) {
-      const Value x = MatMul(FloatInput(b, {rows, rows}), b.Parameter("w", {rows, columns}));
-      const Value head = MatMul(x, b.Parameter("head", {columns, columns}, /*trainable=*/false));
-      b.Output(SumOfAll(head * b.Input("y", DType::kFloat32, {rows, columns})));
-    };
-    Scenario scenario = WithMuon(Scenario(build, LossKind::kModel, {{"head", identity(columns)}}));
-    scenario.hyperparameters.weight_decay = 0;
-    scenario.data = {{"x", identity(rows)},
-                     {"y", Array::FromDoubles({rows, columns}, gradient, DType::kFloat32)}};
-    EXPECT_TRUE(ArraysNear(TrainAlone(scenario).Fall("w"),
+    EXPECT_TRUE(ArraysNear(FallOfOneMatrix(Array::FromDoubles({rows, columns}, gradient)),
                            Array::FromDoubles({rows, columns}, expected), 1e-12));
   }
 }
@@ -141,6 +148,75 @@ TEST(Muon, RanksShareItsWorkUnderEveryGrid) {
       EXPECT_EQ(std::reduce(flops.begin(), flops.end()), all);
       EXPECT_LT(std::ranges::max(flops), all / 3);
     }
+  }
+}
+
+TEST(Muon, TakesTheExpertsButNotTheirRoutersOrBiases) {
+  Scenario scenario = WithMuon(BiasedModel().ToTrain());
+  for (const DType precision : {DType::kFloat32, DType::kBFloat16}) {
+    scenario.run.job.precision = precision;
+    const StepGraph step = LoadJob(scenario.run.job).step;
+    std::vector<std::string> names;
+    for (const TensorId t : step.graph.TensorsOfKind(TensorKind::kParameter)) {
+      if (step.uses[t].has_gradient && step.UpdateOf(t).group.optimizer == OptimizerKind::kMuon)
+        names.push_back(step.tensor(t).name);
+    }
+    EXPECT_THAT(names, ElementsAre("0.up", "0.down", "1.up", "1.down"));
+  }
+}
+
+TEST(Muon, TreatsEachExpertsMatrixAsIfItStoodAlone) {
+  // Some of so many experts get no token.
+  Scenario scenario = BiasedModel{.layers = 1, .experts = 12}.ToTrain();
+  const Outcome by_gradient = TrainAlone(scenario);
+  scenario = WithMuon(scenario);
+  scenario.hyperparameters.weight_decay = 0;
+  const Outcome outcome = TrainAlone(scenario);
+  EXPECT_EQ(outcome.step().routing.value().emptiest_expert, 0);
+  for (const char* name : {"0.up", "0.down"}) {
+    const Array gradients = by_gradient.Fall(name), falls = outcome.Fall(name);
+    const Shape shape(falls.shape().end() - 2, falls.shape().end());
+    for (int64_t first = 0; first < falls.size(); first += NumElements(shape)) {
+      const auto matrix_of = [&](const Array& stack) {
+        const std::span values = stack.values<double>().subspan(first, NumElements(shape));
+        return Array::FromDoubles(shape, {values.begin(), values.end()});
+      };
+      EXPECT_TRUE(ArraysNear(matrix_of(falls), FallOfOneMatrix(matrix_of(gradients)), 1e-8))
+          << name;
+    }
+  }
+}
+
+TEST(Muon, RanksShareOutTheExpertsUnderAnyPlan) {
+  Scenario scenario = WithMuon(BiasedModel{.experts = 8}.ToTrain());
+  scenario.steps = 2;
+  const Outcome alone = TrainAlone(scenario);
+  for (int seed = 0; seed < 12; ++seed) {
+    const int ranks = 2 + seed % 9;
+    scenario.run.planning.search = RandomSearchOptions(ranks, seed);
+    scenario.run.planning.cluster = seed % 2 == 0 ? "cpu" : "h100";
+    EXPECT_TRUE(Agree(TrainOn(scenario, ranks), alone, 1e-8)) << "seed " << seed;
+  }
+  for (const char* strategy : {"data", "fsdp", "grid:tp=4", "grid:dp=2,tp=2,zero=1"}) {
+    SCOPED_TRACE(strategy);
+    scenario.run.planning = {.search = {.strategy = ParseStrategy(strategy)}};
+    const Outcome outcome = TrainOn(scenario, 4);
+    EXPECT_TRUE(Agree(outcome, alone, 1e-8));
+    for (const Outcome::Rank& rank : outcome.ranks)
+      EXPECT_EQ(4 * ProductFlopsOfUpdate(rank.program),
+                ProductFlopsOfUpdate(alone.ranks[0].program));
+  }
+}
+
+TEST(Muon, NoRankGathersAllExperts) {
+  Scenario scenario = WithMuon(BiasedModel{.experts = 32}.ToTrain());
+  scenario.run.planning.search.strategy = ParseStrategy("fsdp");
+  const Outcome outcome = TrainOn(scenario, 4);
+  const Program& program = outcome.ranks[0].program;
+  for (const Step& step : program.segments[program.schedule.back().segment].steps) {
+    if (!std::holds_alternative<KernelStep>(step.action)) continue;
+    for (const BufferId b : step.writes)
+      EXPECT_LE(program.buffers[b].bytes, outcome.weights.at("0.up").bytes() / 4);
   }
 }
 
