@@ -69,7 +69,9 @@ Array ReadFromForm(const StoredForm& form, const std::vector<LazyTensor>& tensor
     piece.dims[0] = {{whole[0], experts[e], 1}};
     for (int64_t p = 0; p < std::ssize(parts); ++p) {
       const Array values = tensors[experts[e] * endings + parts[p]].read(StoredShard(form, piece));
-      if (!result) result = Array(AccumulatorOf(values.dtype()), shape);
+      if (!result) result = Array(values.dtype(), shape);
+      if (values.dtype() != result->dtype())
+        result = result->CastTo(AccumulatorOf(std::max(values.dtype(), result->dtype())));
       StridedCopy copy = CopyFromStored(form, piece.LocalShape(), strides);
       copy.target_offset = e * strides[0] + p * strides[1];
       CopyOnHost(Simplify(copy), SizeOf(result->dtype()), values.CastTo(result->dtype()).data(),

@@ -8,6 +8,7 @@
 
 #include "frontend/hf/import.h"
 #include "frontend/quantized.h"
+#include "frontend/stored_forms.h"
 #include "frontend/weight_files.h"
 #include "frontend/weights.h"
 #include "io/glob.h"
@@ -113,6 +114,17 @@ TEST_F(RoutedFamiliesTest, AnyShardOfWhatWasSavedIsReadBack) {
                      std::bind_front(saved, note.name));
     }
   }
+}
+
+TEST_F(RoutedFamiliesTest, ExpertsOfSeveralTypesAreNotRounded) {
+  const std::vector<double> want = {0x1p100, 1 + 0x1p-10, 1 + 0x1p-20};
+  std::vector<LazyTensor> tensors;
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    const Array expert = Array::FromDoubles({1}, {want[tensors.size()]}, dtype);
+    tensors.push_back({{1}, std::bind_front(ExtractShard, expert)});
+  }
+  const StoredForm form{.endings = {".weight"}, .dims = {{1}}};
+  EXPECT_EQ(ReadFromForm(form, tensors, Shard::Whole({3, 1})).ToDoubles(), want);
 }
 
 TEST_F(RoutedFamiliesTest, TheRouterAndItsBiasStayInFloat32) {
