@@ -5,6 +5,7 @@
 #include <random>
 
 #include "ops_info/ops/experts.h"
+#include "ops_info/ops/routing.h"
 #include "runtime/rounds.h"
 #include "tests/support/arrays.h"
 #include "tests/training/exchange_checks.h"
@@ -19,8 +20,8 @@ bool AnyRank(const Outcome& outcome, const std::function<bool(const Program&)>& 
 // What the seeds of a test came to try.
 struct Coverage {
   void Add(const Outcome& outcome) {
-    one_round += outcome.step().rounds == 1;
-    many_rounds += outcome.step().rounds > 2;
+    one_round += outcome.step().routing->rounds == 1;
+    many_rounds += outcome.step().routing->rounds > 2;
     in_turns += AnyRank(outcome, [](const Program& program) {
       return std::ranges::any_of(program.segments, &Segment::piece);
     });
@@ -72,10 +73,11 @@ Scenario GivenRoutes(int64_t experts, const std::vector<int64_t>& choices) {
       [experts](GraphBuilder& b) {
         const Value x = Dense(FloatInput(b, {kRows, kLength, 8}), "in", 8);
         const Value ids = b.Input("choices", DType::kInt64, {kRows, kLength, 2});
-        const Value gates = Softmax(Dense(x, "router", 2), -1);
+        const Value shares = Softmax(Dense(x, "router", experts), -1);
+        const Value gates = Slice(shares, -1, 0, 2);
         const ExpertWeights weights{b.Parameter("up", {experts, 2, 5, 8}),
                                     b.Parameter("down", {experts, 8, 5})};
-        b.Output(Experts(x, ids, gates, weights,
+        b.Output(Experts(x, RoutedBy(ids, shares), gates, weights,
                          [](const std::vector<Value>& v) { return Unary("Tanh", v[0]) * v[1]; }));
       },
       LossKind::kMse);
@@ -113,8 +115,8 @@ TEST(Exchange, TakesAsManyRoundsAsTheFullestRankNeedsInTheSameMemory) {
     SCOPED_TRACE(capacity);
     const Outcome calm = TrainOn(even, ExpertsOver(4, capacity));
     const Outcome crowded = TrainOn(lopsided, ExpertsOver(4, capacity));
-    EXPECT_EQ(calm.step().rounds, 1);
-    EXPECT_EQ(crowded.step().rounds, rounds);
+    EXPECT_EQ(calm.step().routing->rounds, 1);
+    EXPECT_EQ(crowded.step().routing->rounds, rounds);
     EXPECT_EQ(crowded.ranks[3].program.arena_bytes, calm.ranks[3].program.arena_bytes);
     EXPECT_TRUE(Agree(calm, TrainAlone(even)));
     EXPECT_TRUE(Agree(crowded, TrainAlone(lopsided)));
@@ -133,7 +135,7 @@ TEST(Exchange, AddsItsRoundsWideInMixedPrecision) {
   scenario.run.job.precision = DType::kBFloat16;
   for (const int microbatches : {1, 2}) {
     const Outcome outcome = TrainOn(scenario, ExpertsOver(2, 0.25, microbatches));
-    EXPECT_GT(outcome.step().rounds, 2);
+    EXPECT_GT(outcome.step().routing->rounds, 2);
     EXPECT_TRUE(Agree(outcome, TrainAlone(scenario), 3e-2));
   }
 }

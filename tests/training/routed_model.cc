@@ -6,6 +6,7 @@
 
 #include "ops_info/ops/experts.h"
 #include "ops_info/ops/functions.h"
+#include "ops_info/ops/routing.h"
 #include "planner/planner.h"
 #include "tests/training/random_model.h"
 
@@ -56,7 +57,7 @@ class RoutedModel {
       weights.down_bias = Weight({experts, width_});
     }
     const Value gates = GatherElements(scores, ids, -1);
-    return Experts(x, Where(is_padding, ScalarLike(ids, -1), ids), gates, weights,
+    return Experts(x, RoutedBy(Where(is_padding, ScalarLike(ids, -1), ids), scores), gates, weights,
                    [](const std::vector<Value>& v) { return Unary("Silu", v[0]) * v.back(); });
   }
 

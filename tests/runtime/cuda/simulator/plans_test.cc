@@ -107,7 +107,7 @@ TEST(SimulatedPlans, TokensTravelInRoundsWithoutHanging) {
     const Outcome outcome =
         TrainUnderRandomExchanges(scenario, seed % 4 == 0 ? 3 : simulator::kGpus, seed);
     EXPECT_TRUE(Agree(outcome, alone, 2e-5));
-    most_rounds = std::max(most_rounds, outcome.step().rounds);
+    most_rounds = std::max(most_rounds, outcome.step().routing->rounds);
   }
   EXPECT_GT(most_rounds, 2);
 }
