@@ -16,7 +16,7 @@ constexpr int64_t kExperts = 3, kInner = 3, kWidth = 4, kChoices = 2;
 // As in gpt-oss, with a limit that these small weights reach.
 Value Clamped(const std::vector<Value>& v) {
   const auto at_most = [](Value x) {
-    const Value limit = ScalarLike(x, 0.3);
+    const Value limit = ScalarLike(x, 0.25);
     return Where(Binary("Less", limit, x), limit, x);
   };
   const Value gate = at_most(v[0]);
@@ -156,10 +156,14 @@ TEST(ExpertsSplits, TheWeightsGradientsAreAddedInPlaceInFloat32) {
 
 TEST(ExpertsSplits, FrozenWeightsGetNoGradient) {
   Scenario scenario = TwoLayers(DType::kFloat32);
-  scenario.run.job.model.freeze = {"*.up", "*.down", "*.up_bias"};
+  scenario.run.job.load = [load = scenario.run.job.load](const ModelOptions& options) {
+    Model model = load(options);
+    for (Tensor& tensor : model.graph.tensors) tensor.trainable &= !tensor.name.ends_with(".up");
+    return model;
+  };
   const Program program = TrainAlone(scenario).ranks[0].program;
   EXPECT_THAT(CallsOf(program, "ExpertsGrad"), testing::SizeIs(2));
-  EXPECT_THAT(CallsOf(program, "ExpertsWeightGrad"), testing::SizeIs(2));
+  EXPECT_THAT(CallsOf(program, "ExpertsWeightGrad"), testing::SizeIs(6));
 }
 
 TEST(ExpertsSplits, NothingElseMayReadAPrivateOutput) {
