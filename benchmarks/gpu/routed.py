@@ -1,7 +1,6 @@
 """transformers' side of the job with routed experts."""
 # mypy: disable-error-code="import-not-found, misc"
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from workloads import Workload
