@@ -51,9 +51,7 @@ adapters_follow_the_cpu() {
 
 # The routes differ from step to step, while one CUDA graph serves all steps.
 routed_experts_follow_the_cpu() {
-  echo '{"model_type": "qwen3_moe", "vocab_size": 259, "hidden_size": 16, "num_hidden_layers": 1,
-         "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "num_experts": 8,
-         "num_experts_per_tok": 2, "moe_intermediate_size": 8, "norm_topk_prob": true}' >config.json
+  routed_model
   steps=5
   on_the_cpu
   train 0 1 --device cuda --microbatches 2

@@ -20,6 +20,12 @@ gpt2() {
          \"n_head\": 2, \"n_positions\": 16}" >config.json
 }
 
+routed_model() {
+  echo '{"model_type": "qwen3_moe", "vocab_size": 259, "hidden_size": 16, "num_hidden_layers": 1,
+         "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "num_experts": 8,
+         "num_experts_per_tok": 2, "moe_intermediate_size": 8, "norm_topk_prob": true}' >config.json
+}
+
 # usage: run STATUS RANKS ARG...   Each rank first evaluates $each_rank, in which $rank is its number.
 run() {
   local status=0 launcher=()

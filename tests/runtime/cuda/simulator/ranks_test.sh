@@ -72,6 +72,19 @@ the_timeout_ends_a_blocked_host() {
   said 'rank [01] waited 5 seconds for a .* bytes \(to\|from\) rank [01]'
 }
 
+# The kernels get some of the experts, a part of their width, and rows that other ranks sent. It
+# changes the model, so it comes last.
+routed_experts_follow_the_cpu() {
+  routed_model
+  on_the_cpu
+  for strategy in grid:dp=4,ep=4 grid:dp=2,tp=2,ep=2,etp=2; do
+    train 0 4 --device cuda --timeout 60 --strategy "$strategy"
+    follows_the_cpu 1e-4
+  done
+  train 0 4 --device cuda --timeout 60 --strategy grid:dp=4,ep=4 --microbatches 2 --precision bf16
+  follows_the_cpu 3e-2
+}
+
 cases one_stage pipelines the_plan_counts_its_communicators gradients_are_summed_in_float32 \
   each_rank_sees_its_own_gpu_as_number_0 nccl_joins_ranks_on_one_gpu_that_pass_for_other_hosts \
-  the_timeout_ends_a_blocked_host
+  the_timeout_ends_a_blocked_host routed_experts_follow_the_cpu
