@@ -15,8 +15,7 @@ StepGraph StepWith(const Model& model, OptimizerKind optimizer) {
 }
 
 double TableSeconds(const PlanRequest& request, const Plan& plan) {
-  const Resharder resharder(request.cluster,
-                            MeshLinks::Of(request.cluster, plan.devices.stages()[0]), 1);
+  Resharder resharder(request.cluster, MeshLinks::Of(request.cluster, plan.devices.stages()[0]), 1);
   UpdateCosts costs(request.step, resharder, /*fuse=*/true);
   double seconds = 0;
   for (const auto& [parameter, layouts] : plan.layouts[0].parameters)
