@@ -72,8 +72,8 @@ the_timeout_ends_a_blocked_host() {
   said 'rank [01] waited 5 seconds for a .* bytes \(to\|from\) rank [01]'
 }
 
-# The kernels get some of the experts, a part of their width, and rows that other ranks sent. It
-# changes the model, so it comes last.
+# The kernels get some of the experts, a part of their width, and rows that other ranks sent. This
+# case and the next change the model, so they come last.
 routed_experts_follow_the_cpu() {
   routed_model
   on_the_cpu
@@ -85,6 +85,14 @@ routed_experts_follow_the_cpu() {
   follows_the_cpu 3e-2
 }
 
+tokens_travel_between_graphs() {
+  routed_model
+  on_the_cpu "${validated[@]}"
+  field eval_loss metrics >expected_held_out
+  plan_follows_the_cpu --strategy grid:dp=2,pp=2,ep=2,ep-overlap=1 --microbatches 4
+  said 'graphs hold only the kernels between collectives'
+}
+
 cases one_stage pipelines the_plan_counts_its_communicators gradients_are_summed_in_float32 \
   each_rank_sees_its_own_gpu_as_number_0 nccl_joins_ranks_on_one_gpu_that_pass_for_other_hosts \
-  the_timeout_ends_a_blocked_host routed_experts_follow_the_cpu
+  the_timeout_ends_a_blocked_host routed_experts_follow_the_cpu tokens_travel_between_graphs
