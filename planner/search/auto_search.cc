@@ -159,14 +159,26 @@ class AutoSearch {
     return space_.TakesRoutedMeshes() ? chosen : MeshOption{chosen.mesh};
   }
 
-  // The best pipelines again, with several chunks for each stage, on the meshes that they chose.
+  // The best outlines, on the meshes that they chose. An exchange overlaps better between chunks,
+  // so with routed experts it is their stages that are kept, and the rest is open again.
+  std::vector<Outline> InterleavingBases() {
+    if (space_.TakesRoutedMeshes()) return RoutedNeighbours(space_, list_.candidates);
+    std::vector<Outline> bases;
+    for (const Candidate& candidate : list_.candidates) {
+      Outline& base = bases.emplace_back(candidate.outline);
+      for (int s = 0; s < std::ssize(base.stages); ++s)
+        base.stages[s].meshes = {ChosenMesh(candidate.solved, s)};
+    }
+    return bases;
+  }
+
+  // Those pipelines again, with several chunks for each stage.
   void Interleave() {
-    for (const Candidate& base : std::vector(list_.candidates)) {
-      const int stages = base.outline.stages.size();
+    for (const Outline& base : InterleavingBases()) {
+      const int stages = base.stages.size();
       for (int rounds = 2; rounds <= kMostRounds && stages > 1 && !space_.OutOfTime(); ++rounds) {
         if (std::ssize(space_.CutPoints(1)) <= stages * rounds) break;
-        Outline outline = base.outline;
-        for (int s = 0; s < stages; ++s) outline.stages[s].meshes = {ChosenMesh(base.solved, s)};
+        Outline outline = base;
         for (int chunk = stages; chunk < stages * rounds; ++chunk)
           outline.chunk_stages.push_back(chunk % stages);
         outline.bounds = BalancedCuts(space_, outline);

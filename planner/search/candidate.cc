@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kMostTightenings = 4;
 constexpr int kMostLoosenings = 3;
+constexpr double kLeastSpareShare = 0.01;
 constexpr int64_t kMostSearchedMicrobatches = 1 << 13;
 
 // Lets the tables give a stage so many bytes more than it took.
@@ -29,26 +30,65 @@ Outline OnItsMeshes(const Candidate& candidate) {
   return outline;
 }
 
-// The tables count memory as if nothing were fused, so a stage may recompute though it has room.
+void CopyStage(const Plan& from, int stage, Plan& to) {
+  to.layouts[stage] = from.layouts[stage];
+  for (OperatorId op = 0; op < std::ssize(to.operators); ++op) {
+    if (to.StageOf(op) == stage) to.operators[op] = from.operators[op];
+  }
+}
+
+// The stages that recompute, and yet have room to spare.
+std::set<int> LooseStages(const PlanRequest& request, const Assessment& assessment) {
+  const Plan& plan = assessment.plan;
+  std::set<int> loose;
+  for (OperatorId op = 0; op < std::ssize(plan.operators); ++op) {
+    if (plan.operators[op].recompute != Recompute::kNone) loose.insert(plan.StageOf(op));
+  }
+  std::erase_if(loose, [&](int stage) {
+    return -Overflow(request, assessment, stage) <
+           kLeastSpareShare * assessment.prediction.ranks[stage].peak_bytes;
+  });
+  return loose;
+}
+
+// The tables only estimate memory, so a stage may recompute though it has room. Each such stage is
+// solved again with that room, and with half as much if it then overflows.
 void UseSpareMemory(SearchSpace& space, Candidate candidate, Assessment& best) {
   const PlanRequest& request = space.request();
+  std::vector<double> strides(candidate.outline.stages.size(), 1);
+  Assessment current = best;
   for (int round = 0; round < kMostLoosenings; ++round) {
-    std::set<int> loose;
-    for (OperatorId op = 0; op < std::ssize(best.plan.operators); ++op) {
-      if (best.plan.operators[op].recompute != Recompute::kNone)
-        loose.insert(best.plan.StageOf(op));
+    const std::set<int> loose = LooseStages(request, current);
+    for (const int s : loose)
+      LimitStage(space, s, -strides[s] * Overflow(request, current, s), candidate);
+    const std::optional<Candidate> again =
+        loose.empty() ? std::nullopt : SolveOutline(space, OnItsMeshes(candidate), kInfeasible);
+    if (!again) break;
+    Plan plan = current.plan;
+    std::set<int> changed;
+    for (const int s : loose) {
+      if (again->solved.bytes[s] <= candidate.solved.bytes[s]) continue;
+      CopyStage(again->solved.plan, s, plan);
+      changed.insert(s);
     }
-    std::erase_if(loose, [&](int stage) { return Overflow(request, best, stage) >= 0; });
-    if (loose.empty()) return;
-    for (const int stage : loose)
-      LimitStage(space, stage, -Overflow(request, best, stage), candidate);
-    std::optional<Candidate> again = SolveOutline(space, OnItsMeshes(candidate), kInfeasible);
-    if (!again || again->solved.bytes == candidate.solved.bytes) return;
-    Assessment looser = Assess(request, std::move(again->solved.plan));
-    if (!looser.fits || looser.prediction.step_seconds >= best.prediction.step_seconds) return;
-    candidate.solved = std::move(again->solved);
-    best = std::move(looser);
+    if (changed.empty()) break;
+    Assessment looser = Assess(request, std::move(plan));
+    for (const int s : changed) {
+      if (Overflow(request, looser, s) > 0) {
+        strides[s] /= 2;
+        continue;
+      }
+      // A stage's memory does not depend on what the others recompute.
+      CopyStage(looser.plan, s, current.plan);
+      current.prediction.ranks[s] = looser.prediction.ranks[s];
+      current.fits = false;  // Until it is assessed as a whole.
+      candidate.solved.bytes[s] = again->solved.bytes[s];
+    }
+    if (looser.fits) current = std::move(looser);
   }
+  if (!current.fits) current = Assess(request, std::move(current.plan));
+  if (current.fits && current.prediction.step_seconds < best.prediction.step_seconds)
+    best = std::move(current);
 }
 
 }  // namespace

@@ -42,6 +42,19 @@ Passes PassesOf(ScheduleKind schedule, int stages, int rounds, int microbatches)
   return own.Usual() >= through_all.Usual() ? own : through_all;
 }
 
+// Each chunk has slots of its own for the most micro-batches that it ever holds, and the chunks do
+// not hold their most at one time. This is the mean of their slots.
+double SlotsOfChunks(double in_flight, int stages, int rounds, int microbatches) {
+  const int cycle = stages * rounds;
+  double slots = 0;
+  for (int round = 0; round < rounds; ++round) {
+    const int held_for =
+        std::max<int>(std::lround(in_flight * rounds) + (rounds - 1 - 2 * round) * stages, 1);
+    slots += std::min(held_for / cycle * stages + std::min(held_for % cycle, stages), microbatches);
+  }
+  return std::max(slots / rounds, in_flight);
+}
+
 }  // namespace
 
 Outline RoundRobin(const std::vector<int>& stage_sizes, int rounds, int microbatches,
@@ -90,18 +103,26 @@ StageLoad PipelineSolver::LoadOf(int stage) const {
     return {.passes = passes, .spared_passes = spared_passes, .paired_passes = paired_passes};
   // Deep pipelines count in steps of up to an eighth, upwards, so that their stages share
   // solutions.
-  const double in_flight =
+  double in_flight =
       MicrobatchesInFlight(outline_.schedule, stage, stages, rounds_, microbatches, TakesTurns());
+  if (!space_.routed().empty()) in_flight = SlotsOfChunks(in_flight, stages, rounds_, microbatches);
   const double step = std::exp2(std::floor(std::log2(in_flight)) - 3);
   // These are certain: that of all ranks, and in a pipeline the stage's own and a link to another.
   const bool has_several = outline_.stages[stage].ranks.size() > 1;
   const double communicators =
       stages > 1 ? (1 + has_several) * device.communicator_bytes + device.peer_bytes
                  : has_several * device.communicator_bytes;
-  return {passes, std::ceil(in_flight / step) * step,
+  // A stage waits for as many passes as there are stages before it. This too counts in steps.
+  const bool puts_off = spared_passes > 0 && !space_.routed().empty();
+  const double put_off =
+      puts_off ? std::min(std::ceil((stage + 1) / step) * step, 1.0 * microbatches) : 0;
+  return {passes,
+          std::ceil(in_flight / step) * step,
           space_.request().MemoryLimit(device) - device.reserved_bytes - communicators -
               (outline_.headroom.empty() ? 0 : outline_.headroom[stage]),
-          spared_passes, paired_passes};
+          spared_passes,
+          paired_passes,
+          put_off};
 }
 
 double PipelineSolver::CutSeconds(int stage, OperatorId place) const {
@@ -179,7 +200,14 @@ MeshTables& PipelineSolver::TablesOf(int stage, int mesh) const {
 double PipelineSolver::RoomForExchanges(int stage, int mesh) const {
   if (space_.routed().empty() || !outline_.minds_memory) return 0;
   // Two passes that take turns each have their own buffers.
-  return TablesOf(stage, mesh).RoomForExchangeOf(space_.routed()[0], TakesTurns() ? 2 : 1);
+  const double exchange =
+      TablesOf(stage, mesh).RoomForExchangeOf(space_.routed()[0], TakesTurns() ? 2 : 1);
+  // Experts and other weights are summed along different sets of axes, so nearly every set has a
+  // communicator. The load counts that of the whole stage, and one neighbour in the pipeline.
+  const Device& device = stages_[stage].device;
+  const int axes = outline_.stages[stage].meshes[mesh].mesh.axes();
+  return exchange + axes * (axes - 1) * device.communicator_bytes +
+         (stages_.size() > 2 ? 2 * device.peer_bytes : 0);
 }
 
 StageSolver& PipelineSolver::SolverFor(int stage, int mesh) {

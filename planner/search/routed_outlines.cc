@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
+#include <set>
 #include <utility>
 
 #include "planner/stage/routed_meshes.h"
@@ -29,6 +31,25 @@ std::vector<Outline> RoutedOutlines(SearchSpace& space, Outline outline) {
   if (request.cluster.overlaps && request.step.training && outline.microbatches > 1 &&
       outline.stages[0].ranks.size() > 1) {
     outlines.emplace_back(std::move(outline)).overlaps_exchange = true;
+  }
+  return outlines;
+}
+
+std::vector<Outline> RoutedNeighbours(SearchSpace& space,
+                                      const std::vector<Candidate>& candidates) {
+  const std::vector<int> counts = MicrobatchCounts(space.request());
+  std::set<std::pair<size_t, int>> known;  // Stages and micro-batches.
+  std::vector<Outline> outlines;
+  for (const Candidate& candidate : candidates | std::views::take(2)) {
+    Outline outline = candidate.outline;
+    outline.schedule = space.request().options.schedule.value_or(ScheduleKind::k1F1B);
+    outline.overlaps_exchange = false;
+    for (const int least : {outline.microbatches, 2 * outline.microbatches}) {
+      const auto count = std::ranges::lower_bound(counts, least);
+      if (count == counts.end() || !known.emplace(outline.stages.size(), *count).second) continue;
+      outline.microbatches = *count;
+      std::ranges::move(RoutedOutlines(space, outline), std::back_inserter(outlines));
+    }
   }
   return outlines;
 }

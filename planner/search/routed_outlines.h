@@ -10,6 +10,10 @@ namespace partita {
 // overlap of the exchange and, where that can gain, with it.
 std::vector<Outline> RoutedOutlines(SearchSpace& space, Outline outline);
 
+// The outlines worth interleaving: 1F1B on the stages of the best two pipelines, with their
+// micro-batches or smaller ones.
+std::vector<Outline> RoutedNeighbours(SearchSpace& space, const std::vector<Candidate>& candidates);
+
 // Whether a rank would get so few tokens that a row spans nodes for no reason but the small
 // micro-batch.
 bool IsSpreadTooThin(const SearchSpace& space, const Outline& outline);

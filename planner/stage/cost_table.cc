@@ -7,7 +7,7 @@
 namespace partita {
 namespace {
 
-constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>, 8> kFields = {{
+constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>, 9> kFields = {{
     {&Cost::seconds, &CostTable::seconds},
     {&Cost::redo_seconds, &CostTable::redo_seconds},
     {&Cost::weight_seconds, &CostTable::weight_seconds},
@@ -16,6 +16,7 @@ constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>
     {&Cost::once_seconds, &CostTable::once_seconds},
     {&Cost::bytes, &CostTable::bytes},
     {&Cost::saved_bytes, &CostTable::saved_bytes},
+    {&Cost::put_off_bytes, &CostTable::put_off_bytes},
 }};
 
 }  // namespace

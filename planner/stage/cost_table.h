@@ -15,9 +15,10 @@ struct Cost {
   double hidden_seconds = 0;
   // Traffic that is spared where a forward and a backward pass take turns.
   double paired_seconds = 0;
-  double once_seconds = 0;  // For each step.
-  double bytes = 0;         // Held all the time.
-  double saved_bytes = 0;   // Held for each micro-batch in flight.
+  double once_seconds = 0;   // For each step.
+  double bytes = 0;          // Held all the time.
+  double saved_bytes = 0;    // Held for each micro-batch in flight.
+  double put_off_bytes = 0;  // Held for each whose weight gradients are put off.
 };
 
 // The sum of its fields, each times its weight.
@@ -27,7 +28,7 @@ double Weighed(const Cost& cost, const Cost& weights);
 struct CostTable {
   size_t entries = 0;
   std::vector<double> seconds, redo_seconds, weight_seconds, hidden_seconds, paired_seconds;
-  std::vector<double> once_seconds, bytes, saved_bytes;
+  std::vector<double> once_seconds, bytes, saved_bytes, put_off_bytes;
 
   static CostTable Of(const std::vector<Cost>& costs);
   Cost At(size_t entry) const;

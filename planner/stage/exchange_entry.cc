@@ -26,10 +26,9 @@ Cost CostWithExchange(const OperatorCost& cost, const ExchangeSetting& setting,
 
 double RoomForExchange(const OperatorCost& cost, const MeshLinks& links, AxisSet axes, int passes) {
   const Spread spread = links.spreads[axes];
-  // As CommunicatorBytes counts them. The stage's own communicator is counted with its load.
+  // As CommunicatorBytes counts them.
   const int peers = spread.nodes > 1 ? 1 : spread.size - 1;
-  return passes * cost.exchange.buffer_bytes + peers * links.device.peer_bytes +
-         (axes == links.mesh.all_axes() ? 0 : links.device.communicator_bytes);
+  return passes * cost.exchange.buffer_bytes + peers * links.device.peer_bytes;
 }
 
 }  // namespace partita

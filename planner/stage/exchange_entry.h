@@ -18,7 +18,7 @@ Cost CostWithExchange(const OperatorCost& cost, const ExchangeSetting& setting,
                       double hidden_share);
 
 // What an exchange along these axes holds only once in a stage, however many layers that has: its
-// communicator, and buffers for each of the `passes` that run at a time.
+// links to its peers, and buffers for each of the `passes` that run at a time.
 double RoomForExchange(const OperatorCost& cost, const MeshLinks& links, AxisSet axes, int passes);
 
 }  // namespace partita

@@ -29,6 +29,27 @@ bool IsLocalChange(Layout from, Layout to, const Mesh& mesh) {
   return true;
 }
 
+// What the weights' gradients read of the rest of the backward pass.
+double PutOffBytes(const OperatorKind& kind, Layout strategy, const Site& site) {
+  std::map<TensorId, double> read;
+  for (NodeId n = 1; n < std::ssize(kind.graph.nodes); ++n) {
+    if (!kind.for_weights[n] || kind.IsTransparent(n)) continue;
+    const std::vector<TensorId>& inputs = kind.graph.nodes[n].inputs;
+    for (int i = 0; i < std::ssize(inputs); ++i) {
+      const TensorId t = kind.root[inputs[i]];
+      const NodeId maker = kind.graph.tensors[t].producer;
+      const bool is_early = maker == kNone ? std::ranges::count(kind.output_gradients, t) > 0
+                                           : maker > 0 && !kind.for_weights[maker];
+      if (!is_early) continue;
+      const Layout layout = kind.factoring.nodes[n].InputLayout(kind.StrategyOf(n, strategy), i);
+      read[t] = LocalBytes(kind.factoring.tensors[inputs[i]], layout, site);
+    }
+  }
+  double bytes = 0;
+  for (const auto& [t, own] : read) bytes += own;
+  return bytes;
+}
+
 }  // namespace
 
 MeshTables::MeshTables(const PieceCatalog& catalog, const FusionSurvey& fusion,
@@ -183,6 +204,11 @@ std::vector<Cost> MeshTables::MakeTable(const TableKey& key) {
            .redo_seconds = cost.forward_seconds,
            .weight_seconds = cost.weight_seconds,
            .bytes = is_head ? PriceOfHead(LayoutsOf(variable)[table.size()]).bytes : 0});
+      if (setting_.counts_put_off &&
+          catalog_.operator_class(variable.of).head_part == HeadPart::kNone) {
+        table.back().put_off_bytes =
+            PutOffBytes(KindOf(variable), LayoutsOf(variable)[table.size() - 1], resharder_.site());
+      }
     }
     return table;
   }
@@ -415,7 +441,10 @@ Cost MeshTables::ParameterCost(int tensor_class, const ParameterLayouts& layouts
   const double stored = LocalBytes(type, layouts.storage, site);
   double traffic =
       gathers * resharder_.Seconds(type, layouts.storage, layouts.use.WithoutPartial());
-  if (!tensor.has_gradient) return {.seconds = Exposed(traffic, cover), .bytes = stored};
+  // A layer's two stacks of experts travel whole, with only the block next to theirs to hide them.
+  const double near_cover =
+      type.Has(Role::kExperts) ? std::min(cover, setting_.exchange.other_seconds / 2) : cover;
+  if (!tensor.has_gradient) return {.seconds = Exposed(traffic, near_cover), .bytes = stored};
 
   // Gradients that are summed over ranks for each micro-batch are widened first.
   const bool sums = (layouts.use.PartialAxes() & ~layouts.gradient.PartialAxes()) != 0;
@@ -425,8 +454,13 @@ Cost MeshTables::ParameterCost(int tensor_class, const ParameterLayouts& layouts
   const double state = LocalBytes(wide, layouts.state, site);
   const bool has_master = type != wide || layouts.state != layouts.storage;
   const int moments = catalog_.step().update_kinds[tensor.update]->moments();
-  Cost cost{.seconds = Exposed(traffic, cover),
+  Cost cost{.seconds = Exposed(traffic, near_cover),
             .bytes = stored + sum + (moments + (has_master ? 1 : 0)) * state};
+  // The experts are most of a stage, so the parts in which they travel show in its peak.
+  if (type.Has(Role::kExperts)) {
+    if (layouts.gradient != layouts.state) cost.bytes += state;
+    if (layouts.state != layouts.storage) cost.bytes += LocalBytes(type, layouts.state, site);
+  }
   cost.seconds += DepositSeconds(tensor_class, layouts, deposited);
   if (setting_.accumulates) cost.once_seconds += MemorySeconds(device, sum, kFillOp);
   // Only the last backward pass, two thirds of a micro-batch, hides the reduction, and only the

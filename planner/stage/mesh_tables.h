@@ -27,6 +27,7 @@ class MeshTables {
     // a parameter, or the reduction of a shared tensor's gradient.
     std::vector<double> cover_seconds;
     ExchangeSetting exchange;
+    bool counts_put_off = false;  // See Cost::put_off_bytes.
   };
 
   MeshTables(const PieceCatalog& catalog, const FusionSurvey& fusion, Resharder& resharder,

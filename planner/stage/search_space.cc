@@ -275,7 +275,8 @@ MeshTables& SearchSpace::TablesFor(const std::vector<int>& ranks, const MeshOpti
     const ExchangeSetting exchange{share_beside_experts_ * seconds, modes_[0] == BlockMode::kWhole};
     tables = std::make_unique<MeshTables>(
         pieces_, fusion_, *resharder, option.restrictions,
-        MeshTables::Setting{request_.lowering.fuse, microbatches > 1, std::move(covers), exchange});
+        MeshTables::Setting{request_.lowering.fuse, microbatches > 1, std::move(covers), exchange,
+                            !routed_.empty()});
   }
   return *tables;
 }

@@ -59,8 +59,8 @@ struct StageSolver::Priced {
 
 // What solvers can share that differ only in the memory that they have and hold.
 struct StageSolver::Common {
-  // By piece, the price on bytes, and that on the bytes saved for one micro-batch.
-  std::map<std::tuple<int, double, double>, std::unique_ptr<ReducedPiece>> reduced;
+  // By piece, the price on bytes, and those on the bytes that one micro-batch saves and puts off.
+  std::map<std::tuple<int, double, double, double>, std::unique_ptr<ReducedPiece>> reduced;
   std::map<const StageShape*, double> unlimited_bounds;
   std::map<std::pair<const StageShape*, bool>, EliminationOrder> orders;
   std::map<int, bool> has_choices;  // By piece.
@@ -110,7 +110,8 @@ Table StageSolver::Price(const Term& term, const std::vector<int>& sizes, const 
                          const Weights& weights) {
   const CostTable& costs = tables_.TableOf(term.key);
   const bool minds_putting_off =
-      load_.spared_passes > 0 && !(costs.weight_seconds.empty() && costs.hidden_seconds.empty());
+      load_.spared_passes > 0 && !(costs.weight_seconds.empty() && costs.hidden_seconds.empty() &&
+                                   costs.put_off_bytes.empty());
   const auto paid = [&](BlockMode mode) {
     const int m = static_cast<int>(mode);
     return std::tuple(term.redone[m], term.held[m] && !costs.saved_bytes.empty(),
@@ -124,6 +125,8 @@ Table StageSolver::Price(const Term& term, const std::vector<int>& sizes, const 
     Cost own = weights.time ? SecondsWeights(term, modes[m]) : Cost();
     own.bytes = weights.memory;
     own.saved_bytes = term.held[static_cast<int>(modes[m])] ? weights.memory * load_.in_flight : 0;
+    own.put_off_bytes =
+        term.deferrable[static_cast<int>(modes[m])] ? weights.memory * load_.put_off : 0;
     costs.Weigh(own, values->data() + m * costs.entries);
   }
   std::vector<int> scope = term.scope;
@@ -138,6 +141,7 @@ Cost StageSolver::CostOf(const std::vector<Term>& terms, const std::vector<int>&
     const Cost cost = tables_.TableOf(term.key).At(IndexIn(term.scope, sizes, choices));
     sum.once_seconds += Weighed(cost, SecondsWeights(term, mode));
     sum.bytes += cost.bytes;
+    if (term.deferrable[static_cast<int>(mode)]) sum.bytes += load_.put_off * cost.put_off_bytes;
     sum.saved_bytes += term.held[static_cast<int>(mode)] ? cost.saved_bytes : 0;
   }
   return sum;
@@ -149,7 +153,8 @@ void StageSolver::Add(const Cost& cost, StageSolution& total) const {
 }
 
 StageSolver::ReducedPiece& StageSolver::Reduce(int id, double price) {
-  std::unique_ptr<ReducedPiece>& reduced = common_->reduced[{id, price, price * load_.in_flight}];
+  std::unique_ptr<ReducedPiece>& reduced =
+      common_->reduced[{id, price, price * load_.in_flight, price * load_.put_off}];
   if (reduced) return *reduced;
   const Piece& piece = catalog_.piece(id);
   ModeList modes = ModesOf(piece);

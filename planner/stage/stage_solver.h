@@ -18,6 +18,7 @@ struct StageLoad {
   // The passes that weight gradients are spared, as they fill the bubble. 0 if none is put off.
   double spared_passes = 0;
   double paired_passes = 0;  // Those whose exchanges run under another micro-batch.
+  double put_off = 0;        // The micro-batches whose weight gradients wait at once.
 
   auto operator<=>(const StageLoad&) const = default;
 };
