@@ -192,13 +192,14 @@ class ExpertsKernel final : public ExpertsProblem {
       simd::Lookahead ahead;
       if (stage + 1 < stages) ahead = weights_at(stage + 1).Ahead(block.rows * depth * columns);
       simd::Product product{.a = gathered,
-                            .b = {packed_.In(mine), kPanelColumns},
+                            .b = {packed_.In(mine), panel_},
                             .c = TileOf(tile_at(stage), mine).From(0, column_at(stage)),
                             .m = block.rows,
                             .n = columns,
                             .k = depth,
-                            .panel_stride = depth * kPanelColumns,
-                            .lookaheads = {&ahead, 1}};
+                            .panel_stride = depth * panel_,
+                            .lookaheads = {&ahead, 1},
+                            .has_native_panels = true};
       if (depth_at(stage) > 0) {
         product.addend = product.c;
       } else if (forward_ && has_biases) {
@@ -351,13 +352,14 @@ class ExpertsKernel final : public ExpertsProblem {
         const int64_t rows = std::min(kStripRows, end - row);
         simd::Multiply(
             {.a = Widened(all_rows + (row * sum_depth_ + depth_at(stage)), rows, depth, mine),
-             .b = {packed_.In(mine), kPanelColumns},
+             .b = {packed_.In(mine), panel_},
              .c = strip,
              .m = rows,
              .n = columns,
              .k = depth,
-             .panel_stride = depth * kPanelColumns,
-             .lookaheads = {&ahead, 1}});
+             .panel_stride = depth * panel_,
+             .lookaheads = {&ahead, 1},
+             .has_native_panels = true});
         for (int64_t r = 0; r < rows; ++r) add_to_token(row + r, strip.Row(r));
       }
       if (!forward_ || !place_.adds_down_bias || depth_at(stage) > 0) continue;
@@ -386,6 +388,7 @@ class ExpertsKernel final : public ExpertsProblem {
   const std::unique_ptr<Kernel> activation_;
   const Slot<std::byte> hidden_;
   const Slot<float> gate_slopes_, wide_sums_;
+  const int64_t panel_ = simd::NativePanelColumns();
   const Slot<float> left_, packed_, tiles_, activated_;
 };
 

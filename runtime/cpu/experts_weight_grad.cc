@@ -119,23 +119,25 @@ class WeightGradientKernel final : public ExpertsProblem {
         std::fill_n(packed, depth * RoundUp(columns, kPanelColumns), 0.0F);
       for (int64_t r = 0; r < depth; ++r) {
         const ConstFloats row = RightRow(task, first + r) + (task.at.columns + done);
-        for (int64_t column = 0; column < columns; column += kPanelColumns) {
-          simd::Convert(row + column, {packed + column * depth + r * kPanelColumns},
-                        std::min(kPanelColumns, columns - column), 1);
-        }
+        const int64_t whole = columns / panel_ * panel_;
+        simd::ConvertBlock(row, {packed + r * panel_},
+                           {whole / panel_, panel_, panel_, depth * panel_}, 1);
+        if (whole < columns)
+          simd::Convert(row + whole, {packed + whole * depth + r * panel_}, columns - whole, 1);
       }
       // It fetches nothing, but turns on the prefetching of the sums.
       simd::Lookahead ahead;
       simd::Multiply({.a = left,
-                      .b = {packed, kPanelColumns},
+                      .b = {packed, panel_},
                       .c = sums.From(0, done),
                       .m = task.size.rows,
                       .n = columns,
                       .k = depth,
                       .transpose_a = true,
-                      .panel_stride = depth * kPanelColumns,
+                      .panel_stride = depth * panel_,
                       .addend = adds ? sums.From(0, done) : simd::Tile{},
-                      .lookaheads = {&ahead, 1}});
+                      .lookaheads = {&ahead, 1},
+                      .has_native_panels = true});
     }
   }
 
@@ -160,6 +162,7 @@ class WeightGradientKernel final : public ExpertsProblem {
   const int64_t m_, n_;  // Of one expert's gradient.
   const Extent largest_;
   const int64_t most_depth_, block_columns_;
+  const int64_t panel_ = simd::NativePanelColumns();
   const Slot<float> left_, packed_, wide_sums_;
 };
 

@@ -18,7 +18,6 @@ namespace {
 
 using simd::kPanelColumns;
 
-constexpr int64_t kMostDepth = 1024;
 constexpr int64_t kMostRows = 1056;
 // With few results, operands take as long to fetch as to multiply. Thin blocks overlap the two.
 constexpr int64_t kThinDepth = 64;
@@ -31,6 +30,10 @@ constexpr int64_t kMostUnpackedStride = 256;
 constexpr int64_t kMostUsesUnpacked = 32;
 constexpr int64_t kMostSplitOutputs = int64_t{256} * 256;
 constexpr int64_t kMostDepthParts = 32;
+
+// A panel's rows of a stay in the first-level cache while b passes through it. That cache is
+// smaller on the processors that have narrow panels.
+int64_t MostDepth() { return simd::NativePanelColumns() < kPanelColumns ? 384 : 1024; }
 
 // Extents or positions along m, n and k.
 struct Box {
@@ -88,7 +91,7 @@ bool PacksB(const Gemm& gemm) {
 
 Box BlockOf(const Gemm& gemm, const Box& task) {
   const int64_t depth =
-      EvenPiece(task.depth, HasThinBlocks(gemm) ? kThinDepth : kMostDepth, simd::kMaxLanes);
+      EvenPiece(task.depth, HasThinBlocks(gemm) ? kThinDepth : MostDepth(), simd::kMaxLanes);
   return {EvenPiece(task.rows, kMostRows, kStripRows), BlockColumns(task.columns, depth), depth};
 }
 
@@ -212,7 +215,7 @@ class BlockedGemm final : public Kernel {
     if (packs_b_) {
       PackPanels({{b.data}, b.stride, gemm_.transpose_b}, size.depth, size.columns,
                  packed_b_.In(mine));
-      b = {packed_b_.In(mine), kPanelColumns};
+      b = {packed_b_.In(mine), panel_};
     }
     for (int64_t done = 0; done < size.rows; done += kStripRows) {
       const int64_t row = at.rows + done;
@@ -223,8 +226,9 @@ class BlockedGemm final : public Kernel {
                             .n = size.columns,
                             .k = size.depth,
                             .transpose_a = turns_a,
-                            .panel_stride = (packs_b_ ? size.depth : 1) * kPanelColumns,
-                            .lookaheads = ahead};
+                            .panel_stride = (packs_b_ ? size.depth : 1) * panel_,
+                            .lookaheads = ahead,
+                            .has_native_panels = true};
       if (packs_a_) {
         const simd::Tile strip =
             simd::Tile{packed_a_.In(mine), simd::SpreadStride(block_.depth)}.From(done);
@@ -274,6 +278,7 @@ class BlockedGemm final : public Kernel {
     }
   }
 
+  const int64_t panel_ = simd::NativePanelColumns();
   Gemm gemm_;
   Epilogue epilogue_;
   Box task_;

@@ -19,19 +19,19 @@ int64_t BlockColumns(int64_t columns, int64_t depth) {
 }
 
 void PackPanels(const RightOperand& from, int64_t depth, int64_t columns, float* to) {
-  for (int64_t column = 0; column < columns; column += kPanelColumns) {
-    const int64_t width = std::min(kPanelColumns, columns - column);
+  const int64_t native = simd::NativePanelColumns();
+  for (int64_t column = 0; column < columns; column += native) {
+    const int64_t width = std::min(native, columns - column);
     const simd::ConstFloats source = from.From(0, column).values;
     float* const panel = to + column * depth;
     // Stale bits might be subnormal numbers, which stall some processors.
-    if (width % simd::kMaxLanes != 0) std::fill_n(panel, depth * kPanelColumns, 0.0F);
+    if (width % simd::kMaxLanes != 0) std::fill_n(panel, depth * native, 0.0F);
     if (!from.transposed) {
-      simd::ConvertBlock(source, {panel}, {depth, width, from.stride, kPanelColumns}, 1);
+      simd::ConvertBlock(source, {panel}, {depth, width, from.stride, native}, 1);
     } else if (IsHalf(source.dtype)) {
-      simd::TransposeFloats(source, {panel}, {width, depth, from.stride, kPanelColumns});
+      simd::TransposeFloats(source, {panel}, {width, depth, from.stride, native});
     } else {
-      simd::TransposeBits(source.data, panel, {width, depth, from.stride, kPanelColumns},
-                          sizeof(float));
+      simd::TransposeBits(source.data, panel, {width, depth, from.stride, native}, sizeof(float));
     }
   }
 }

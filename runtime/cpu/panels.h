@@ -29,7 +29,7 @@ struct RightOperand {
   bool transposed = false;  // It holds [columns, depth].
 };
 
-// Writes a panel of [depth, simd::kPanelColumns] for each so many columns, in float32.
+// Writes a panel of [depth, simd::NativePanelColumns()] for each so many columns, in float32.
 void PackPanels(const RightOperand& from, int64_t depth, int64_t columns, float* to);
 
 }  // namespace partita::cpu

@@ -14,6 +14,7 @@ namespace {
 
 // As many sums as leave registers for a row of b and an element of a.
 constexpr int kMostVectors = HWY_TARGET <= HWY_AVX3 ? 4 : 2;
+constexpr int64_t kNativeColumns = std::max(kMostVectors * kLanes, kMaxLanes);
 constexpr int64_t kLine = Lookahead::kLine;
 constexpr int64_t kRoundSteps = Lookahead::kRoundSteps;
 
@@ -55,8 +56,11 @@ HWY_NOINLINE void MultiplyPanel(const Product& product, int64_t row, int64_t col
   const int64_t depth_step = product.transpose_a ? product.a.stride : 1;
   const int64_t b_step = product.b.stride;
   const float* a = product.a.data + row * row_step;
-  const float* b =
-      product.b.data + column / kPanelColumns * product.panel_stride + column % kPanelColumns;
+  const int64_t within =
+      product.has_native_panels ? column % kNativeColumns : column % kPanelColumns;
+  const int64_t panel =
+      product.has_native_panels ? column / kNativeColumns : column / kPanelColumns;
+  const float* b = product.b.data + panel * product.panel_stride + within;
   const Tile c = product.c.From(row, column);
   const bool adds = product.addend.data != nullptr;
   const ConstTile addend = adds ? product.addend.From(row, column) : c;
@@ -117,6 +121,8 @@ HWY_INLINE void MultiplyColumns(const Product& product, int64_t row, int64_t col
   if constexpr (kVectors > 1) MultiplyColumns<kRows, kVectors - 1>(product, row, column);
 }
 
+int64_t NativePanelColumns() { return kNativeColumns; }
+
 void Multiply(const Product& product) {
   int64_t row = 0;
   // Eight rows go faster as two fours than as a six and a two.
@@ -133,6 +139,9 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace partita::cpu::simd {
+
+HWY_EXPORT(NativePanelColumns);
+int64_t NativePanelColumns() { return HWY_DYNAMIC_DISPATCH(NativePanelColumns)(); }
 
 HWY_EXPORT(Multiply);
 void Multiply(const Product& product) { HWY_DYNAMIC_DISPATCH(Multiply)(product); }

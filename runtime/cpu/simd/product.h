@@ -75,7 +75,12 @@ struct Product {
   const float* bias = nullptr;
   // With any, the rows of `a`, `addend` and `c` are prefetched too.
   std::span<Lookahead> lookaheads;
+  bool has_native_panels = false;  // NativePanelColumns() takes the place of kPanelColumns.
 };
+
+// The columns that this processor sums at once, or kMaxLanes if that is more. Panels of just that
+// width are read from end to end, which is a tenth faster under AVX2.
+int64_t NativePanelColumns();
 
 void Multiply(const Product& product);
 
