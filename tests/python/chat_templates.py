@@ -93,6 +93,38 @@ PHI = r"""
 {{- '<|assistant|>\n' if add_generation_prompt else eos_token }}
 """
 
+# Has no end token: the next turn's first token ends a reply, and after a call that is another.
+GLM = r"""
+{{- tools | tojson if tools }}
+{%- for m in messages %}
+  {{- '<|' ~ m.role ~ '|>' ~ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}
+{%- endfor %}
+{{- '<|assistant|>' if add_generation_prompt }}
+"""
+
+# Gives reasoning a turn of its own, which it drops once an answer follows.
+GPT_OSS = r"""
+{{- tools | tojson if tools }}
+{%- for m in messages %}
+  {%- set later = messages[loop.index:] | selectattr('role', 'eq', 'assistant') %}
+  {%- if m.thinking and not later | rejectattr('tool_calls') | list %}
+    {{- '<|assistant|>' ~ m.thinking ~ '<|end|>' }}
+  {%- endif %}
+  {{- '<|' ~ m.role ~ '|>' }}
+  {{- m.tool_calls[0].function.name ~ '<|call|>' if m.tool_calls else m.content ~ '<|end|>' }}
+{%- endfor %}
+{{- '<|assistant|>' if add_generation_prompt }}
+"""
+
+# Drops the reasoning of every reply, and opens the block in the generation prompt.
+DEEPSEEK_R1 = r"""
+{%- for m in messages if m.role != 'system' %}
+  {{- '<|' ~ m.role ~ '|>' ~ m.content.split('</think>')[-1] }}
+  {{- eos_token if m.role == 'assistant' }}
+{%- endfor %}
+{{- '<|assistant|><think>\n' if add_generation_prompt }}
+"""
+
 
 @dataclass(frozen=True)
 class Family:
@@ -141,4 +173,4 @@ FAMILIES = {
     "mistral": Family(MISTRAL, "<s>", "</s>", _MISTRAL_TOKENS, "</s>"),
     "phi": Family(PHI, "<s>", "<|endoftext|>", _PHI_TOKENS, "<|end|>", strips=True),
 }
-BASE = Family(None, "<s>", "</s>", _PHI_TOKENS)
+BASE = Family(None, "<s>", "</s>", f"{_PHI_TOKENS} <|tool|> <|call|>")

@@ -18,7 +18,7 @@ from unittest import mock
 
 import numpy as np
 import pyarrow.parquet
-from chat_templates import BASE, FAMILIES, PHI
+from chat_templates import BASE, DEEPSEEK_R1, FAMILIES, GLM, GPT_OSS, PHI
 from safetensors.numpy import load_file
 
 import partita
@@ -220,6 +220,7 @@ class Templates(Case):
         turns = "{%% for m in messages %%}%s{%% endfor %%}{{ '%s' if add_generation_prompt }}"
         by_next_turn = turns % ("<|{{ m.role }}|>{{ m.content }}", "<|assistant|>")
         in_words = turns % ("{{ m.role }}: {{ m.content }}{{ '\\n' }}", "assistant:")
+        by_two = turns % ("<|{{ m.role }}|>{{ m.content }}<|end|></s>", "<|assistant|>")
         marked = PHI.replace("{{- '<|'", "{% generation %}{{- '<|'").replace(
             "{%- endfor", "{%- endgeneration %}{%- endfor"
         )
@@ -227,10 +228,62 @@ class Templates(Case):
         for template, lessons in (
             (by_next_turn, ["b\nuser: c<|user|>", "e<|user|>"]),
             (in_words, [" b\nuser: c\n", " e\n"]),
+            (by_two, ["b\nuser: c<|end|></s>", "e<|end|></s>"]),
             (marked, ["b\nuser: c<|end|>", "e<|end|>"]),
         ):
             with self.subTest(template):
                 self.assertEqual(self.one(record, replace(BASE, template=template))[1], lessons)
+
+    def test_a_call_that_its_results_first_token_ends(self):
+        prompt, call, result, *rest = with_tools()
+        for messages, lessons in (
+            ([prompt, call], []),
+            ([prompt, call, result, *rest], ["At noon.<|user|>", "Welcome<|user|>"]),
+            ([prompt, call, result, *rest[1:]], ["Welcome<|user|>"]),
+        ):
+            found = self.one({"messages": messages, "tools": TOOLS}, replace(BASE, template=GLM))
+            self.assertEqual(found[1], ["tide<|tool|>", *lessons])
+
+    def test_dropped_reasoning_that_had_a_header_of_its_own(self):
+        prompt, call, result, *rest = with_tools()
+        messages = [prompt, call, result, call, result, *rest]
+        record = {"messages": [m | {"thinking": "hm"} if m is call else m for m in messages]}
+        record["messages"][-1] |= {"thinking": "so"}
+        _, lessons = self.one(record | {"tools": TOOLS}, replace(BASE, template=GPT_OSS))
+        last = "so<|end|><|assistant|>Welcome<|end|>"
+        self.assertEqual(lessons, ["tide<|call|>", "tide<|call|>", "At noon.<|end|>", last])
+
+    def test_the_last_replys_reasoning_is_kept_where_a_template_drops_all(self):
+        for last in ("<think>\nso</think>d", "so</think>d"):
+            record = {"messages": chat("a", "<think>hm</think>b", "c", last)}
+            text, lessons = self.one(record, replace(BASE, template=DEEPSEEK_R1))
+            self.assertEqual(lessons, ["b</s>", "so</think>d</s>"])
+            self.assertIn("c<|assistant|><think>\nso", text)
+
+    def test_a_later_system_turn_is_written_or_refused(self):
+        record = {"messages": [*chat("a", "b"), turn("system", "Be brief."), *chat("c", "d")]}
+        self.assertIn("Be brief.", self.one(record)[0])
+        with self.assert_refused("line 1: it has a system turn after its start"):
+            self.one(record, "llama3")
+
+    def test_a_mistyped_variable_is_refused(self):
+        with self.assert_refused("has no variable 'enable_think'"):
+            self.one(chat("a", "b"), "qwen3", template_options={"enable_think": False})
+
+    def test_the_date_is_noticed_only_if_it_is_written(self):
+        dated = replace(BASE, template="{{ day or strftime_now('%d %b %Y') }}" + PHI)
+        for options in ({}, {"day": "1 May"}):
+            self.one(chat("a", "b"), dated, template_options=options)
+            self.assertEqual("today's date" in self.notices, not options)
+
+    def test_an_end_at_which_the_model_would_not_stop_is_noticed(self):
+        tokenizer, path = tokenizer_of("phi"), self.write("a.json", json.dumps([chat("a", "b")]))
+        tokenizer.save_pretrained(self.folder)
+        end = tokenizer.convert_tokens_to_ids("<|end|>")
+        for stops in (tokenizer.eos_token_id, [tokenizer.eos_token_id, end]):
+            self.write("generation_config.json", json.dumps({"eos_token_id": stops}))
+            notices = partita.prepare(path, self.folder, 32, self.output).notices
+            self.assertEqual(f"add {end} to eos_token_id" in str(notices), isinstance(stops, int))
 
     def test_a_base_model_needs_a_template(self):
         record = {"messages": chat("a", "b")}
@@ -274,8 +327,20 @@ class Formats(Case):
             {"messages": weighted},
             {"prompt": messages[:3], "completion": messages[3:]},
             {"prompt": messages[:3], "completion": "d"},
+            {"prompt": json.dumps(messages[:3]), "completion": json.dumps(messages[3:])},
         ):
             self.assertEqual(self.one(record), (self.one({"messages": messages})[0], ["d<|end|>"]))
+
+    def test_a_completion_that_spells_turns_stays_text_after_a_plain_prompt(self):
+        written = json.dumps(chat("a", "b"))
+        self.assertEqual(
+            self.one({"prompt": "[1]", "completion": written})[1], [written + "<|end|>"]
+        )
+
+    def test_nan_is_an_empty_cell(self):
+        record = {"instruction": "a", "output": "b"}
+        empty = dict.fromkeys(["input", "system", "history"], float("nan"))
+        self.assertEqual(self.one(record | empty), self.one(record))
 
     def test_sharegpts_tool_turns(self):
         turns = [("human", "a"), ("function_call", json.dumps(FUNCTION))]
@@ -345,6 +410,10 @@ class Files(Case):
             with self.subTest(name), mock.patch.object(records, "_BLOCK_CHARACTERS", block):
                 self.assertEqual(self.prepare(self.write(name, data)), expected)
 
+    def test_a_single_column_between_tabs_may_hold_commas(self):
+        expected = self.prepare([{"text": "a, b"}])
+        self.assertEqual(self.prepare(self.write("a.tsv", "text\na, b\n")), expected)
+
     def test_parquets_nulls_are_not_arguments(self):
         other = {"name": "tide", "arguments": {"day": 3}}
         rows = [{"messages": with_tools(f), "tools": json.dumps(TOOLS)} for f in (FUNCTION, other)]
@@ -363,6 +432,8 @@ class Files(Case):
             "part of type 'image'": {"messages": chat([{"type": "image"}], "b")},
             "the weight 0.5": {"messages": [turn("assistant", "a", weight=0.5)]},
             "'tools' is a string, but not one of JSON": {"messages": chat("a", "b"), "tools": "["},
+            "'prompt' is a list of 2 values": {"prompt": ["a", "b"], "completion": ["c", "d"]},
+            "is a list of 3 values": {"instruction": "Sort", "output": [1, 2, 3]},
             "half of a character": {"text": "\ud83d"},
         }
         cases = [
@@ -436,6 +507,9 @@ class Rows(Case):
         written = self.summary.train
         self.assertEqual(written.tokens, sum(len(ids) for ids, _ in train))
         self.assertEqual(written.taught, sum(x != -100 for _, labels in train for x in labels))
+        self.assertEqual(self.notices, "")
+        self.prepare(rows, seq=64)
+        self.assertIn("train.eval.safetensors is from an earlier run", self.notices)
         with self.assert_refused("leaves nothing to train on"):
             self.prepare(rows[:1], eval_share=0.1)
 
@@ -449,6 +523,14 @@ class Rows(Case):
 
 
 class Command(Case):
+    def test_a_folders_code_is_never_run(self):
+        tokenizer_of("phi").save_pretrained(self.folder)
+        own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
+        self.write("tokenizer_config.json", json.dumps(own))
+        self.write("own.py", "raise SystemExit('it ran')")
+        with self.assert_refused("needs the folder's own code, which is never run"):
+            partita.prepare(self.write("a.txt", "a"), self.folder, 8, self.output)
+
     def test_it_runs_without_pytorch_and_shows_an_example(self):
         tokenizer_of("gemma2").save_pretrained(self.folder / "model")
         self.write("a.jsonl", lines_of([{"messages": chat("Hi\x1b[2J", "Hello")}]))

@@ -14,7 +14,7 @@ def _option(text: str) -> tuple[str, Any]:
     if not equals or not name.isidentifier():
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
     with suppress(ValueError):
-        return name, json.loads(value.lower() if value in ("True", "False") else value)
+        return name, json.loads(value.lower() if value.lower() in ("true", "false") else value)
     return name, value
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import itemgetter
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from partita._errors import Error
+from partita._errors import Error, some_of
 from partita._files import PathLike
 from partita._prepare.formats import Chat, Text
 from partita._prepare.replies import Span, strings_in
@@ -59,6 +60,11 @@ def load_tokenizer(folder: PathLike) -> Any:
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises no narrower type.
+        if "trust_remote_code" in str(error):
+            raise Error(
+                f"the tokenizer in {folder} needs the folder's own code, which is never run. If "
+                "you trust it, load it yourself and give it to partita.prepare"
+            ) from None
         raise Error(f"the tokenizer in {folder} cannot be loaded: {error}") from None
 
 
@@ -79,6 +85,14 @@ def _templates(tokenizer: Any, choice: PathLike | None) -> dict[str, str]:
     return {"default": found} if isinstance(found, str) else dict(found or {})
 
 
+def _stops(tokenizer: Any) -> list[int]:
+    """The tokens at which `generate` stops, if the tokenizer's folder says."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        config = json.loads(Path(tokenizer.name_or_path, "generation_config.json").read_bytes())
+        return [int(token) for token in np.ravel(config["eos_token_id"])]
+    return []
+
+
 def _any_of(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
@@ -97,8 +111,13 @@ class Encoder:
             )
         self._tokenizer, self._options, self._note = tokenizer, dict(options), note
         self._sources = _templates(tokenizer, chat_template)
+        names = re.findall(r"\w+", " ".join(self._sources.values()))
+        if unread := sorted(options.keys() - names):
+            raise Error(f"the chat template has no variable {some_of(unread)}")
         added = {i: t for i, t in tokenizer.added_tokens_decoder.items() if t.content.strip()}
         self._added_ids = set(added)
+        stops = _stops(tokenizer) if tokenizer.name_or_path else []
+        self._runs_past = {t.content: i for i, t in added.items() if stops and i not in stops}
         self._added_token = _any_of([token.content for token in added.values()])
         self._special_token = _any_of([token.content for token in added.values() if token.special])
         self._template = lru_cache(maxsize=64)(self._make_template)
@@ -118,7 +137,13 @@ class Encoder:
             if self._special_token.search("\0".join(strings_in([chat.messages, chat.tools]))):
                 self._note("a turn's text spells a special token, and is read as that token")
             options = json.dumps(self._options | chat.options, sort_keys=True)
-            return Rendered(place, *self._template(name, options).apply(chat), has_template=True)
+            template = self._template(name, options)
+            if template.end in self._runs_past:
+                self._note(
+                    f"replies end with {template.end!r}, at which the model does not stop; add "
+                    f"{self._runs_past[template.end]} to eos_token_id in its generation_config.json"
+                )
+            return Rendered(place, *template.apply(chat), has_template=True)
         if chat.pair is None or chat.tools:
             raise NoTemplate(
                 f"{place} is a conversation, but the model has no chat template. Use its "

@@ -1,7 +1,9 @@
 """Turns a record of any known format into a conversation as transformers has it, or into text."""
 
 import json
+import math
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +49,11 @@ def format_of(names: Collection[str]) -> str | None:
     return next((each[0] for each in _FIELDS if all(name in names for name in each)), None)
 
 
+def _is_absent(value: Any) -> bool:
+    """pandas has NaN for an empty cell."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _decoded(value: Any, kind: type, what: str) -> Any:
     """Tables and APIs keep lists and objects as strings of JSON."""
     if isinstance(value, str):
@@ -62,11 +69,15 @@ def _decoded(value: Any, kind: type, what: str) -> Any:
 
 
 def _text(content: Any, what: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
+    if isinstance(content, str):
+        return content
+    if _is_absent(content):
+        return ""
     if isinstance(content, int | float):
         return json.dumps(content)
     if isinstance(content, list):
+        if len(content) > 1 and not all(isinstance(part, dict) for part in content):
+            raise Error(f"{what} is a list of {len(content)} values; make it one string")
         return "".join(_text(part, what) for part in content)
     if isinstance(content, dict) and content.get("type") in _TEXT_PARTS and "text" in content:
         return _text(content["text"], what)
@@ -96,7 +107,7 @@ def _tool_call(call: Any, what: str) -> dict[str, Any]:
 
 def _message(turn: Any, what: str) -> Message:
     turn = _decoded(turn, dict, what)
-    given = {key: value for key, value in turn.items() if value is not None}
+    given = {key: value for key, value in turn.items() if not _is_absent(value)}
     speaker = given.pop("role", given.pop("from", None))
     if speaker is None:
         raise Error(f"{what} has no 'role' or 'from'")
@@ -121,6 +132,15 @@ def _message(turn: Any, what: str) -> Message:
 def _messages(turns: Any, name: str) -> list[Message]:
     turns = _decoded(turns, list, f"'{name}'")
     return [_message(turn, f"turn {number} of '{name}'") for number, turn in enumerate(turns, 1)]
+
+
+def _spelled_turns(value: Any) -> Any:
+    """The turns that a string spells in JSON. Any other value stays, as a reply may be JSON too."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(Error):
+            if _messages(value, ""):
+                return json.loads(value)
+    return value
 
 
 def _turns(fields: dict[str, Any], name: str, role: str) -> list[Message]:
@@ -159,12 +179,18 @@ def example_of(record: Any) -> Chat | Text:
         record = {"messages": record}
     if not isinstance(record, dict):
         raise Error(f"it must be an object with the fields of a known format: {FORMATS}")
-    fields = {name.strip().lower(): value for name, value in record.items() if value is not None}
+    fields = {
+        name.strip().lower(): value for name, value in record.items() if not _is_absent(value)
+    }
     pair = None
     match format_of(fields):
         case "messages" | "conversations" as name:
             messages = _messages(fields[name], name)
         case "prompt":
+            # After a plain prompt, JSON in the completion is what the model should write.
+            fields["prompt"] = _spelled_turns(fields["prompt"])
+            if isinstance(fields["prompt"], list):
+                fields["completion"] = _spelled_turns(fields["completion"])
             messages = [turn | {"weight": 0} for turn in _turns(fields, "prompt", "user")]
             messages += _turns(fields, "completion", "assistant")
             if not any(isinstance(fields[name], list | dict) for name in ("prompt", "completion")):

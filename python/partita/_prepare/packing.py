@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter, defaultdict
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,9 @@ def _fullest(room: int, lengths: list[int], left: dict[int, int]) -> list[int]:
     """Of the lengths that are left, those whose sum comes closest to `room` from below."""
     sums, within = 1, (2 << room) - 1  # A bit for each sum that can be made.
     steps = []
-    for at in reversed(range(bisect_right(lengths, room))):
+    # Of those too long to join any other, only the longest counts, or the next if it is used up.
+    fitting, joining = bisect_right(lengths, room), bisect_right(lengths, room - lengths[0])
+    for at in chain(reversed(range(joining, fitting)[-2:]), reversed(range(joining))):
         length = lengths[at]
         for _ in range(min(left[length], room // length)):
             steps.append((length, sums))

@@ -22,6 +22,7 @@ from partita._tokens import in_groups
 
 _MOST_SEQ = 1 << 24
 _EXAMPLE_STRETCHES = 8
+_WEIGHTS = ("*model*.safetensors", "consolidated*.safetensors")
 
 
 def prepare(
@@ -59,8 +60,8 @@ def prepare(
     """
     paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
     targets = [Path(output)]
+    beside = targets[0].parent / f"{targets[0].stem}.eval.safetensors"
     if eval_share:
-        beside = targets[0].parent / f"{targets[0].stem}.eval.safetensors"
         targets.append(Path(eval_output or beside))
     folder = Path(model) if isinstance(model, str | os.PathLike) else None
     _require_settings(seq, eval_share, eval_output, overlong)
@@ -90,6 +91,8 @@ def prepare(
             documents.write(share, seq, draft, target)
             for share, draft, target in zip(shares, drafts, targets, strict=False)
         ]
+    if beside.exists() and beside.resolve() not in map(Path.resolve, targets):
+        reader.notices.say(f"{beside} is from an earlier run, so it may not be held out any more")
     held_out = written[1] if eval_share else None
     stretches = _stretches(example, encoder)
     return Summary(written[0], held_out, reader.records, reader.notices.lines(), stretches)
@@ -115,7 +118,7 @@ def _require_paths(paths: list[Path], targets: list[Path], model: Path | None) -
         require_readable(path)
     if len({target.resolve() for target in targets}) < len(targets):
         raise Error(f"--output and --eval-output are both {targets[0]}; name two files")
-    inputs = [*paths, *(model.glob("*model*.safetensors") if model else [])]
+    inputs = [*paths, *(file for glob in _WEIGHTS if model for file in model.glob(glob))]
     for target in targets:
         if target.suffix.lower() != ".safetensors":
             raise Error(f"{target} will hold tensors; end the name in .safetensors")

@@ -11,6 +11,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -83,10 +84,10 @@ def _json_values(file: IO[str]) -> Numbered:
         line, at = line + text.count("\n", at, end), end
 
 
-def _header(file: IO[str]) -> tuple[int, dict[str, Any], list[str]]:
+def _header(file: IO[str], delimiters: str) -> tuple[int, dict[str, Any], list[str]]:
     """Its line, its dialect and its names. The names that we know tell the other two."""
     for number, line in enumerate(islice(file, _TITLE_LINES + 1), 1):
-        for delimiter in ",;\t|":
+        for delimiter in delimiters:
             is_spaced = f"{delimiter} " in line
             dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced}
             names = [name.strip().lower() for name in next(csv.reader([line], **dialect))]
@@ -97,9 +98,9 @@ def _header(file: IO[str]) -> tuple[int, dict[str, Any], list[str]]:
     raise Error(f"line 1: no header names the columns of a known format: {FORMATS}")
 
 
-def _table(file: IO[str]) -> Numbered:
+def _table(delimiters: str, file: IO[str]) -> Numbered:
     csv.field_size_limit(2**31 - 1)
-    above, dialect, names = _header(file)
+    above, dialect, names = _header(file, delimiters)
     rows = csv.reader(file, strict=True, **dialect)
     number, delimiter = above + 1, dialect["delimiter"]
     try:
@@ -132,12 +133,13 @@ def _plain_text(file: IO[str]) -> Numbered:
         number, part = number + part.count("\n"), following
 
 
-_READERS = {
+_READERS: dict[str, Callable[[IO[str]], Numbered]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json_values,
-    ".csv": _table,
-    ".tsv": _table,
+    # A table of one column shows no delimiter, and gets the first.
+    ".csv": partial(_table, ",;\t|"),
+    ".tsv": partial(_table, "\t,;|"),
     ".txt": _plain_text,
     ".md": _plain_text,
 }

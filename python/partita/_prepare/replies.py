@@ -44,7 +44,7 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 class ReplyFinder:
-    def __init__(self, render: Render, added_token: re.Pattern[str]) -> None:
+    def __init__(self, render: Render, added_token: re.Pattern[str], eos: str | None) -> None:
         self._render, self._added_token = render, added_token
         parts = re.split("|".join(turn["content"] for turn in SAMPLE), render(SAMPLE, None, False))
         if len(parts) != len(SAMPLE) + 1:
@@ -53,14 +53,19 @@ class ReplyFinder:
         opening = render(SAMPLE[:1], None, True).partition(SAMPLE[0]["content"])[2]
         # What stands before every reply. The generation prompt may go on, as with "<think>".
         self._header = _shared_start(opening, before_reply)
-        self._lead_in = opening[len(self._header) :]
+        self.lead_in = opening[len(self._header) :]
+        # Mistral's closes every prompt instead, even one that no reply follows.
+        self._header_opens_replies = self._header not in render(SAMPLE[:1], None, False)
         common = _shared_start(after_reply, after_last)
         inner_end = self._leading_token(after_reply) or common.rstrip() or common
         self.end = self._leading_token(after_last) or inner_end
+        if eos and eos in common:  # It may be the second of two closing tokens, as in Cohere's.
+            inner_end = self.end = "".join(common.partition(eos)[:2])
         if not self._header or not inner_end:
             raise Error("the chat template does not mark where each reply starts and ends")
         # Where the next turn's first token is what ends a reply, the last reply lacks it.
-        self.missing_end = "" if after_last.startswith(self.end) else self.end
+        self._missing_end = "" if after_last.startswith(self.end) else self.end
+        self._missing_end_of_call = self._missing_end
         self._trailer = after_last.removeprefix(self.end)
         self._ends = list(dict.fromkeys([inner_end, self.end]))
         self._scans_tools = False
@@ -69,9 +74,23 @@ class ReplyFinder:
         found = self._added_token.match(text, len(text) - len(text.lstrip()))
         return text[: found.end()] if found else ""
 
-    def try_tools(self, text: str, messages: list[Message], tools: list[Any]) -> None:
-        """Lets conversations with tool calls be scanned, if that is right for this one."""
-        self._scans_tools = self._scan(text, messages) == self._replay(text, messages, tools)
+    def missing_end(self, last: Message) -> str:
+        return self._missing_end_of_call if "tool_calls" in last else self._missing_end
+
+    def try_tools(self, messages: list[Message], tools: list[Any]) -> None:
+        """Learns how a call ends, and whether calls can be scanned, from a sample.
+
+        Its turns start with a prompt, a call and its result.
+        """
+        if self._missing_end:
+            called, answered = (self._render(messages[:turns], tools, False) for turns in (2, 3))
+            if answered.startswith(called) and (
+                end := self._leading_token(answered[len(called) :])
+            ):
+                self._missing_end_of_call = end
+                self._ends.append(end)
+        text = self._render(messages, tools, False) + self._missing_end
+        self._scans_tools = self._scan(text, messages) == self._replay(text, messages, tools, False)
 
     def find(self, text: str, messages: list[Message], tools: list[Any] | None) -> list[Span]:
         """The span of each reply in `text`, which is the whole conversation as rendered."""
@@ -79,10 +98,11 @@ class ReplyFinder:
         quotes_marks = any((mark.strip() or mark) in said for mark in [self._header, *self._ends])
         has_calls = any("tool_calls" in turn for turn in messages)
         can_scan = not quotes_marks and (self._scans_tools or not has_calls)
-        return (can_scan and self._scan(text, messages)) or self._replay(text, messages, tools)
+        scanned = self._scan(text, messages) if can_scan else None
+        return scanned or self._replay(text, messages, tools, quotes_marks)
 
     def _after_lead_in(self, text: str, start: int) -> int:
-        return start + len(_shared_start(self._lead_in, text[start : start + len(self._lead_in)]))
+        return start + len(_shared_start(self.lead_in, text[start : start + len(self.lead_in)]))
 
     def _any_end(self, *others: str) -> str:
         return "|".join(map(re.escape, [*self._ends, *others]))
@@ -109,20 +129,28 @@ class ReplyFinder:
             spans.append((start, end))
         return spans
 
-    def _replay(self, text: str, messages: list[Message], tools: list[Any] | None) -> list[Span]:
+    def _replay(
+        self, text: str, messages: list[Message], tools: list[Any] | None, quotes_marks: bool
+    ) -> list[Span]:
         """By rendering the conversation as it stood before and after each reply."""
         spans: list[Span] = []
         for index, reply in enumerate(messages):
             if reply["role"] != "assistant":
                 continue
             so_far = self._render(messages[: index + 1], tools, False).removesuffix(self._trailer)
-            so_far += self.missing_end
+            so_far += self.missing_end(reply)
             if index == 0:  # No template renders an empty conversation.
                 found = re.search(f"{re.escape(answer_of(reply))}\\s*({self._any_end()})", text)
                 prompt = text[: found.start()] if found else so_far
             else:
-                prompt = self._render(messages[:index], tools, True).removesuffix(self._lead_in)
+                prompt = self._render(messages[:index], tools, True).removesuffix(self.lead_in)
             start = self._end_of_prompt(text, prompt)
+            is_next_header = self._header_opens_replies and prompt.endswith(self._header)
+            if spans and is_next_header and not quotes_marks:
+                # Counting would mislead where dropped reasoning had a header of its own.
+                # The header's start may be the end of the reply before.
+                at = text.find(self._header, max(0, spans[-1][1] - len(self._header) + 1))
+                start = at + len(self._header) if at >= 0 else None
             end = None
             if start is not None and start >= (spans[-1][1] if spans else 0):
                 as_last = so_far[self._end_of_prompt(so_far, prompt) or len(so_far) :]

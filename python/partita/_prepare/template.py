@@ -1,6 +1,7 @@
 """Applies a chat template so that nothing in a conversation is lost unnoticed."""
 
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,8 @@ _RESERVED = {
     *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
 }
 _SYSTEM = {"role": "system", "content": "TheSystemTurn"}
+_THOUGHT = {"role": "assistant", "content": "<think>\nTheThought\n</think>\n\nFirstReply"}
+_HIDDEN_THINK_END = "</think\0>"
 _CALL_ID = "123456789"  # Mistral's must have nine characters.
 _CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "TheCall", "arguments": {}}}
 _PARAMETERS = {"type": "object", "properties": {}, "required": []}
@@ -52,7 +55,12 @@ class Template:
         if reserved := sorted(_RESERVED & options.keys()):
             raise Error(f"{some_of(reserved)} cannot be set as a variable of the chat template")
         self._tokenizer, self._source, self._options, self._note = tokenizer, source, options, note
-        self._finder = ReplyFinder(self._render, added_token)
+        self._finder = ReplyFinder(self._render, added_token, tokenizer.eos_token)
+        self.end = self._finder.end.strip()
+        thought = self._attempt([SAMPLE[0], _THOUGHT]).partition(SAMPLE[0]["content"])[2]
+        self._drops_all_reasoning = "TheThought" not in thought and "think>" not in thought
+        year = time.strftime("%Y")
+        self._reads_date = "strftime_now" in source and year in self._attempt(SAMPLE)
         self._writes_system = _SYSTEM["content"] in self._attempt([_SYSTEM, *SAMPLE])
         # Mistral's writes it into the last prompt, but only if no reply follows.
         before_reply = self._attempt([_SYSTEM, *SAMPLE[:3]], prompts=True)
@@ -62,7 +70,7 @@ class Template:
         self._writes_calls, self._writes_results = "TheCall" in with_call, "TheResult" in with_call
         self._end_is_token = bool(added_token.search(self._finder.end))
         with suppress(Error):
-            self._finder.try_tools(with_call, _SAMPLE_WITH_CALL, _TOOLS)
+            self._finder.try_tools(_SAMPLE_WITH_CALL, _TOOLS)
 
     def _render(self, messages: list[Message], tools: list[Any] | None, prompts: bool) -> str:
         try:
@@ -99,6 +107,17 @@ class Template:
             self._note(f"the template takes no system turn, so its text opens the {which} prompt")
         return turns
 
+    def _render_whole(self, messages: list[Message], tools: list[Any] | None) -> str:
+        *earlier, last = messages
+        content = last["content"]
+        # DeepSeek-R1's is written for inference, and takes even the last reply for an earlier one.
+        if self._drops_all_reasoning and "</think>" in content:
+            if "<think>" not in content:  # The generation prompt had opened it.
+                content = self._finder.lead_in + content
+            last = last | {"content": content.replace("</think>", _HIDDEN_THINK_END)}
+        text = self._render([*earlier, last], tools, False).replace(_HIDDEN_THINK_END, "</think>")
+        return text + self._finder.missing_end(last)
+
     def _require_tools(self, chat: Chat) -> None:
         has_calls = any("tool_calls" in turn for turn in chat.messages)
         has_results = any(turn["role"] == "tool" for turn in chat.messages)
@@ -119,7 +138,10 @@ class Template:
         messages = chat.messages
         if messages[0]["role"] == "system" and not self._writes_system:
             messages = self._with_system_in_prompt(messages)
-        text = self._render(messages, chat.tools, False) + self._finder.missing_end
+        text = self._render_whole(messages, chat.tools)
+        later_systems = (turn["content"] for turn in messages[1:] if turn["role"] == "system")
+        if any(content.strip() not in text for content in later_systems):
+            raise Error("it has a system turn after its start, which the chat template leaves out")
         replies = (turn for turn in messages if turn["role"] == "assistant")
         found = zip(
             replies, self._finder.find(text, messages, chat.tools), chat.taught, strict=True
@@ -132,6 +154,6 @@ class Template:
             self._note("some replies are empty, which teaches the model to say nothing")
         if not self._end_is_token:
             self._note(f"replies end with {self._finder.end!r}, which is not a special token")
-        if "strftime_now" in self._source:
+        if self._reads_date:
             self._note("the template reads today's date, so another day may give other tokens")
         return text, [span for _, span in lessons]
