@@ -9,6 +9,7 @@
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/onednn.h"
 #include "runtime/cpu/parallel.h"
+#include "runtime/cpu/widened_gemm.h"
 
 namespace partita::cpu {
 namespace {
@@ -132,9 +133,13 @@ std::unique_ptr<Kernel> WithDetours(const Einsum& e, const Gemm& gemm,
 
 std::unique_ptr<Kernel> PrepareMatMul(const Call& call, const Context& context) {
   const DType dtype = call.inputs[0].dtype;
-  if (IsFloat(dtype) && !OneDnnServes(dtype)) return PrepareWidened(PrepareMatMul, call, context);
   const Einsum e(call);
   const Gemm gemm = GemmOf(e, dtype);
+  if (IsFloat(dtype) && !OneDnnServes(dtype)) {
+    if (!IsWidenedInPieces(gemm)) return PrepareWidened(PrepareMatMul, call, context);
+    return WithDetours(
+        e, gemm, PrepareWidenedGemm(gemm, dtype, /*has_addend=*/false, context.threads), context);
+  }
   return WithDetours(e, gemm,
                      dtype == DType::kFloat32 ? PrepareBlockedGemm(gemm, {}, context.threads)
                      : IsFloat(dtype)         ? PrepareGemm(gemm, context)
@@ -142,7 +147,7 @@ std::unique_ptr<Kernel> PrepareMatMul(const Call& call, const Context& context) 
                      context);
 }
 
-// Only a product of f32 that writes its result where it belongs has an epilogue.
+// Only a product that writes f32 where it belongs has an epilogue.
 std::unique_ptr<Kernel> PrepareFusedMatMul(const Call& call, const Context& context) {
   const Einsum e(call);
   const Gemm gemm = GemmOf(e, call.inputs[0].dtype);
@@ -150,10 +155,17 @@ std::unique_ptr<Kernel> PrepareFusedMatMul(const Call& call, const Context& cont
   const Epilogue epilogue{.has_bias = call.attributes.Flag("has_bias"),
                           .has_addend = call.attributes.Flag("has_addend"),
                           .activation = activation ? simd::MapOf(*activation) : nullptr};
-  if (gemm.dtype != DType::kFloat32 || e.c != e.batch + e.m + e.n ||
+  if (call.outputs[0].dtype != DType::kFloat32 || e.c != e.batch + e.m + e.n ||
       (epilogue.has_bias && call.inputs[2].shape[0] != gemm.n) ||
       (call.outputs.size() > 1 && !activation)) {
     return nullptr;
+  }
+  if (gemm.dtype != DType::kFloat32) {
+    if (OneDnnServes(gemm.dtype) || !IsWidenedInPieces(gemm) || epilogue.has_bias || activation)
+      return nullptr;
+    return WithDetours(
+        e, gemm, PrepareWidenedGemm(gemm, DType::kFloat32, epilogue.has_addend, context.threads),
+        context);
   }
   return WithDetours(e, gemm, PrepareBlockedGemm(gemm, epilogue, context.threads), context);
 }

@@ -66,6 +66,28 @@ TEST(CpuProductsTest, EveryOrderOfOperandsWithEveryEpilogue) {
   }
 }
 
+// Each case cuts two of m, n and k into uneven pieces. No processor multiplies float16 as it is.
+TEST(CpuProductsTest, LargeProductsInSixteenBitsAreWidenedInPieces) {
+  const auto backend = MakeCpuBackend(3);
+  const auto halves = [](const Shape& shape) {
+    return RandomArray({DType::kFloat16, shape}, shape[0]);
+  };
+  const auto product = [&](const char* equation, const Shape& a, const Shape& b) {
+    return MakeTrial("MatMul", {{"equation", equation}}, {halves(a), halves(b)});
+  };
+  const Attributes adding = {
+      {"equation", "km,kn->mn"}, {"activation", ""}, {"has_addend", 1}, {"wide", 1}};
+  for (const Trial& trial : {product("mk,nk->mn", {2, 1030}, {3100, 1030}),
+                             product("km,kn->mn", {3100, 1030}, {3100, 2}),
+                             product("bmk,bkn->bmn", {2, 1030, 2}, {2, 2, 3100}),
+                             MakeTrial("FusedMatMul", adding,
+                                       {halves({2, 3100}), halves({2, 1030}),
+                                        RandomArray({DType::kFloat32, {3100, 1030}}, 1)})}) {
+    ExpectMatchesReference(*backend, trial);
+    EXPECT_LT(backend->Prepare(trial.call)->WorkspaceBytes(), 3100 * 1030 * 2);
+  }
+}
+
 TEST(CpuProductsTest, ConvolutionsByWinogradsAlgorithm) {
   struct Case {
     Shape x;
