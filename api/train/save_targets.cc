@@ -188,6 +188,12 @@ void RequireOnlyAdaptersChange(const SaveRequest& to) {
 class AdaptersFile final : public SaveTarget {
  public:
   explicit AdaptersFile(SaveRequest request) : to_(std::move(request)) {
+    if (fs::path(to_.path).filename() == kAdapterWeightsFile &&
+        Holds(FolderOf(to_.path), kAdapterConfigFile)) {
+      throw InputError(
+          "`save` {}: the config beside it would still describe the old adapters; name the folder",
+          to_.path);
+    }
     RequireWritable(to_.path);
   }
 

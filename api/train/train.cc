@@ -93,7 +93,6 @@ class TrainingRun {
     const std::optional<Trainer::State> restored =
         checkpoints_ ? checkpoints_->Restore() : std::nullopt;
     if (options.checkpoints.resume && !restored) session_.LoadWeights(run);
-    WatchBase();
     ranks.Together([&] {
       order_.emplace(data_.rows(), session_.job().batch, session_.seed(), options.shuffle,
                      checkpoints_ ? checkpoints_->restored_place() : DataPlace());
@@ -103,6 +102,7 @@ class TrainingRun {
       if (traces() && total_ <= steps())
         throw InputError("`trace` shows the last step, so take at least one");
     });
+    WatchBase(restored.has_value());
     if (!options.eval_paths.empty()) validation_.emplace(session_, options);
     Announce();
     // A bad row, or too little memory, then ends the run before it has anything to lose.
@@ -159,10 +159,23 @@ class TrainingRun {
 
   // Checkpoints and the save count on the frozen weights staying as they are now. If the save
   // itself will replace them, the checkpoints hold them instead.
-  void WatchBase() {
-    if (files_->ReplacesWeights()) session_.set_base({});
+  void WatchBase(bool is_resumed) {
+    if (files_->ReplacesWeights()) {
+      if (is_resumed && total_ <= steps()) ranks_.Together([&] { RequireBaseKept(); });
+      session_.set_base({});
+    }
     const bool saves_base = saver_ && (options_.merge || !session_.job().model.adapters);
     if (checkpoints_ || saves_base) session_.ChecksumBase();
+  }
+
+  // Without a further step, no checkpoint follows the one that was resumed.
+  void RequireBaseKept() const {
+    const bool changes_base = options_.merge || options_.save_dtype != DType::kFloat32;
+    if (!changes_base || session_.base().checksums.empty()) return;
+    throw InputError(
+        "`save` {}: would replace the frozen weights that `checkpoint` {} needs, as it keeps only "
+        "their checksums; name another path",
+        options_.save_file, options_.checkpoints.folder);
   }
 
   // Not before the first step is whole, as a bad row in it refuses the run too.

@@ -49,7 +49,8 @@ void CheckSubject(const proto::Plan& stored, const StepGraph& step, const PlanSu
   };
   if (stored.model_fingerprint() != subject.fingerprint) {
     throw InputError(
-        "the plan is for another model: {} with fingerprint {}, not {} with {}. Plan again",
+        "the plan is for another model: {} with fingerprint {}, not {} with {}. Plan again with "
+        "this job's settings, as adapters change a model too",
         stored.model(), stored.model_fingerprint(), subject.model, subject.fingerprint);
   }
   require("a rank count of", stored.ranks(), subject.ranks);

@@ -249,6 +249,13 @@ TEST_F(Lora, ARunThatMergesOverItsBaseCanStillResume) {
     EXPECT_TRUE(ArraysNear(merged.at(name), values, 1e-6)) << name;
 }
 
+TEST_F(Lora, NoMergeTakesItsBaseFromTheLastCheckpoint) {
+  TrainTo(1, 1, {.checkpoints = Resuming()});
+  const TrainOptions merging{.save_file = Path("base"), .merge = true, .checkpoints = Resuming()};
+  EXPECT_THAT([&] { TrainTo(1, 2, merging); }, Fails("keeps only their checksums"));
+  for (const int steps : {2, 2, 3}) TrainTo(steps, 2, merging);
+}
+
 TEST_F(Lora, ABaseThatChangesDuringTheRunIsNotMerged) {
   job().precision = DType::kBFloat16;
   const auto overwrite = [&] {
@@ -281,6 +288,8 @@ TEST_F(Lora, NoSaveLosesOrHidesAnything) {
   EXPECT_THAT(save("adapter", true), Fails("it holds an adapter"));
   save("adapter")();
   EXPECT_THAT(AdaptedModules(), ElementsAre(kQuery));
+  lora() = {.rank = 2, .alpha = 1};
+  EXPECT_THAT(save("adapter/adapter_model.safetensors"), Fails("still describe the old adapters"));
   job().model.unfreeze = {"model.norm.weight"};
   EXPECT_THAT(save("new"), Fails("would lose the training of 'model.norm.weight'"));
   lora() = {.rank = 2, .targets = {"lm_head"}};
