@@ -229,6 +229,16 @@ class TrainingRun {
     }
   }
 
+  // The other ranks wait meanwhile, so a large batch is judged by its first rows.
+  std::optional<int64_t> RealTokensOf(int64_t step) const {
+    constexpr int64_t kMostCounted = 1 << 15;
+    const Job& job = session_.job();
+    std::vector<int64_t> rows = order_->RowsOfStep(step);
+    rows.resize(std::clamp<int64_t>(kMostCounted / job.step.TokensInRow(), 1, job.batch));
+    const std::optional<int64_t> counted = data_.RealTokens(rows);
+    return counted ? std::optional(*counted * job.batch / std::ssize(rows)) : std::nullopt;
+  }
+
   // One collective tells all ranks of a wish to stop, and of a file that could not be written.
   bool LogAndAskToStop(const StepReport& report, const std::optional<Evaluation>& evaluation,
                        const OnStep& on_step) {
@@ -238,7 +248,7 @@ class TrainingRun {
     int64_t tokens = job.batch * job.step.TokensInRow();
     std::exception_ptr failure;
     try {
-      if (shows) tokens = data_.RealTokens(order_->RowsOfStep(report.step - 1)).value_or(tokens);
+      if (shows && tokens > 0) tokens = RealTokensOf(report.step - 1).value_or(tokens);
       if (result_.steps_taken == 1) BeginOutputs(report.step - 1);
       if (metrics_) metrics_->Add(report, evaluation);
     } catch (const std::exception&) {

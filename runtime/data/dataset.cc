@@ -121,8 +121,7 @@ std::map<std::string, Shape> PeekDataShapes(const std::vector<std::string>& file
 bool MarksDocuments(const std::vector<std::string>& files) {
   return std::ranges::any_of(files, [](const std::string& path) {
     if (IsTokenFile(path)) return false;
-    const Columns tensors = ReadColumns(path);
-    return tensors.contains(kPositionsTensor) || tensors.contains(kMaskTensor);
+    return MayHoldDocuments(path, ReadColumns(path));
   });
 }
 

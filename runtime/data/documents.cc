@@ -1,5 +1,9 @@
 #include "runtime/data/documents.h"
 
+#include <algorithm>
+
+#include "graph/arithmetic.h"
+
 namespace partita {
 
 DocumentPlaces Documents::Read(ColumnReader& reader, int64_t first, int64_t count) const {
@@ -34,6 +38,27 @@ DocumentPlaces Documents::Read(ColumnReader& reader, int64_t first, int64_t coun
     }
   }
   return places;
+}
+
+bool MayHoldDocuments(const std::string& source, const Columns& tensors) {
+  constexpr int64_t kMostRead = 1 << 26;
+  constexpr int64_t kTokensAtOnce = 1 << 16;
+  ColumnReader reader(source);
+  for (const auto& [name, column] : tensors) {
+    if (name != kMaskTensor && name != kPositionsTensor) continue;
+    if (column.shape.size() != 2 || NumElements(column.shape) > kMostRead) return true;
+    const int64_t length = column.shape[1];
+    const bool is_mask = name == kMaskTensor;
+    const int64_t run = CeilDiv(kTokensAtOnce, std::max<int64_t>(length, 1));
+    for (int64_t first = 0; first < column.shape[0]; first += run) {
+      const Array rows = reader.ReadInts(column, first, std::min(run, column.shape[0] - first));
+      const std::span values = rows.values<int64_t>();
+      for (int64_t i = 0; i < values.size(); ++i) {
+        if (values[i] != (is_mask ? 1 : i % length)) return true;
+      }
+    }
+  }
+  return false;
 }
 
 Documents FindDocuments(const std::string& source, const Columns& tensors, int64_t rows,

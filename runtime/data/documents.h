@@ -30,6 +30,9 @@ struct Documents {
   std::optional<Column> mask;
 };
 
+// False if each row is sure to be one whole document, which allows for faster attention.
+bool MayHoldDocuments(const std::string& source, const Columns& tensors);
+
 // Throws InputError if the positions or the mask are not `rows` rows of `length`.
 Documents FindDocuments(const std::string& source, const Columns& tensors, int64_t rows,
                         int64_t length);

@@ -153,6 +153,8 @@ TEST_F(SequencesTest, DocumentsFollowFromPositionsAndTheMask) {
             (std::vector<Ints>{{0, 1, 2, 3}, {0, 0, 0, 0}, {2, 3, 4, 5}}));
   EXPECT_FALSE(MarksDocuments({tokens}));
   EXPECT_TRUE(MarksDocuments({tokens, scratch_.Path("data")}));
+  Open({{"attention_mask", {1, 1, 1, 1}}, {"position_ids", {0, 1, 2, 3}}});
+  EXPECT_FALSE(MarksDocuments({scratch_.Path("data")}));
 }
 
 TEST_F(SequencesTest, PaddingIsNeitherTaughtNorCounted) {
