@@ -291,6 +291,7 @@ TEST_F(RoutedFolder, AdaptersLeaveTheBiasUnlessAskedAndNoSaveLosesIt) {
   job().model.lora.rank = 2;
   job().balance_loss = kWeight;
   EXPECT_TRUE(AllNear(TrainTo(1, 1, {.merge = true}).at(kBias), 0));
+  EXPECT_FALSE(TrainTo(1, 1).contains(kBias));
   const auto would_lose_it = testing::ThrowsMessage<SharedError>(
       HasSubstr(fmt::format("lose the training of '{}'", kBias)));
   job().balance_bias = kRate;

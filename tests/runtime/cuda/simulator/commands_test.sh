@@ -49,6 +49,22 @@ adapters_follow_the_cpu() {
   follows_the_cpu 3e-2
 }
 
+# The host changes the bias and the balancing loss's seed between replays of the graph.
+balancing_follows_the_cpu() {
+  echo '{"model_type": "deepseek_v3", "vocab_size": 259, "hidden_size": 16, "num_hidden_layers": 1,
+         "num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 8, "kv_lora_rank": 8,
+         "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 8, "first_k_dense_replace": 0,
+         "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "n_group": 1,
+         "topk_group": 1}' >config.json
+  local flags=(--balance-loss 0.1 --balance-bias 0.01 --optimizer muon --documents)
+  on_the_cpu "${flags[@]}"
+  field fullest_expert metrics >expected_loads
+  train 0 1 --device cuda --microbatches 2 "${flags[@]}"
+  follows_the_cpu 1e-4
+  follows expected_loads <(field fullest_expert metrics) 1e-9
+  gpt2 1 16
+}
+
 # The routes differ from step to step, while one CUDA graph serves all steps.
 routed_experts_follow_the_cpu() {
   routed_model
@@ -95,4 +111,4 @@ what_is_missing_is_named() {
 
 cases float32_follows_the_cpu gpt2_learns_text_in_bf16 ranks_share_the_gpu muon_follows_the_cpu \
   adapters_follow_the_cpu a_card_without_a_preset_is_named the_plan_counts_what_others_hold \
-  what_is_missing_is_named routed_experts_follow_the_cpu
+  balancing_follows_the_cpu what_is_missing_is_named routed_experts_follow_the_cpu
