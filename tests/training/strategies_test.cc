@@ -13,11 +13,12 @@
 namespace partita {
 namespace {
 
-// The rest serve only gradients, the optimizer and fusion, and run here as parts of those.
+// The rest serve only gradients, the optimizer and fusion, and run here as parts of those. Routing
+// is a mark that no step keeps.
 std::vector<std::string> OpsOfModels() {
-  const std::set<std::string> internal = {"AdamWUpdate",   "AddInto",        "AddSquares",
-                                          "BatchNormSums", "ConvGradWeight", "GatherSum",
-                                          "LabelledRows",  "RouteTokens",    "SgdUpdate"};
+  const std::set<std::string> internal = {
+      "AdamWUpdate", "AddInto",      "AddSquares",  "BatchNormSums", "ConvGradWeight",
+      "GatherSum",   "LabelledRows", "RouteTokens", "Routing",       "SgdUpdate"};
   std::vector<std::string> ops = RegisteredOps();
   std::erase_if(ops, [&](const std::string& op) {
     return op.ends_with("Grad") || internal.contains(op) || op == "Fused" || HasParts(op);
