@@ -22,7 +22,9 @@ ExpertsLayout::ExpertsLayout(const ExpertsDescription& sizes) {
   const int64_t column_bytes = sizes.most_rows() * SizeOf(sizes.dtype);
   library = reserve(kLibraryBytes + sizes.held * kLibraryBytesOfExpert);
   wide_rows = reserve(column_bytes * sizes.width);
-  if (sizes.pass == ExpertsPass::kForward) hidden = reserve(column_bytes * sizes.inner);
+  if (sizes.pass == ExpertsPass::kForward) inner_rows = reserve(column_bytes * sizes.inner);
+  if (sizes.pass == ExpertsPass::kGradient)
+    inner_rows = reserve(sizes.most_rows() * sizes.inner * sizeof(float));
 }
 
 }  // namespace partita

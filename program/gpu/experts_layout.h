@@ -23,8 +23,8 @@ struct ExpertsLayout {
 
   // A bias's gradient needs none of these.
   int64_t library = 0;
-  int64_t wide_rows = 0;  // The rows' copies of their tokens, and later their results.
-  int64_t hidden = 0;     // The activation, in the forward pass.
+  int64_t wide_rows = 0;   // The rows' copies of their tokens, and later their results.
+  int64_t inner_rows = 0;  // The activation in the forward pass, and then its gradient in float32.
 
   int64_t bytes = 0;
 };

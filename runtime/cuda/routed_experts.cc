@@ -102,28 +102,29 @@ class ExpertsCall {
 
   // Rows of `from` values become rows of `to` values, by their experts' matrices in input `weight`.
   void Project(const Operands& operands, const SortedRows& rows, int weight, const void* source,
-               int from, void* target, int to, bool adds = false) const {
+               int from, Out target, int to, bool adds = false) const {
     const bool forward = sizes_.pass == ExpertsPass::kForward;
     Multiply(operands, rows,
              {.form = forward ? GroupForm::kByTranspose : GroupForm::kPlain,
               .sizes = {rows.most_rows, to, from},
               .a = {source, sizes_.dtype},
               .b = operands.in[weight].data,
-              .d = {target, sizes_.dtype},
-              .addend = adds ? target : nullptr});
+              .d = target,
+              .addend = adds ? target.data : nullptr});
   }
 
   void Forward(const Operands& operands, const SortedRows& rows) const {
     void* kept = operands.out[1].data;
-    void* hidden = InWorkspace(operands, layout_.hidden);
+    void* hidden = InWorkspace(operands, layout_.inner_rows);
     void* wide_rows = Spread(operands, rows, in::kTokens);
     // The product adds to the bias, so that their sum is rounded only once.
     if (sizes_.has_biases)
       LaunchSpreadBiases(operands.stream, rows, projected(), operands.in[in::kUpBias], kept);
-    Project(operands, rows, in::kUp, wide_rows, width(), kept, projected(), sizes_.has_biases);
+    Project(operands, rows, in::kUp, wide_rows, width(), operands.out[1], projected(),
+            sizes_.has_biases);
     const std::array<const void*, 2> inputs = {rows.starts + rows.experts, kept};
     activation_->Run(inputs, std::array{hidden}, nullptr);
-    Project(operands, rows, in::kDown, hidden, inner(), wide_rows, width());
+    Project(operands, rows, in::kDown, hidden, inner(), {wide_rows, sizes_.dtype}, width());
     LaunchSumByToken(operands.stream, rows,
                      {.width = width(),
                       .values = {wide_rows, sizes_.dtype},
@@ -139,16 +140,19 @@ class ExpertsCall {
     Check(cudaMemsetAsync(dgates, 0, rows.all_choices() * sizeof(float), operands.stream),
           "clearing the gates' gradient");
     void* wide_rows = Spread(operands, rows, in::kTokens);
-    Project(operands, rows, in::kDown, wide_rows, width(), hidden, inner());
-    const std::array<const void*, 7> inputs = {rows.starts + rows.experts,
+    // In float32, as its rounding would pass into the gradients of the gates and of `up`.
+    void* ungated = InWorkspace(operands, layout_.inner_rows);
+    Project(operands, rows, in::kDown, wide_rows, width(), {ungated, DType::kFloat32}, inner());
+    const std::array<const void*, 8> inputs = {rows.starts + rows.experts,
                                                operands.in[in::kKept].data,
                                                rows.choice_of,
                                                rows.ids,
                                                operands.in[in::kGates].data,
+                                               ungated,
                                                wide_rows,
                                                operands.in[in::kDownBias].data};
     activation_->Run(inputs, std::array{hidden, slopes, dgates}, nullptr);
-    Project(operands, rows, in::kUp, slopes, projected(), wide_rows, width());
+    Project(operands, rows, in::kUp, slopes, projected(), {wide_rows, sizes_.dtype}, width());
     LaunchSumByToken(operands.stream, rows, {width(), {wide_rows, sizes_.dtype}},
                      operands.out[0].data);
   }

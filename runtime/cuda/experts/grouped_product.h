@@ -25,7 +25,7 @@ struct GroupedProduct {
   const int* starts = nullptr;  // On the device: each group's first row, and then the end.
   In a;
   const void* b = nullptr;
-  Out d;  // It has a's type or, under kOfTranspose, may be float32.
+  Out d;  // It has a's type or, except under kByTranspose, may be float32.
   // Null, or added to d, whose type and shape it has and whose buffer it may be.
   const void* addend = nullptr;
 

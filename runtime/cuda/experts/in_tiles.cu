@@ -99,7 +99,8 @@ __device__ void MultiplyTile(const GroupedProduct& product, int band, int first_
               [&](int, const Stage& stage) {
                 if (has_sums) sums.Add(stage.left, stage.right);
               });
-  if (kSumsRows && sizeof(T) < sizeof(float) && product.d.dtype == DType::kFloat32)
+  if (kForm != GroupForm::kByTranspose && sizeof(T) < sizeof(float) &&
+      product.d.dtype == DType::kFloat32)
     return StoreTile<float>(sums, place, product.addend, product.d.data);
   StoreTile<T>(sums, place, product.addend, product.d.data);
 }

@@ -59,8 +59,8 @@ __device__ inline float DotWithBias(const GeneratedArguments& a, int64_t row, in
   return dot;
 }
 
-// `hidden` comes in as the gradient that the activation would have under a gate of 1, and leaves as
-// the gate times the activation. The gate's gradient is the dot product of the two.
+// `ungated` is the gradient that the activation would have under a gate of 1, in float32. Its dot
+// product with the activation is the gate's gradient.
 template <typename Experts>
 __device__ inline void ActivateGradient(const GeneratedArguments& a) {
   namespace at = activation;
@@ -76,7 +76,7 @@ __device__ inline void ActivateGradient(const GeneratedArguments& a) {
       const int64_t first = row * kProjections * inner + column;
       float ungated[kPack];
       float inputs[kProjections + 1][kPack];
-      Load<T, true>(a.out[at::kHidden], row * inner + column, ungated);
+      Load<float, true>(a.in[at::kUngated], row * inner + column, ungated);
 #pragma unroll
       for (int p = 0; p < kProjections; ++p)
         Load<T, true>(a.in[at::kKept], first + p * inner, inputs[p]);

@@ -40,7 +40,7 @@ struct GeneratedArguments {
 // model's from `extents`, and the first expert from `first`. They run in `bands` blocks.
 namespace activation {
 // The forward pass has only the first two inputs and the first output.
-enum Input : uint8_t { kRowCount, kKept, kChoiceOfRow, kIds, kGates, kDy, kDownBias };
+enum Input : uint8_t { kRowCount, kKept, kChoiceOfRow, kIds, kGates, kUngated, kDy, kDownBias };
 enum Output : uint8_t { kHidden, kSlopes, kDgates };
 }  // namespace activation
 

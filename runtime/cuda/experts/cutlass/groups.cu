@@ -37,8 +37,8 @@ struct SharedTiles {
   using Epilogue = cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative;
 };
 
-// One team stores a tile while the other multiplies. That suits a weight's gradient, whose sums
-// are short and whose results are large.
+// One team stores a tile while the other multiplies. That suits results in float32, and a weight's
+// gradient, whose sums are short.
 struct AlternatingTiles {
   using Tile = cute::Shape<cute::_128, cute::_128, cute::_64>;
   using Mainloop = cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong;
@@ -119,6 +119,8 @@ void Launch(cudaStream_t stream, const CutlassGroups& call) {
 void LaunchCutlassGroups(cudaStream_t stream, const CutlassGroups& call) {
   if (call.form == GroupForm::kByTranspose)
     return Launch<SharedTiles, RowMajor, ColumnMajor, Factor>(stream, call);
+  if (call.form == GroupForm::kPlain && call.wide)
+    return Launch<AlternatingTiles, RowMajor, RowMajor, float>(stream, call);
   if (call.form == GroupForm::kPlain)
     return Launch<SharedTiles, RowMajor, RowMajor, Factor>(stream, call);
   if (call.wide) return Launch<AlternatingTiles, ColumnMajor, RowMajor, float>(stream, call);

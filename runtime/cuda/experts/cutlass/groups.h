@@ -43,7 +43,7 @@ struct CutlassGroups {
   static constexpr int64_t kScratchBytes = 96 << 10;
 
   GroupForm form = GroupForm::kPlain;
-  bool wide = false;  // c and d are float32. Only for kOfTranspose.
+  bool wide = false;  // c and d are float32. Not for kByTranspose.
   bool has_addend = false;
   int groups = 1;
   GroupTables tables;

@@ -70,7 +70,7 @@ void LaunchCutlassGroups(cudaStream_t stream, const CutlassGroups& call) {
   ExpectOfGroups(gpu.major == 9 && gpu.minor == 0, "compute capability 9.0");
   ExpectOfGroups(call.groups > 0, "a first group");
   ExpectOfGroups(call.multiprocessors >= 2, "room for a cluster of two blocks");
-  ExpectOfGroups(!call.wide || call.form == GroupForm::kOfTranspose, "a kernel that was built");
+  ExpectOfGroups(!call.wide || call.form != GroupForm::kByTranspose, "a kernel that was built");
   ExpectOfGroups(reinterpret_cast<uintptr_t>(call.scratch) % 128 == 0, "aligned descriptors");
   ++simulator::cutlass_launches;
   simulator::Enqueue(stream, [call] {
