@@ -14,6 +14,7 @@ namespace {
 // With fewer, a GPU's products are short and its kernels' launches show.
 constexpr int64_t kFewestTokensForRank = 1024;
 constexpr double kCapacitySteps = 20;  // For each even share.
+constexpr int kMostCapacitiesTried = 4;
 
 int BatchWaysOf(const SearchSpace& space, const Outline& outline, const Outline::Group& stage) {
   return BatchWays(stage.ranks.size(), RowsOf(space.request().batch, outline.microbatches));
@@ -87,25 +88,21 @@ Assessment WithMostCapacity(const PlanRequest& request, Assessment assessment) {
     assessment.plan.exchange = {};
     return assessment;
   }
-  const auto with = [&](double capacity) {
-    Plan plan = assessment.plan;
-    plan.exchange.capacity = capacity;
-    return Assess(request, std::move(plan));
-  };
-  Assessment widest = with(kMostCapacity);
-  if (widest.fits) return widest;
-
-  // Memory grows in step with the capacity.
-  double share = 1;
-  for (int s = 0; s < std::ssize(assessment.prediction.ranks); ++s) {
-    const double spare = -Overflow(request, assessment, s), over = Overflow(request, widest, s);
-    if (over > 0) share = std::min(share, spare / (spare + over));
+  Plan plan = assessment.plan;
+  plan.exchange.capacity = kMostCapacity;
+  for (int tries = 0; tries < kMostCapacitiesTried && plan.exchange.capacity > least; ++tries) {
+    Assessment wider = Assess(request, plan);
+    if (wider.fits) return wider;
+    // Memory grows nearly in step with the capacity, until buffers hold the worst case.
+    double share = 1;
+    for (int s = 0; s < std::ssize(wider.prediction.ranks); ++s) {
+      const double spare = -Overflow(request, assessment, s), over = Overflow(request, wider, s);
+      if (over > 0) share = std::min(share, spare / (spare + over));
+    }
+    const double between = std::lerp(least, plan.exchange.capacity, share);
+    plan.exchange.capacity = std::floor(between * kCapacitySteps) / kCapacitySteps;
   }
-  const double capacity =
-      std::floor(std::lerp(least, kMostCapacity, share) * kCapacitySteps) / kCapacitySteps;
-  if (capacity <= least) return assessment;
-  Assessment between = with(capacity);
-  return between.fits ? std::move(between) : std::move(assessment);
+  return assessment;
 }
 
 }  // namespace partita

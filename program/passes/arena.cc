@@ -177,9 +177,20 @@ class ArenaLayout {
     return heights;
   }
 
+  // The steps of the gradients' reduction may span passes, but only those of the last micro-batch.
+  bool ServesSeveral(const Region& region, const std::vector<ScheduleEntry>& entries) const {
+    std::set<int> microbatches;
+    for (const ScheduleEntry& entry : entries) {
+      if (region.bytes_of_variant.contains(program_.segments[entry.segment].variant))
+        microbatches.insert(entry.microbatch);
+      if (microbatches.size() > 1) return true;
+    }
+    return false;
+  }
+
   void AddRegion(const Passes& passes, const Region& region) {
     const std::vector<ScheduleEntry> entries = EntriesOf(program_, passes);
-    int slots = SlotsFor(entries, program_.first_rows.size());
+    int slots = ServesSeveral(region, entries) ? SlotsFor(entries, program_.first_rows.size()) : 1;
     int64_t stride = 0;
     for (const auto& [variant, bytes] : region.bytes_of_variant) stride = std::max(stride, bytes);
     // Lifetimes are exact only for these passes, which a micro-batch meets in their segments'
