@@ -130,7 +130,10 @@ TEST(RoutedGrid, GivesUpCapacityBeforeItRecomputes) {
   request.options.memory_limit = (least_bytes + roomy.prediction.PeakBytes()) / 2;
   const PlanResult between = PlanWith(request, grid);
   EXPECT_TRUE(between.fits);
-  EXPECT_NEAR(between.plan.exchange.capacity, (kExpertsImbalance + kMostCapacity) / 2, 0.11);
+  EXPECT_EQ(RecomputedBlocks(step, between.plan), 0);
+  Plan wider = between.plan;
+  wider.exchange.capacity += 0.15;
+  EXPECT_FALSE(Assess(request, wider).fits) << "a capacity of " << between.plan.exchange.capacity;
   request.options.memory_limit = 1.01 * least_bytes;
   EXPECT_EQ(RecomputedBlocks(step, PlanWith(request, grid).plan), 0);
   request.options.memory_limit = 0.95 * least_bytes;

@@ -86,7 +86,8 @@ class RandomJob {
     Outline outline = RoundRobin(std::vector(stages, ranks), rounds, microbatches, schedule);
     outline.minds_memory = false;
     outline.overlaps_exchange = !space.routed().empty() && Below(2) == 0;
-    outline.bounds = BalancedCuts(space, outline);
+    const bool by_layers = choices == Choices::kGrid && !space.routed().empty();
+    outline.bounds = by_layers ? LayerCuts(space, outline) : BalancedCuts(space, outline);
     const std::vector<MeshOption> meshes = MeshesFor(space, ranks, choices);
     for (Outline::Group& group : outline.stages) group.meshes = meshes;
 
