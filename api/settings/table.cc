@@ -114,7 +114,8 @@ Settings OfAdapters(LoraOptions& lora) {
       Field("lora-dropout", lora.dropout, "The rate of dropout on their inputs")
           .Within(0, 0.999)
           .Kept(),
-      Field("lora-targets", lora.targets, "The layers to adapt; by default all but the head")
+      Field("lora-targets", lora.targets,
+            "The layers to adapt; by default all but the head, routers and routed experts")
           .Takes(Form::kCommas, "GLOB")
           .Kept(),
       Field("adapter", lora.folder, "A PEFT folder of adapters to start from, with their settings")

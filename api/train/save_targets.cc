@@ -72,7 +72,7 @@ class WeightsFile final : public SaveTarget {
   explicit WeightsFile(SaveRequest request) : to_(std::move(request)) {
     RequireWritable(to_.path);
     if (const std::optional<std::string> config = ConfigPathOf(to_.base()))
-      packer_.emplace(*config).RequireNoTowerLost(to_.path);
+      packer_.emplace(*config).RequireReplaceable(to_.path);
   }
 
   void ListIn(RunFiles& files) const override {

@@ -129,7 +129,7 @@ void FolderContents::RequireWritableIn(const std::string& folder) const {
   names.insert(names.end(), {kWeightsFile, kIndexFile});
   for (const std::string& name : names) RequirePublishable(fs::path(folder) / name);
   if (const std::optional<std::string> old = FindWeightsFile(folder))
-    packer_.RequireNoTowerLost(*old);
+    packer_.RequireNothingLost(*old);
 }
 
 void FolderContents::Save(const std::string& folder, std::vector<SavedTensor> parameters) const {

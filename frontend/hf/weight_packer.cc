@@ -8,6 +8,7 @@
 
 #include "frontend/hf/families.h"
 #include "io/array_reader.h"
+#include "io/file_identity.h"
 #include "io/glob.h"
 
 namespace partita::hf {
@@ -47,9 +48,28 @@ void WriteIndex(const std::string& path, const std::vector<ShardContents>& shard
   WriteFileAtomically(path, index.dump(2) + "\n");
 }
 
+// They follow the model's layers, and are neither trained nor saved.
+void RequireNoFurtherLayerIn(const std::string& file, const std::string& config_path) {
+  const Config config(config_path);
+  if (!config.Has("num_hidden_layers") ||
+      !(config.Has("num_nextn_predict_layers") || config.Has("num_mtp_layers")) ||
+      FileIdentity(fs::path(file).replace_filename(fs::path(config_path).filename())) !=
+          FileIdentity(config_path)) {
+    return;
+  }
+  const std::string further = fmt::format("*layers.{}.*", config.Count("num_hidden_layers", 1));
+  for (const auto& [name, stored] : ReadWeightsFile(file)) {
+    if (!MatchesGlob(further, name)) continue;
+    throw InputError(
+        "`save` {}: it holds '{}', of a layer that predicts further tokens, which this save would "
+        "lose. Save under another name",
+        file, name);
+  }
+}
+
 }  // namespace
 
-WeightPacker::WeightPacker(const std::string& config_path) {
+WeightPacker::WeightPacker(const std::string& config_path) : config_path_(config_path) {
   const Family* family = FindFamily(Config(config_path).Text("model_type", ""));
   if (family == nullptr || family->names.vision.empty()) return;
   const TensorNames& names = family->names;
@@ -79,8 +99,21 @@ WeightPacker::WeightPacker(const std::string& config_path) {
   }
 }
 
-void WeightPacker::RequireNoTowerLost(const std::string& file) const {
-  if (tower_globs_.empty() || !tower_.empty() || !fs::is_regular_file(file)) return;
+void WeightPacker::RequireReplaceable(const std::string& file) const {
+  const fs::path beside = fs::path(file).replace_filename(kConfigFile);
+  if (fs::path(file).filename() == kWeightsFile && fs::is_regular_file(beside) &&
+      Config(beside).Has("quantization_config")) {
+    throw InputError(
+        "`save` {}: the config beside it would still call the weights quantized; name the folder",
+        file);
+  }
+  RequireNothingLost(file);
+}
+
+void WeightPacker::RequireNothingLost(const std::string& file) const {
+  if (!fs::is_regular_file(file)) return;
+  RequireNoFurtherLayerIn(file, config_path_);
+  if (tower_globs_.empty() || !tower_.empty()) return;
   for (const auto& [name, stored] : ReadWeightsFile(file)) {
     if (!MatchesAnyGlob(tower_globs_, name)) continue;
     throw InputError(

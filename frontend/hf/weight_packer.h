@@ -18,8 +18,11 @@ class WeightPacker {
   // Keeps the tower's files open, so a later save may replace them. Throws InputError.
   explicit WeightPacker(const std::string& config_path);
 
-  // Throws InputError if `file` holds a tower, and this has none to put in its place.
-  void RequireNoTowerLost(const std::string& file) const;
+  // Throws InputError if `file` holds what a save would not put back: a tower that this lacks, or
+  // the model's own layers that predict further tokens.
+  void RequireNothingLost(const std::string& file) const;
+  // The same for a save of that file alone, which leaves any config beside it as it is.
+  void RequireReplaceable(const std::string& file) const;
 
   void WriteFile(const std::string& path, std::vector<SavedTensor> parameters) const;
   // Cuts a large model into shards. Returns the names of the files, with any index last.
@@ -31,6 +34,7 @@ class WeightPacker {
   // Under the names that the source has, so that they go with the tower's.
   std::vector<SavedTensor> WithTower(std::vector<SavedTensor> parameters) const;
 
+  std::string config_path_;
   std::vector<std::string> tower_globs_;
   std::map<std::string, std::string> source_names_;  // Of parameters, where they differ.
   std::vector<SavedTensor> tower_;

@@ -51,6 +51,7 @@ struct Adapters {
 inline const Model& BaseOf(const Model& model) {
   return model.adapters ? model.adapters->base : model;
 }
+const Model& BaseOf(const Model&&) = delete;
 
 // Reads the adapters from their folder or draws them from `seed`, and all else from `base`. Throws
 // InputError if the folder holds a weight of the base with other values.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import families_test
 import peft
@@ -131,6 +132,26 @@ class RoutedTest(Case):
                 self.quantize_to_fp8(family, block)
                 expected = self.dequantized(transformers.FineGrainedFP8Config(dequantize=True))
                 self.assert_widens_as(expected, "--strategy", "grid:tp=2")
+
+    def assert_save_is_refused(self, target, reason):
+        before = self.file.read_bytes()
+        save_file({"input_ids": self.ids.clone()}, self.data)
+        job = ["--data", self.data, "--batch", str(BATCH), "--save", target]
+        done = subprocess.run(
+            ["partita", "train", self.model, *job], capture_output=True, text=True
+        )
+        self.assertIn(reason, done.stderr)
+        self.assertEqual(self.file.read_bytes(), before)
+
+    def test_no_save_destroys_the_layer_that_predicts_further_tokens(self):
+        self.make(small("deepseek_v3", {"num_nextn_predict_layers": 1}))
+        save_file(load_file(self.file) | {"model.layers.2.enorm.weight": torch.ones(4)}, self.file)
+        for target in [self.model, self.file]:
+            self.assert_save_is_refused(target, "which this save would lose")
+
+    def test_no_save_leaves_a_config_that_calls_floats_quantized(self):
+        self.quantize_to_fp8("qwen3", [2, 4])
+        self.assert_save_is_refused(self.file, "still call the weights quantized")
 
     def test_the_last_blocks_of_fp8_may_be_smaller(self):
         """transformers takes only whole blocks, so it gets each matrix with padding."""
