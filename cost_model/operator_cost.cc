@@ -1,6 +1,7 @@
 #include "cost_model/operator_cost.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "cost_model/exchange_cost.h"
 #include "cost_model/kernel_cost.h"
@@ -62,15 +63,27 @@ OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& reshar
 std::vector<StrategyCost> ListStrategyCosts(const OperatorKind& kind, const Cluster& cluster,
                                             const std::vector<int>& ranks, int64_t rows) {
   std::vector<StrategyCost> listed;
-  for (const MeshStrategy& choice : ListStrategies(kind, ranks.size())) {
-    Resharder resharder(cluster, MeshLinks::Of(cluster, {ranks, choice.device_matrix}), rows);
+  // Strategies on one mesh share its paths, which take most of the time to find.
+  const std::vector<MeshStrategy> choices = ListStrategies(kind, ranks.size());
+  std::vector<size_t> order(choices.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {},
+                           [&](size_t i) -> const Mesh& { return choices[i].device_matrix; });
+  listed.resize(choices.size());
+  std::optional<Resharder> shared;
+  for (const size_t place : order) {
+    const MeshStrategy& choice = choices[place];
+    if (!shared || shared->links().mesh != choice.device_matrix)
+      shared.emplace(cluster, MeshLinks::Of(cluster, {ranks, choice.device_matrix}), rows);
+    Resharder& resharder = *shared;
     const OperatorCost cost = CostOf(kind, choice.strategy, resharder);
-    StrategyCost& entry = listed.emplace_back(
-        choice, CutsOfInputs(kind, choice.strategy, choice.device_matrix),
+    StrategyCost& entry = listed[place] = {
+        choice,
+        CutsOfInputs(kind, choice.strategy, choice.device_matrix),
         cost.forward_seconds + cost.backward_seconds,
         OperandBytes(LocalTypes(kind, 0, choice.strategy, resharder.site())),
         cost.inner_traffic_seconds + cost.exchange.forward_seconds + cost.exchange.backward_seconds,
-        cost.exchange.sent_bytes);
+        cost.exchange.sent_bytes};
     const auto reshard = [&](const FactoredType& type, Layout from, Layout to) {
       for (const Move& move : resharder.Path(type, from, to)) {
         entry.traffic_seconds += resharder.Seconds(type, move);
