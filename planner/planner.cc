@@ -46,7 +46,7 @@ PlanResult Search(const PlanRequest& request) {
   if (name.kind == StrategyName::Kind::kAuto) return HoldContest(request);
   SearchSpace space(request);
   if (name.kind == StrategyName::Kind::kRandom) return PredictPlan(request, RandomPlan(space));
-  return ResultOf(WithMostCapacity(request, PlanGrid(space, GridOf(request, name)).assessment));
+  return ResultOf(WithMemorySpent(request, PlanGrid(space, GridOf(request, name)).assessment));
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ void AddOneStageIfMisled(SearchSpace& space, double promised, std::vector<Assess
   if (!candidates.empty()) entrants.push_back(Realize(space, std::move(candidates[0])));
 }
 
-// The fastest entrant, once it has all the capacity that it has room for. That costs a little
+// The fastest entrant, once it has spent its spare memory. Capacity costs a little
 // time, which may put another ahead.
 Assessment& Winner(const PlanRequest& request, std::vector<Assessment>& entrants) {
   std::vector<bool> is_settled(entrants.size());
@@ -41,7 +41,7 @@ Assessment& Winner(const PlanRequest& request, std::vector<Assessment>& entrants
     const auto best = std::ranges::min_element(entrants, {}, SecondsOf);
     if (is_settled[best - entrants.begin()]) return *best;
     is_settled[best - entrants.begin()] = true;
-    *best = WithMostCapacity(request, std::move(*best));
+    *best = WithMemorySpent(request, std::move(*best));
   }
 }
 
