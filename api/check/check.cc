@@ -40,8 +40,10 @@ std::string WhyNotOwnWeights(const Model& model) {
 std::string ChooseWeights(const Ranks& ranks, RunOptions& run) {
   std::string random = fmt::format("random, from seed {}", run.seed);
   if (!run.weights.empty()) return run.weights == "random" ? random : run.weights;
-  const std::string why_not =
-      ranks.OnFirst([&] { return WhyNotOwnWeights(BaseOf(LoadJob(run.job).model)); });
+  const std::string why_not = ranks.OnFirst([&] {
+    const Job job = LoadJob(run.job);
+    return WhyNotOwnWeights(BaseOf(job.model));
+  });
   if (why_not.empty()) return "the model's own";
   run.weights = "random";
   return fmt::format("{}, as {}", random, why_not);

@@ -30,7 +30,7 @@ constexpr int kTokensOfWeightGradient = 2;
 
 template <typename T = void>
 T* InWorkspace(const Operands& operands, int64_t offset) {
-  return static_cast<T*>(static_cast<void*>(static_cast<std::byte*>(operands.workspace) + offset));
+  return reinterpret_cast<T*>(static_cast<std::byte*>(operands.workspace) + offset);
 }
 
 class ExpertsCall {
