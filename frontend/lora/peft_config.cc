@@ -37,9 +37,14 @@ constexpr auto kIdleKeys = std::to_array<std::string_view>(
 constexpr auto kVariantKeys = std::to_array<std::string_view>(
     {"arrow_config", "kasa_config", "monteclora_config", "use_bdlora", "velora_config"});
 
+bool IsEmptyText(const Json& value) {
+  return value.is_string() && value.get<std::string>().empty();
+}
+
 bool IsOff(const std::string& key, const Json& value) {
   if (value.is_object()) return value.empty() && std::ranges::count(kVariantKeys, key) == 0;
-  return value.is_null() || value == false || value == "" || value == Json::array();
+  return value.is_null() || value == false || IsEmptyText(value) ||
+         (value.is_array() && value.empty());
 }
 
 // Whether one of the names is what follows one of the module's dots.
@@ -103,7 +108,7 @@ class ConfigReader {
   std::vector<Json> ListOf(const std::string& key, bool (Json::*is_right)() const noexcept,
                            const char* kind) {
     const Json value = Get(key);
-    if (value.is_null() || value == "") return {};
+    if (value.is_null() || IsEmptyText(value)) return {};
     std::vector<Json> list =
         value.is_array() ? value.get<std::vector<Json>>() : std::vector<Json>(1, value);
     if (!std::ranges::all_of(list, is_right)) Refuse(key, fmt::format("it must hold {}", kind));

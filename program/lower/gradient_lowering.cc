@@ -320,7 +320,10 @@ void GradientLowering::Emit(const std::vector<OperatorId>& chunk, bool put_off,
 }
 
 void GradientLowering::EmitPutOff() {
-  for (const auto& emit : std::exchange(put_off_, {})) emit();
+  // A weight's gradient that was put off may put off its reduction in turn.
+  while (!put_off_.empty()) {
+    for (const auto& emit : std::exchange(put_off_, {})) emit();
+  }
 }
 
 }  // namespace partita

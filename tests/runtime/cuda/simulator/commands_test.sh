@@ -111,4 +111,4 @@ what_is_missing_is_named() {
 
 cases float32_follows_the_cpu gpt2_learns_text_in_bf16 ranks_share_the_gpu muon_follows_the_cpu \
   adapters_follow_the_cpu a_card_without_a_preset_is_named the_plan_counts_what_others_hold \
-  balancing_follows_the_cpu what_is_missing_is_named routed_experts_follow_the_cpu
+  balancing_follows_the_cpu routed_experts_follow_the_cpu what_is_missing_is_named

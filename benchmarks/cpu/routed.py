@@ -1,6 +1,6 @@
 """partita against transformers on this machine's cores, on a small Qwen3-MoE.
 
-    ./dev peers python3 benchmarks/cpu/experts.py
+    ./dev peers python3 benchmarks/cpu/routed.py
 
 Tries each way to run the job on each side, and then lets the fastest take turns. Its status is 1 if
 the target is missed. docs/cpu.md has the method and the figures.
@@ -20,7 +20,7 @@ from compare import BLAS, CORES, Served, first_time, peer_environment, time_sgem
 from fine_tuning import LOSS_TOLERANCE, Partita
 from safetensors.numpy import save_file
 
-PEER = [sys.executable, "-W", "ignore", str(Path(__file__).with_name("experts_peer.py"))]
+PEER = [sys.executable, "-W", "ignore", str(Path(__file__).with_name("routed_peer.py"))]
 BATCH, SEQ, VOCABULARY = 4, 512, 4096
 FLAGS = [f"--batch={BATCH}", "--lr=2e-5"]
 TARGET = 1.3
