@@ -1,4 +1,4 @@
-"""transformers' side, which routed.py starts. It takes steps when asked, as peer.py does."""
+"""transformers' side, which routed_race.py starts. It takes steps when asked, as peer.py does."""
 # mypy: disable-error-code="import-not-found"
 
 import argparse

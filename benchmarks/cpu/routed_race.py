@@ -1,6 +1,6 @@
 """partita against transformers on this machine's cores, on a small Qwen3-MoE.
 
-    ./dev peers python3 benchmarks/cpu/routed.py
+    ./dev peers python3 benchmarks/cpu/routed_race.py
 
 Tries each way to run the job on each side, and then lets the fastest take turns. Its status is 1 if
 the target is missed. docs/cpu.md has the method and the figures.
