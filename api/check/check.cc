@@ -39,13 +39,13 @@ std::string WhyNotOwnWeights(const Model& model) {
 // Settles where every configuration's weights come from, and says so.
 std::string ChooseWeights(const Ranks& ranks, RunOptions& run) {
   std::string random = fmt::format("random, from seed {}", run.seed);
-  if (!run.weights.empty()) return run.weights == "random" ? random : run.weights;
+  if (!run.weights.empty()) return run.weights == kRandomSource ? random : run.weights;
   const std::string why_not = ranks.OnFirst([&] {
     const Job job = LoadJob(run.job);
     return WhyNotOwnWeights(BaseOf(job.model));
   });
   if (why_not.empty()) return "the model's own";
-  run.weights = "random";
+  run.weights = kRandomSource;
   return fmt::format("{}, as {}", random, why_not);
 }
 

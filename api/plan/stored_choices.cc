@@ -80,11 +80,14 @@ Plan StoredPlan(const Job& job, const std::string& path, int ranks,
     const Job training = LoadJob(job.options, {}, microbatches);
     return AdaptPlan(StoredPlan(training, path, ranks, notices), training.step, job.step);
   }
-  const auto carried_from = [&](const JobOptions& twin) {
-    const Job planned = LoadJob(twin, {}, microbatches);
-    Plan carried = MigratePlan(StoredPlan(planned, path, ranks, notices), planned.step, job.step);
+  const auto carry = [&](const Plan& plan, const Job& planned) {
+    Plan carried = MigratePlan(plan, planned.step, job.step);
     CheckPlan(job.step, carried);
     return carried;
+  };
+  const auto carried_from = [&](const JobOptions& twin) {
+    const Job planned = LoadJob(twin, {}, microbatches);
+    return carry(StoredPlan(planned, path, ranks, notices), planned);
   };
   // A balancing loss adds a few small operators to each routed layer.
   if (!job.step.routers.empty()) {
@@ -103,12 +106,7 @@ Plan StoredPlan(const Job& job, const std::string& path, int ranks,
   }
   return ReadOrCarry(
       job, path, microbatches, notices,
-      [&](const Job& subject) { return ReadPlanText(subject, text, path, ranks); },
-      [&](const Plan& plan, const Job& first) {
-        Plan carried = MigratePlan(plan, first.step, job.step);
-        CheckPlan(job.step, carried);
-        return carried;
-      });
+      [&](const Job& subject) { return ReadPlanText(subject, text, path, ranks); }, carry);
 }
 
 Pins PinsOf(const Job& job, const PlanningOptions& options, int ranks,

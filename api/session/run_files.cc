@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "api/session/base_weights.h"
 #include "frontend/lora/peft_folder.h"
 #include "io/file.h"
 #include "io/file_identity.h"
@@ -38,7 +39,7 @@ void RunFiles::ListInputs(const Job& job, const RunOptions& run) {
   Reads("`plan`", run.planning.plan_file);
   Reads("`pins`", run.planning.pins_file);
   if (!FindPreset(run.planning.cluster)) Reads("`cluster`", run.planning.cluster);
-  if (run.weights.empty() || run.weights == "random") return;
+  if (run.weights.empty() || run.weights == kRandomSource) return;
   for (const auto& [path, part] : FilesOfWeights(run.weights)) Reads("`weights`", path, part);
 }
 

@@ -5,6 +5,7 @@
 #include "api/data.h"
 #include "api/plan/option_checks.h"
 #include "api/session/agreement.h"
+#include "api/session/base_weights.h"
 #include "api/session/run_files.h"
 #include "api/session/trace.h"
 #include "cost_model/fit/median.h"
@@ -16,7 +17,7 @@ namespace partita {
 Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
                 const std::function<void(const TrainProgress&)>& on_step) {
   const double start = SteadySeconds();
-  run.weights = "random";
+  run.weights = kRandomSource;
   const bool traces = !options.trace_file.empty();
   ranks.Together([&] { RequirePositive("steps", options.steps); });
   RequireAgreement(ranks, AgreedSettings(Command::kBench, {.run = run, .bench = options}));

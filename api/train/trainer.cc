@@ -7,6 +7,7 @@
 #include <limits>
 #include <numeric>
 
+#include "api/session/base_weights.h"
 #include "api/session/routing.h"
 #include "frontend/model_files.h"
 #include "frontend/weight_files.h"
@@ -54,7 +55,7 @@ bool IsFineTuning(const Session& session) {
   namespace fs = std::filesystem;
   const Model& model = session.job().model;
   const std::string& weights = session.weights_option();
-  if (weights == "random") return false;
+  if (weights == kRandomSource) return false;
   if (ConfigPathOf(model)) return !weights.empty() || model.weights;
   std::error_code ignored;
   if (fs::is_directory(weights, ignored)) return true;
