@@ -55,6 +55,8 @@ struct ModelOptions {
   // An ONNX file's tensors train as they are stored: folded ones too, and copies apart.
   bool as_exported = false;
   LoraOptions lora;  // The job applies these to the model that it has loaded.
+  // For a Hugging Face folder: a converted graph that lies elsewhere, to use whatever the family.
+  std::string converted_graph;
 };
 
 // Gives one shard of a parameter, in any float type, holding no more than that shard in memory.
@@ -121,6 +123,10 @@ struct Model {
   std::map<std::string, LinearLayerNote> linear_layers;  // By the weight's name.
   // Null without LoRA. Their parameters are in the graph, but `weights` does not read them.
   std::shared_ptr<const Adapters> adapters;
+  // The file that a converted folder's graph was read from. Empty for any other model.
+  std::string converted_graph;
+  // Of small parameters whose start follows no distribution, in place of an initialization.
+  std::map<std::string, Array> first_values;
 
   const std::string& OutputName(size_t output) const {
     return output < output_names.size() ? output_names[output]

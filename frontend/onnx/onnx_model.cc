@@ -108,6 +108,7 @@ class GraphReader {
       CheckAgainstSchema(proto, node);
     } else {
       node.op = proto.domain() + "." + node.op;
+      if (proto.domain() == kOwnDomain) node.definition = 1;
     }
     if (node.definition == 0) return node;
     if (Metadata(proto, kStopsGradient)) node.attributes.Set(kStopsGradient, 1);
@@ -220,6 +221,8 @@ OnnxModel ReadOnnxModel(const std::string& path) {
     model.graph = GraphReader(file, model.opset).Read(file.model.graph(), needed);
     ReadInputs(file.model.graph(), model);
     ReadExporterNotes(file.model.graph(), model);
+    for (const onnx::StringStringEntryProto& entry : file.model.metadata_props())
+      model.metadata[entry.key()] = entry.value();
     return model;
   } catch (const InputError& error) {
     throw InputError("{}: {}", path, error.what());

@@ -39,6 +39,9 @@ struct OnnxTensor {
 // As metadata and then as an attribute, it makes an Identity stand for PyTorch's detach.
 inline constexpr const char* kStopsGradient = "partita.stop_gradient";
 
+// Of partita's own operators, such as "partita.Attention". All have the definition 1.
+inline constexpr const char* kOwnDomain = "partita";
+
 struct OnnxNode;
 
 struct OnnxGraph {
@@ -78,6 +81,7 @@ struct OnnxModel {
   std::optional<std::vector<std::string>> listed_parameters;
   std::vector<std::string> listed_buffers;
   std::vector<std::string> listed_frozen;  // By partita's own export: they have no requires_grad.
+  std::map<std::string, std::string> metadata;  // The model's own.
 };
 
 // Reads and checks the file, but none of its large tensors. Local functions are inlined.

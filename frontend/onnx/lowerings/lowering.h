@@ -34,6 +34,9 @@ struct LoweringState {
   // For the limits: the nodes and iterations lowered so far, and what they have stored.
   int64_t steps = 0;
   int64_t constant_bytes = 0;
+  // Of a converted folder: [batch, sequence], and AttentionOptions::document_starts.
+  Shape tokens;
+  Value document_starts;
 };
 
 // One node with its inputs. Throws InputError for whatever is missing or of the wrong kind.
