@@ -27,6 +27,7 @@ struct TrainOptions {
   std::vector<std::string> eval_paths;
   std::optional<int64_t> eval_every;
   std::string metrics_file;
+  std::string tensorboard_folder;
   std::string trace_file;  // Of the last step.
   std::string save_file;
   DType save_dtype = DType::kFloat32;

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "api/bench.h"
@@ -41,6 +42,8 @@ struct CommandOptions {
   BenchOptions bench;
   CheckOptions check;
   CalibrationOptions calibration;
+  std::optional<int> ranks;  // That the command starts itself.
+  bool trusts_remote_code = false;
   bool lists_operators = false;
   bool json = false;
 };
