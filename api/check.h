@@ -15,6 +15,7 @@ struct Configuration {
   PlanningOptions planning;
   DeviceOptions device;
   bool optional = false;  // If the planner refuses it, it is skipped, with the reason.
+  bool fp8 = false;       // As in JobOptions.
 };
 
 // The run's own plan, then `data`, `fsdp` and three random plans, in its precision and on its
@@ -34,6 +35,7 @@ struct Tolerances {
   // The share of the largest gradient's norm below which an error's divisor does not fall. By
   // default 1e-3, or 1e-2 in 16 bits.
   std::optional<double> floor;
+  double fp8 = 4e-1;
 };
 
 struct CheckOptions {

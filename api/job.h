@@ -37,6 +37,8 @@ struct JobOptions {
   // each routing bias moves after a step.
   std::optional<double> balance_loss;
   double balance_bias = 0;
+  // With a `precision` of bf16: the blocks' products take their factors in FP8. See docs/fp8.md.
+  bool fp8 = false;
 };
 
 // For JobOptions::load: an ONNX file, or a Hugging Face config or folder.
@@ -86,5 +88,6 @@ void RequireUnfolded(const Job& job);
 // As the settings spell them.
 std::string NameOfLoss(LossKind kind);
 std::string NameOfPrecision(DType precision);
+std::string PrecisionOf(const JobOptions& options);  // It may also be "fp8".
 
 }  // namespace partita

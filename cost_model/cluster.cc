@@ -96,6 +96,8 @@ Device ReadDevice(const proto::Device& stored) {
                 Fraction(stored.stall_share(), "device.stall_share"),
                 NotNegative(stored.communicator_bytes(), "device.communicator_bytes"),
                 NotNegative(stored.peer_bytes(), "device.peer_bytes")};
+  device.matrix_flops_8 = NotNegative(stored.matrix_flops_8(), "device.matrix_flops_8");
+  device.fp8_by_rows = stored.fp8_by_rows();
   for (const proto::OperatorSpeed& speed : stored.operators())
     device.operators[speed.op()] = ReadSpeed(speed);
   Bounded(device.memory_bytes, "device.memory_bytes", kMostMemoryBytes);
@@ -167,6 +169,8 @@ void WriteDevice(const Device& device, proto::Device& stored) {
   stored.set_matrix_flops_16(Rounded(device.matrix_flops_16));
   stored.set_matrix_flops_32(Rounded(device.matrix_flops_32));
   stored.set_matrix_flops_64(Rounded(device.matrix_flops_64));
+  stored.set_matrix_flops_8(Rounded(device.matrix_flops_8));
+  stored.set_fp8_by_rows(device.fp8_by_rows);
   stored.set_vector_flops(Rounded(device.vector_flops));
   stored.set_memory_bandwidth(Rounded(device.memory_bandwidth));
   stored.set_kernel_seconds(Rounded(device.kernel_seconds));
@@ -236,6 +240,8 @@ Device Cluster::WeakestOf(std::span<const int> ranks) const {
           &Device::communicator_bytes, &Device::peer_bytes}) {
       weakest.*cost = std::max(weakest.*cost, own.*cost);
     }
+    weakest.matrix_flops_8 = std::min(weakest.matrix_flops_8, own.matrix_flops_8);
+    weakest.fp8_by_rows |= own.fp8_by_rows;
     for (const auto& [op, speed] : own.operators) weakest.operators.try_emplace(op);
     for (auto& [op, speed] : weakest.operators) {
       const OperatorSpeed other = own.SpeedOf(op);

@@ -43,6 +43,8 @@ struct Device {
   double communicator_bytes = 0;
   double peer_bytes = 0;
   std::map<std::string, OperatorSpeed, std::less<>> operators;
+  double matrix_flops_8 = 0;  // 0 if it has no FP8.
+  bool fp8_by_rows = false;
 
   bool IsGpu() const { return tiles_per_wave > 0; }
   OperatorSpeed SpeedOf(std::string_view op) const;

@@ -33,6 +33,7 @@ struct Work {
     int64_t n = 0;
     int64_t k = 0;
     Style style = Style::kAlone;
+    bool in_fp8 = false;  // The factors have 8 bits, whatever the result has.
   };
 
   double flops = 0;

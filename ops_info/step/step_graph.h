@@ -56,6 +56,7 @@ struct StepGraph : LossGraph {
   std::vector<std::shared_ptr<const UpdateKind>> update_kinds;
   // The parameters whose updates have a whole part, dearest first.
   std::vector<TensorId> updated_whole;
+  bool fp8 = false;  // As in StepOptions.
 
   const UpdateKind& UpdateOf(TensorId t) const { return *update_kinds[uses[t].update]; }
   const OperatorKind& KindOf(OperatorId op) const { return *kinds[operators[op].kind]; }
@@ -86,6 +87,7 @@ struct StepOptions {
   bool keep_outputs = false;
   OptimizerOptions optimizer;
   BalanceOptions balance;
+  bool fp8 = false;  // With bf16: the blocks' products take their factors in FP8.
 };
 
 // Adds the loss to a float32 model, finds the factors, differentiates in reverse, and writes the

@@ -28,6 +28,9 @@ class FusionSurvey {
     Remains joined;
     Remains parted;       // Where traffic follows the operator, so that no reader joins it.
     double deposits = 0;  // How often it is a product that adds to a parameter's gradient itself.
+    // For a product in FP8: what the kernels that only quantise its activations move, in bytes for
+    // each element of those.
+    double quantizing = 0;
   };
 
   // How often a fused kernel reaches through an operand's value, and through its gradient.
@@ -47,6 +50,7 @@ class FusionSurvey {
     // makes it, or scattered there without ever being whole.
     double in_product = 0;
     double scattered = 0;
+    double fp8_copies = 0;  // Of a parameter: one for each way in which products in FP8 read it.
   };
 
   FusionSurvey(const PieceCatalog& catalog, const PlanRequest& request);
