@@ -37,9 +37,10 @@ PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cl
 struct PlanningTask {
   PlanningTask(const Job& job, const PlanningOptions& options, const Cluster& cluster);
 
-  // Searches, or prices the stored plan.
+  // Searches, or prices the stored plan. Where nothing fits, NoPlanFits says what would.
   PlanResult Solve() const;
 
+  const Job& job;
   std::vector<std::string> notices;
   PlanRequest request;
   std::optional<Plan> stored;

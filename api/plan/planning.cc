@@ -96,7 +96,7 @@ PlanRequest MakeRequest(const Job& job, const PlanningOptions& options, const Cl
 }
 
 PlanningTask::PlanningTask(const Job& job, const PlanningOptions& options, const Cluster& cluster)
-    : request(MakeRequest(job, options, cluster, &notices)) {
+    : job(job), request(MakeRequest(job, options, cluster, &notices)) {
   if (!options.plan_file.empty())
     stored = StoredPlan(job, options.plan_file, cluster.devices, &notices);
 }
