@@ -27,6 +27,7 @@ struct Grid {
   std::optional<int> ep;
   std::optional<int> etp;
   bool ep_overlap = false;
+  bool tp_overlap = false;
 };
 
 struct StrategyName {

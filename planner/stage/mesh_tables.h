@@ -28,6 +28,8 @@ class MeshTables {
     std::vector<double> cover_seconds;
     ExchangeSetting exchange;
     bool counts_put_off = false;  // See Cost::put_off_bytes.
+    // The forward products of half a block, which one tensor-parallel collective can run under.
+    double overlap_cover_seconds = 0;
   };
 
   MeshTables(const PieceCatalog& catalog, const FusionSurvey& fusion, Resharder& resharder,

@@ -30,6 +30,8 @@ struct Restrictions {
   std::function<std::optional<std::vector<int>>(int kind, int axis)> operator_uses;
   std::function<std::optional<std::vector<int>>(const TensorClass& tensor, int axis)> tensor_uses;
   std::optional<Sharding> sharding;
+  // Whether tensor-parallel traffic runs under products. If absent, it does where that pays.
+  std::optional<bool> tp_overlap;
 };
 
 // The places in `roles` that have this one.

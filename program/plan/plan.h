@@ -28,6 +28,9 @@ struct OperatorPlan {
   int chunk = 0;
   Layout strategy;
   Recompute recompute = Recompute::kNone;
+  // If it treats each token alone, it runs over so many slices of a rank's part of the sequence.
+  // Neighbours in a block that agree finish one slice before they begin the next.
+  int slices = 1;
 };
 
 // ZeRO's stages are settings of these: 1 shards `state`, 2 also `gradient`, and 3 (FSDP) also
@@ -69,6 +72,9 @@ struct Plan {
   std::vector<int> chunk_stages;
   std::vector<OperatorPlan> operators;
   ExchangePlan exchange;
+  // Above 0, tensor-parallel traffic runs under products, and both are cut into so many slices.
+  // With 1, nothing is cut, and only the weights' gradients hide traffic.
+  int tp_overlap = 0;
 
   int chunks() const { return chunk_stages.size(); }
   int StageOf(OperatorId op) const { return chunk_stages[operators[op].chunk]; }
