@@ -45,6 +45,9 @@ struct Device {
   std::map<std::string, OperatorSpeed, std::less<>> operators;
   double matrix_flops_8 = 0;  // 0 if it has no FP8.
   bool fp8_by_rows = false;
+  double host_memory_bytes = 0;  // 0 if unknown, as are the next two.
+  double host_bandwidth = 0;
+  double host_duplex_bandwidth = 0;
 
   bool IsGpu() const { return tiles_per_wave > 0; }
   OperatorSpeed SpeedOf(std::string_view op) const;

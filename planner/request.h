@@ -64,6 +64,9 @@ struct SearchOptions {
   RecomputePolicy recompute = RecomputePolicy::kAuto;
   std::optional<int64_t> memory_limit;
   double time_limit_seconds = 60;
+  // All of this goes to the host, and nothing else. If unset, `auto` offloads what pays, and named
+  // strategies offload nothing.
+  std::optional<Offload> offload;
 };
 
 // A job to plan, on all of a cluster's devices.

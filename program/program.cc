@@ -10,6 +10,8 @@ int64_t TrafficStep::Bytes() const {
                                   std::reduce(received.begin(), received.end()));
 }
 
+std::string_view HostCopyStep::Name() const { return to_host ? "to host" : "from host"; }
+
 bool Program::JoinsNext(const ScheduleEntry& entry, const Step& traffic) const {
   return std::get<TrafficStep>(traffic.action).with_next ||
          (entry.with_next && &traffic == &segments[entry.segment].steps.back());

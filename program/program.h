@@ -21,6 +21,9 @@ inline constexpr int kMemoryKinds = 5;
 std::string_view NameOf(MemoryKind kind);
 using MemoryByKind = std::array<int64_t, kMemoryKinds>;
 
+// Kernels and collectives reach only the device's memory. The host's is a second arena.
+enum class MemorySpace : uint8_t { kDevice, kHost };
+
 struct Buffer {
   int64_t bytes = 0;
   MemoryKind kind = MemoryKind::kTemporary;
@@ -32,6 +35,7 @@ struct Buffer {
   // If a micro-batch moves into a slot while the one before is still leaving it, they fill it from
   // opposite ends. The buffer then lies this much further on for every other one.
   int64_t mirror_shift = 0;
+  MemorySpace space = MemorySpace::kDevice;
 
   int64_t OffsetFor(int microbatch) const {
     return offset + microbatch % slots * slot_stride + microbatch / slots % 2 * mirror_shift;
@@ -106,7 +110,19 @@ struct TrafficStep {
   int64_t Bytes() const;
 };
 
-// Waits for the oldest traffic that was started under this request.
+// Starts a copy between a whole buffer on the device and a part of one on the host. Each direction
+// has a link of its own, which no other rank takes part in, so it is no launch.
+struct HostCopyStep {
+  bool to_host = false;
+  int64_t bytes = 0;
+  int64_t host_offset = 0;
+  int request = 0;
+
+  // "to host" or "from host".
+  std::string_view Name() const;
+};
+
+// Waits for the oldest traffic or host copy that was started under this request.
 struct WaitStep {
   int request = 0;
 };
@@ -145,7 +161,7 @@ std::string_view NameOf(RoundsStep::Kind kind);
 
 struct Step {
   std::variant<KernelStep, CopyStep, FillStep, LoadStep, StoreStep, TrafficStep, WaitStep,
-               RoundsStep>
+               RoundsStep, HostCopyStep>
       action;
   std::vector<BufferId> reads;
   std::vector<BufferId> writes;
@@ -236,6 +252,7 @@ struct Program {
   int64_t arena_bytes = 0;
   int64_t scratch_offset = 0;  // The persistent buffers lie before it, and all others from it on.
   MemoryByKind memory{};       // When the most is live. What the arena loses to gaps is temporary.
+  int64_t host_bytes = 0;      // The size of the host's arena.
 
   // Whether the launch of this traffic, in this entry's segment, goes on in the next step.
   bool JoinsNext(const ScheduleEntry& entry, const Step& traffic) const;

@@ -48,6 +48,10 @@ struct Describe {
     return fmt::format("{} r{}, {} bytes, {}{}", NameOf(step.kind), step.request, step.Bytes(),
                        others, step.with_next ? ", launched with the next" : "");
   }
+  std::string operator()(const HostCopyStep& step) const {
+    return fmt::format("{} r{}, {} bytes{}", step.Name(), step.request, step.bytes,
+                       step.host_offset > 0 ? fmt::format(" at {}", step.host_offset) : "");
+  }
   std::string operator()(const WaitStep& step) const {
     return fmt::format("wait r{}", step.request);
   }
@@ -62,7 +66,9 @@ struct Describe {
 }  // namespace
 
 std::string ToString(const Program& program, const StepGraph& step) {
-  std::string text = fmt::format("rank {}, arena of {} bytes\n", program.rank, program.arena_bytes);
+  std::string text = fmt::format(
+      "rank {}, arena of {} bytes{}\n", program.rank, program.arena_bytes,
+      program.host_bytes > 0 ? fmt::format(", and {} on the host", program.host_bytes) : "");
   for (size_t s = 0; s < program.segments.size(); ++s) {
     const Segment& segment = program.segments[s];
     text += fmt::format("segment {}: {} of chunk {}{}\n", s, NameOf(segment.phase), segment.chunk,
@@ -81,7 +87,8 @@ std::string ToString(const Program& program, const StepGraph& step) {
   for (size_t b = 0; b < program.buffers.size(); ++b) {
     const Buffer& buffer = program.buffers[b];
     if (buffer.bytes == 0) continue;
-    text += fmt::format("buffer {}: {} bytes at {}{}{}\n", b, buffer.bytes, buffer.offset,
+    text += fmt::format("buffer {}: {} bytes {}at {}{}{}\n", b, buffer.bytes,
+                        buffer.space == MemorySpace::kHost ? "on the host " : "", buffer.offset,
                         buffer.mirror_shift != 0
                             ? fmt::format(" and {} in turn", buffer.OffsetFor(buffer.slots))
                             : "",

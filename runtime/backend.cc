@@ -44,6 +44,10 @@ class HostStopwatch final : public Stopwatch {
   std::vector<double> marks_;
 };
 
+struct FinishedCopy final : Request {
+  void Wait() override {}
+};
+
 class HostChoice final : public Kernel {
  public:
   HostChoice(Backend& backend, std::vector<Kernel*> kernels, int64_t first, int64_t grain)
@@ -78,6 +82,18 @@ double SteadySeconds() {
 std::unique_ptr<Kernel> Backend::PrepareChoice(std::vector<Kernel*> kernels, int64_t first,
                                                int64_t grain) {
   return std::make_unique<HostChoice>(*this, std::move(kernels), first, grain);
+}
+
+DeviceMemory Backend::AllocateOnHost(int64_t bytes) { return Allocate(bytes); }
+
+std::unique_ptr<Request> Backend::StartUpload(const void* host, void* device, int64_t bytes) {
+  Upload(host, device, bytes);
+  return std::make_unique<FinishedCopy>();
+}
+
+std::unique_ptr<Request> Backend::StartDownload(const void* device, void* host, int64_t bytes) {
+  Download(device, host, bytes);
+  return std::make_unique<FinishedCopy>();
 }
 
 std::shared_ptr<Connections> Backend::Connect(World& world, std::span<const GroupUse> uses) {

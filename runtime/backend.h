@@ -104,6 +104,14 @@ class Backend {
   // Returns once the queue is empty.
   virtual void Synchronize() = 0;
 
+  // Host memory for the next two, aligned to 256 bytes. Throws as Allocate does. The default serves
+  // a back end that works in the host's memory.
+  virtual DeviceMemory AllocateOnHost(int64_t bytes);
+  // Each starts after the kernels queued before it, and may go on beside later ones. Its memory is
+  // its own until Wait. By default they use Upload and Download.
+  virtual std::unique_ptr<Request> StartUpload(const void* host, void* device, int64_t bytes);
+  virtual std::unique_ptr<Request> StartDownload(const void* device, void* host, int64_t bytes);
+
   // Has at least these groups, ready for these uses. All ranks of the world must call it together.
   // By default the groups are the world's own, for host memory.
   virtual std::shared_ptr<Connections> Connect(World& world, std::span<const GroupUse> uses);

@@ -117,6 +117,7 @@ class Executor {
   struct Pass;
 
   void PlaceBuffers(const Loan& loan);
+  bool IsOnHost(BufferId buffer) const;
   std::string RecordingObstacle() const;
   void QueueStep(const StoreHandler& on_store);
   void QueueEntry(const ScheduleEntry& entry, const Stretches& stretches, Pass& pass);
@@ -126,6 +127,7 @@ class Executor {
   void ReadTimings();
   void PollIfDue(Pass& pass);
   std::unique_ptr<Request> StartTraffic(const TrafficStep& traffic, Communicator& group);
+  std::unique_ptr<Request> StartHostCopy(const HostCopyStep& copy);
 
   const Program program_;
   Backend& backend_;
@@ -133,6 +135,7 @@ class Executor {
   const DType seed_type_;
   DeviceMemory arena_;
   int64_t arena_bytes_ = 0;
+  DeviceMemory host_arena_;
   std::span<std::byte> scratch_;
   std::vector<std::byte*> addresses_;  // Of each buffer's first slot.
   DeviceMemory own_workspace_;

@@ -48,6 +48,9 @@ struct Describe {
   ProfileRow operator()(const TrafficStep& step) const {
     return {fmt::format("start {}", NameOf(step.kind)), fmt::format("{} bytes", step.Bytes())};
   }
+  ProfileRow operator()(const HostCopyStep& step) const {
+    return {fmt::format("start {}", step.Name()), fmt::format("{} bytes", step.bytes)};
+  }
   ProfileRow operator()(const WaitStep&) const { return {"wait"}; }
   ProfileRow operator()(const RoundsStep& step) const { return {std::string(NameOf(step.kind))}; }
 };

@@ -45,6 +45,9 @@ struct LabelOf {
   Label operator()(const TrafficStep& step) const {
     return {NameOf(step.kind), fmt::format("{} bytes", step.Bytes())};
   }
+  Label operator()(const HostCopyStep& step) const {
+    return {step.Name(), fmt::format("{} bytes", step.bytes)};
+  }
   Label operator()(const WaitStep&) const { return {"wait"}; }
   Label operator()(const RoundsStep& step) const { return {NameOf(step.kind)}; }
 };

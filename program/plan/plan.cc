@@ -25,6 +25,15 @@ int64_t Plan::FirstRowOf(int microbatch) const {
   return microbatch * (batch / microbatches) + std::min<int64_t>(microbatch, batch % microbatches);
 }
 
+void OffloadAll(const StepGraph& step, Offload what, Plan& plan) {
+  if (!step.training) return;
+  for (OperatorPlan& op : plan.operators) op.offload |= what.activations;
+  for (StageLayouts& stage : plan.layouts) {
+    for (auto& [t, layouts] : stage.parameters)
+      layouts.state_on_host |= what.optimizer && step.uses[t].has_gradient;
+  }
+}
+
 bool GoesRound(const Plan& plan) {
   const int stages = plan.devices.stages().size();
   for (int chunk = 0; chunk < plan.chunks(); ++chunk) {

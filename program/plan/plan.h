@@ -31,6 +31,8 @@ struct OperatorPlan {
   // If it treats each token alone, it runs over so many slices of a rank's part of the sequence.
   // Neighbours in a block that agree finish one slice before they begin the next.
   int slices = 1;
+  // What its gradient or its second run reads from the forward pass waits on the host.
+  bool offload = false;
 };
 
 // ZeRO's stages are settings of these: 1 shards `state`, 2 also `gradient`, and 3 (FSDP) also
@@ -40,6 +42,8 @@ struct ParameterLayouts {
   Layout storage;   // Of the copy that operators read, between their uses of it.
   Layout gradient;  // Of the sum over micro-batches. It may be partial.
   Layout state;     // Of the master weights and the optimizer's moments.
+  // They stay on the host between updates, but for master weights that are `storage` itself.
+  bool state_on_host = false;
 
   bool IsGatheredForUse() const { return storage != use.WithoutPartial(); }
 };
@@ -82,6 +86,17 @@ struct Plan {
   int64_t RowsOf(int microbatch) const;
   int64_t FirstRowOf(int microbatch) const;
 };
+
+// What may wait in the host's memory.
+struct Offload {
+  bool optimizer = false;
+  bool activations = false;
+
+  bool operator==(const Offload&) const = default;
+};
+
+// Sends all of `what` to the host, and leaves the plan's other choices as they are.
+void OffloadAll(const StepGraph& step, Offload what, Plan& plan);
 
 // Whether chunk c is on stage c % stages, and all stages have equally many.
 bool GoesRound(const Plan& plan);

@@ -176,6 +176,10 @@ int64_t Prediction::PeakBytes() const {
   return std::ranges::max(ranks, {}, &RankPrediction::peak_bytes).peak_bytes;
 }
 
+int64_t Prediction::HostBytes() const {
+  return std::ranges::max(ranks, {}, &RankPrediction::host_bytes).host_bytes;
+}
+
 Prediction Simulate(const std::vector<Program>& programs, const Cluster& cluster) {
   std::vector<Walker> walkers = Walk(programs, cluster, {});
   Prediction prediction;

@@ -20,6 +20,9 @@ struct RankPrediction {
   MemoryByKind memory{};
   int64_t communicator_bytes = 0;
   std::map<TrafficKind, int64_t> traffic_counts;
+  int64_t host_bytes = 0;
+  int64_t host_state_bytes = 0;  // The optimizer's part of those. The rest is activations.
+  double host_seconds = 0;       // The part of `traffic_seconds` that waits for the host's link.
 };
 
 struct Prediction {
@@ -27,6 +30,8 @@ struct Prediction {
   std::vector<RankPrediction> ranks;
 
   int64_t PeakBytes() const;
+  // The most that one rank holds on the host.
+  int64_t HostBytes() const;
 };
 
 // Walks the programs side by side, with traffic beside compute. If they deadlock, or if members

@@ -20,6 +20,7 @@ struct Timeline {
   std::vector<Slice> segments;  // One for each entry, with no step.
   std::vector<Slice> compute;   // What held the device, waits included.
   std::vector<Slice> traffic;   // Collectives and messages, while under way.
+  std::vector<Slice> host;      // Copies to and from the host, while under way.
 };
 
 // Which of the schedule's entries a timeline shows step by step, so that they have at most
