@@ -10,8 +10,8 @@
 
 namespace partita {
 
-// What cuDNN's fused kernels lack on every GPU runs in our own, in tiles, or else in blocks. No
-// split changes the answers.
+// What cuDNN's fused kernels lack on every GPU runs in our own, in tiles, or else in blocks. So
+// does a long gradient that must be repeatable. For any other call, no split changes the answers.
 bool RunsInTiles(const AttentionDescription& attention);
 bool NeedsBlocks(const AttentionDescription& attention);
 

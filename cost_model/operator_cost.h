@@ -37,7 +37,11 @@ struct OperatorCost {
   double forward_seconds = 0;
   double backward_seconds = 0;
   double weight_seconds = 0;         // The part of the backward time that only parameters need.
-  double inner_traffic_seconds = 0;  // Between the nodes of the gradient.
+  double inner_traffic_seconds = 0;  // Between the nodes of the gradient, or inside one.
+  // Of attention over a split sequence: what its forward pass waits for, and what one rank sends in
+  // both passes.
+  double forward_traffic_seconds = 0;
+  double inner_sent_bytes = 0;
   ExchangeCost exchange;
 };
 

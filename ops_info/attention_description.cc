@@ -7,6 +7,11 @@
 #include "ops_info/op_names.h"
 
 namespace partita {
+namespace {
+
+constexpr const char* kPricedFirstQuery = "priced_first_query";
+
+}  // namespace
 
 AttentionPass AttentionPassOf(std::string_view op) {
   if (op == ops::kAttention) return {};
@@ -84,6 +89,20 @@ AttentionDescription::AttentionDescription(AttentionPass pass, const OpTypes& ty
   width = q[3];
   value_width = v[3];
   if (input_at.bias) bias = types.inputs[*input_at.bias].shape;
+  const Attributes& attributes = types.attributes;
+  priced_first_query = attributes.Has(kPricedFirstQuery) ? attributes.Int(kPricedFirstQuery)
+                                                         : std::max<int64_t>(keys - queries, 0);
+  is_repeatable = attributes.Has("may_vary") && !attributes.Flag("may_vary");
+}
+
+double AttentionDescription::ShareSeen() const {
+  if (!mask.causal || priced_first_query >= keys) return 1;
+  const int64_t seen = std::min(priced_first_query + queries, keys);
+  return mask.ShareSeen(queries, seen) * seen / keys;
+}
+
+void PriceQueriesFrom(int64_t first_query, Attributes& attributes) {
+  attributes.Set(kPricedFirstQuery, first_query);
 }
 
 }  // namespace partita

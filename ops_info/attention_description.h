@@ -57,13 +57,17 @@ AttentionForm AttentionFormOf(const Attributes& attributes);
 struct AttentionDescription : AttentionForm, AttentionPass {
   AttentionDescription(AttentionPass pass, const OpTypes& types);
   explicit AttentionDescription(const Call& call)
-      : AttentionDescription(AttentionPassOf(call.op), call) {}
+      : AttentionDescription(AttentionPassOf(call.op), call) {
+    is_repeatable = !call.attributes.Flag("may_vary");
+  }
 
   int64_t query_heads() const { return key_heads * group; }
   // The products that each score takes part in. Over `width`: the score itself, and for the
   // gradient also dq and dk. Over `value_width`: the output, or the weight's gradient and dv.
   int key_products() const { return backward ? 3 : 1; }
   int value_products() const { return backward ? 2 : 1; }
+  // Of the scores, by queries that start at `priced_first_query`.
+  double ShareSeen() const;
 
   AttentionInputs input_at;
   DType dtype = DType::kFloat32;
@@ -76,6 +80,13 @@ struct AttentionDescription : AttentionForm, AttentionPass {
   int64_t width = 0;  // Of queries and keys.
   int64_t value_width = 0;
   Shape bias;  // Empty if there is none.
+  // Prices see no shards. Unless PriceQueriesFrom says otherwise, they take the queries to be the
+  // last ones, which have the most to do.
+  int64_t priced_first_query = 0;
+  // It must give the same bits in every run. Mere types are so only if their attributes say it.
+  bool is_repeatable = false;
 };
+
+void PriceQueriesFrom(int64_t first_query, Attributes& attributes);
 
 }  // namespace partita

@@ -14,12 +14,15 @@
 
 namespace partita {
 
-// Megatron's layout. Ranks are numbered with tp innermost, then cp, dp and pp.
+// Megatron's layout. Ranks are numbered with tp innermost, then ulysses, cp, dp and pp.
 struct Grid {
+  int sequence_ranks() const { return cp * ulysses; }
+
   int dp = 1;
   int tp = 1;
   int pp = 1;
   int cp = 1;
+  int ulysses = 1;  // Splits the sequence as cp does, but inside attention the heads.
   int zero = 0;
   bool sp = false;
   // For routed experts, a stage's ranks are numbered afresh: etp innermost, then ep, then the

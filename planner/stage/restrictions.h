@@ -30,6 +30,8 @@ struct Restrictions {
   std::function<std::optional<std::vector<int>>(int kind, int axis)> operator_uses;
   std::function<std::optional<std::vector<int>>(const TensorClass& tensor, int axis)> tensor_uses;
   std::optional<Sharding> sharding;
+  // Where an operator's factor of the weights has several axes, these divide what the others leave.
+  AxisSet inner_axes = 0;
   // Whether tensor-parallel traffic runs under products. If absent, it does where that pays.
   std::optional<bool> tp_overlap;
 };

@@ -58,8 +58,7 @@ AttentionShape ShapeOf(const AttentionDescription& attention, const Shard& shard
 
 AttentionCall::AttentionCall(const Call& call)
     : AttentionDescription(call),
-      shape(ShapeOf(*this, (packed ? UnpackedAttention(call) : call).input_shards[0])),
-      deterministic(!call.attributes.Flag("may_vary")) {}
+      shape(ShapeOf(*this, (packed ? UnpackedAttention(call) : call).input_shards[0])) {}
 
 AttentionOperands AttentionCall::Name(const Operands& operands) const {
   const int64_t key_offset = shape.query_heads * shape.width * SizeOf(dtype);
@@ -125,7 +124,7 @@ DnnAttentionShape AttentionCall::ForDnn() const {
       .bias_gradient = trains_bias,
       .scale = shape.scale,
       .has_lengths = seen % kDnnTile != 0 || shape.queries % kDnnTile != 0,
-      .deterministic = deterministic || !backward};
+      .deterministic = is_repeatable || !backward};
   // Where even the first query sees every key, there is nothing to mask.
   if (mask.causal && shape.first_query < range.end - 1) {
     dnn.causal_offset = shape.first_query - range.begin;

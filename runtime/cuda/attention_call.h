@@ -23,7 +23,6 @@ struct AttentionCall : AttentionDescription {
   DnnAttentionShape ForDnn() const;
 
   AttentionShape shape;
-  bool deterministic = true;
 };
 
 }  // namespace partita::cuda

@@ -37,7 +37,7 @@ class BlockedAttention {
     call_.shape.raises_bias = raises_bias;
     const GemmProblem common = {.factors = call_.dtype,
                                 .tf32 = call.attributes.Flag("tf32"),
-                                .timed = !call_.deterministic,
+                                .timed = !call_.is_repeatable,
                                 .workspace_budget = layout_.scratch_bytes};
     for (const HeadRound& round : Rounds()) {
       for (int64_t index = 0; index < blocks_.Blocks(); ++index) {
