@@ -127,6 +127,8 @@ struct Model {
   std::string converted_graph;
   // Of small parameters whose start follows no distribution, in place of an initialization.
   std::map<std::string, Array> first_values;
+  // Why it cannot keep the documents of a row apart, and so does not take them. Empty if it can.
+  std::string document_leak;
 
   const std::string& OutputName(size_t output) const {
     return output < output_names.size() ? output_names[output]

@@ -55,6 +55,7 @@ struct ModelTraits {
   bool shifts_labels = false;  // Its own loss does, as transformers' do.
   bool moves_labels = false;   // Its own loss cuts or reorders them in some other way.
   std::string tokenizer;       // One of its tokenizer's files, if it has any.
+  std::string document_leak;   // Why it cannot keep the documents of a row apart, if that is known.
 };
 
 // The shapes in the first safetensors file among `files`; none if all are token files.
