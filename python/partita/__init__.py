@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from partita._errors import Error
 
 if TYPE_CHECKING:
+    from partita._convert.pipeline import convert
     from partita._data import write_dataset, write_tensors
     from partita._export import export
     from partita._load import load_into
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 else:
     # Each is imported when it is first used, so that `prepare` runs without PyTorch.
     _HOMES = {
+        "convert": "_convert.pipeline",
         "export": "_export",
         "load_into": "_load",
         "prepare": "_prepare.pipeline",
@@ -33,6 +35,7 @@ else:
 
 __all__ = [
     "Error",
+    "convert",
     "export",
     "load_into",
     "prepare",

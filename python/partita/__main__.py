@@ -5,11 +5,12 @@ import os
 import signal
 import sys
 
+from partita._convert import command as convert
 from partita._errors import Error, printable
 from partita._prepare import command as prepare
 
 # Each module has `add_arguments(parser)` and `run(args)`, and its docstring is its help.
-_COMMANDS = {"prepare": prepare}
+_COMMANDS = {"convert": convert, "prepare": prepare}
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -293,6 +293,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Elu": lambda x, alpha=1.0: functional.elu(x, alpha),
     "Selu": lambda x, alpha=1.6732632, gamma=1.050701: functional.elu(x, alpha) * gamma,
     "Gelu": functional.gelu,
+    "Swish": lambda x, alpha=1.0: functional.silu(x * alpha) / alpha,
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (x * alpha + beta).clamp(0, 1),
     "LeakyRelu": lambda x, alpha=0.01: functional.leaky_relu(x, alpha),
     "PRelu": lambda x, slope: torch.where(x > 0, x, x * slope),

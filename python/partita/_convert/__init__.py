@@ -1,0 +1,1 @@
+"""Turns a causal language model of transformers into a graph without weights."""
