@@ -210,7 +210,9 @@ def _mask(is_additive: bool, **given: Any) -> Any:
 
 def _reach_of(function: Any) -> Reach | None:
     """Reads how transformers has put a mask together. None if it has other parts than we know."""
-    waiting, is_causal, windows, chunks = [function], False, [], []
+    waiting, is_causal = [function], False
+    windows: list[int] = []
+    chunks: list[int] = []
     while waiting:
         part = waiting.pop()
         code = getattr(part, "__code__", None)

@@ -53,7 +53,8 @@ class Trial:
                 self.leaves[name] = leaf.requires_grad_()
 
     def _drawn(self, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
+        is_table = not isinstance(x, nn.Parameter) and x.unique().numel() > 1
+        if is_table or not x.is_floating_point():
             return x.detach().clone()
         noise = torch.randn(x.shape, generator=self.random)
         if isinstance(x, nn.Parameter) and x.dim() >= 2:
@@ -113,15 +114,15 @@ def _error(got: Tensor, want: Tensor) -> float:
     return float(errors.detach().nan_to_num(math.inf).max())
 
 
-@torch.no_grad()
 def find_habits(trial: Trial) -> Habits:
     ids, usual = trial.ids(1, _GRADIENT_LENGTH), set[nn.Module]()
-    with noting_usual_attention(usual):
+    with torch.no_grad(), noting_usual_attention(usual):
         want = trial.module_logits(ids)
     if "position_ids" not in inspect.signature(trial.skeleton.module.forward).parameters:
         return Habits(False, usual)
     # Some families count their positions from another number than 0.
-    got = trial.module_logits(ids, torch.arange(ids.shape[1]).expand_as(ids))
+    with torch.no_grad():
+        got = trial.module_logits(ids, torch.arange(ids.shape[1]).expand_as(ids))
     return Habits(_error(got, want) <= _VALUE_TOLERANCE, usual)
 
 
@@ -139,15 +140,18 @@ def check(first: Trial, graph: ir.Graph, layouts: Mapping[str, Layout], lengths:
     short, long = nearest(_GRADIENT_LENGTH), nearest(CHECKED_LENGTH)
     difference = None
     for comparison in draws():
-        difference = comparison.in_training(short) or comparison.in_one_row(long)
+        difference = comparison.in_training(short)
+        with torch.no_grad():
+            difference = difference or comparison.in_one_row(long)
         if difference is None:
             break
     else:
         raise Error(f"its graph does not compute what its code does: {difference}")
-    return Findings(
-        is_causal=any(comparison.is_causal(long) for comparison in draws()),
-        keeps_documents_apart=any(comparison.keeps_apart(long) for comparison in draws()),
-    )
+    with torch.no_grad():
+        return Findings(
+            is_causal=any(comparison.is_causal(long) for comparison in draws()),
+            keeps_documents_apart=any(comparison.keeps_apart(long) for comparison in draws()),
+        )
 
 
 class _Comparison:
@@ -175,18 +179,16 @@ class _Comparison:
                 return f"the gradient of '{name}' is off by {error:.2g} of its size"
         return None
 
-    @torch.no_grad()
     def in_one_row(self, length: int) -> str | None:
         ids = self.trial.ids(1, length)
         return _logits_difference(self._graph_logits(ids), self.trial.module_logits(ids))
 
-    @torch.no_grad()
     def is_causal(self, length: int) -> bool:
         ids, kept = self.trial.ids(2, length), max(length // 2 - 1, 1)
         ids[1, :kept] = ids[0, :kept]
-        return _logits_difference(*self._graph_logits(ids)[:, :kept]) is None
+        first, second = (self._graph_logits(row[None])[:, :kept] for row in ids)
+        return _logits_difference(first, second) is None
 
-    @torch.no_grad()
     def keeps_apart(self, length: int) -> bool:
         documents = [n for n in (length // 3, length // 8, length - length // 3 - length // 8) if n]
         ids = self.trial.ids(1, length)

@@ -14,13 +14,13 @@ from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from partita._convert import segments
 from partita._convert.lowerings import LOWERINGS
 from partita._convert.lowerings.registry import cast, common_kind, shape_of
 from partita._convert.lowerings.views import overwrite
 from partita._convert.recorder import RECORDING, Traced, constant, detach, read
 from partita._convert.run import evaluate
-from partita._convert.values import INPUT, NOISE, PARAMETER, SIZES, Value, is_open, upstream
-from partita._convert.writer import NOISE_REFUSAL
+from partita._convert.values import INPUT, PARAMETER, REFUSED, SIZES, Value, is_open, upstream
 from partita._errors import Error
 from partita._idioms import traceable_idioms
 from partita._mends import with_mends
@@ -76,7 +76,10 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         if func is Tensor.contiguous:
             return args[0].clone()
         if func is Tensor.tolist and isinstance(first, Traced):
-            return _known(read(first))
+            are_counts = first.dim() == 1 and _is_of_data(read(first))
+            return segments.Counts(first) if are_counts else _known(read(first))
+        if func in (Tensor.split, torch.split) and isinstance(args[1], segments.Counts):
+            return segments.split(*args, **(kwargs or {}))
         if func in (torch.tensor, torch.as_tensor) and isinstance(first, torch.SymInt):
             return cast(first, (kwargs or {}).get("dtype") or common_kind(first))
         return func(*args, **(kwargs or {}))
@@ -155,13 +158,17 @@ def _assign(target: Any, result: Tensor, name: str) -> Any:
     return target
 
 
+def _is_of_data(value: Value) -> bool:
+    return any(x.op in (INPUT, PARAMETER) for x in upstream([value]))
+
+
 def _known(value: Value) -> Any:
     """What Python code learns when it looks into a tensor."""
     sources = upstream([value])
-    if any(x.op == NOISE for x in sources):
-        raise Error(NOISE_REFUSAL)
-    if any(x.op in (INPUT, PARAMETER) for x in sources):
-        raise Error("what its code does next depends on the values in a tensor")
+    if reasons := [x.attributes["reason"] for x in sources if x.op == REFUSED]:
+        raise Error(reasons[0])
+    if _is_of_data(value):
+        raise Error(segments.DEPENDS_ON_DATA)
     if value.shape == () and value.op == SIZES:
         return value.attributes["numbers"][0]
     if value.shape == () and value.op in _ON_SIZES:

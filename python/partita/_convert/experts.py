@@ -13,7 +13,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from partita._convert.lowerings.elementwise import ELEMENTWISE
 from partita._convert.operators import Operator
-from partita._convert.recorder import RECORDING, Layout, Traced, read
+from partita._convert.recorder import RECORDING, UNROUTED, Layout, Traced, read
 from partita._convert.values import INPUT, PARAMETER, Formula, Value, upstream
 
 
@@ -127,9 +127,7 @@ def _all_experts(
     biases: list[Tensor],
 ) -> Tensor:
     """For experts that our operator cannot express. Those that were not chosen count as 0."""
-    RECORDING.get().warnings.append(
-        "its experts are of a kind that partita cannot route, so every token passes through all"
-    )
+    RECORDING.get().warnings.append(UNROUTED)
     tokens, experts = x.shape[0], weights[0].shape[0]
     inner = torch.einsum("td,edf->tef", x, weights[0])
     inner = activate((inner + biases[0] if biases else inner).flatten(0, 1))

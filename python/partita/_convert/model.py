@@ -28,6 +28,7 @@ class Skeleton:
     stored: dict[str, Tensor]
     tied: dict[str, list[str]]  # The other names of each.
     starts: dict[str, Start | None]
+    unset: set[Tensor]  # Buffers that neither the files nor `_init_weights` give values.
     code: dict[str, str]  # The text of each of the folder's files that has run.
 
     def is_trained(self, name: str) -> bool:
@@ -58,23 +59,18 @@ def build(folder: Path, trust_remote_code: bool) -> Skeleton:
     ):
         raise Error(f"transformers has no causal language model of the type {family!r}")
     starts = StartRecorder()
-    with torch.device("meta"):
+    with torch.device("meta"), starts:
         module = auto.from_config(
             config, dtype=torch.float32, experts_implementation="eager", **trust
         )
-    _hold_small_tensors(module)
+    held = _hold_small_tensors(module, starts)
     with starts:
         module.initialize_weights()
     module.train()
     stored, tied = _stored_tensors(module)
-    return Skeleton(
-        module,
-        text,
-        stored,
-        tied,
-        {n: starts.of(x) for n, x in stored.items()},
-        _code(module, folder),
-    )
+    unset = {x for x in held if not starts.was_written(x)} - set(stored.values())
+    by_name = {name: starts.of(x) for name, x in stored.items()}
+    return Skeleton(module, text, stored, tied, by_name, unset, _code(module, folder))
 
 
 def _read_config(path: Path) -> tuple[str, dict[str, Any]]:
@@ -90,7 +86,7 @@ def _read_config(path: Path) -> tuple[str, dict[str, Any]]:
     return text, settings
 
 
-def _hold_small_tensors(model: nn.Module) -> None:
+def _hold_small_tensors(model: nn.Module, starts: StartRecorder) -> list[Tensor]:
     """`initialize_weights` then fills them, as it does the buffers after `from_pretrained`."""
     made: dict[Tensor, Tensor] = {}
     for module in model.modules():
@@ -104,7 +100,9 @@ def _hold_small_tensors(model: nn.Module) -> None:
                 if x not in made and (not is_weight or x.dim() < 2 or x.numel() <= _MOST_HELD):
                     held = torch.zeros_like(x, device="cpu")
                     made[x] = nn.Parameter(held, x.requires_grad) if is_weight else held
+                    starts.carry_over(x, held)
                 table[name] = made.get(x, x)  # type: ignore[assignment, unused-ignore]
+    return list(made.values())
 
 
 def _stored_tensors(model: Any) -> tuple[dict[str, Tensor], dict[str, list[str]]]:

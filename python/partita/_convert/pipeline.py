@@ -136,12 +136,21 @@ def _trace_for(skeleton: Skeleton, habits: Habits, seq: int | None) -> tuple[Tra
     length = seq or min(_TRACED_LENGTH, positions)
     traced = trace(skeleton, habits, length, must_be_open=seq is None)
     least, most = traced.lengths[0], traced.lengths[-1]
-    if seq is None and (least > _USUAL_LENGTHS[0] or most < min(_USUAL_LENGTHS[-1], positions)):
+    ends_early = seq is None and most < min(_USUAL_LENGTHS[-1], positions)
+    if (ends_early and _runs_at(skeleton, habits, most + 1)) or least > (seq or _USUAL_LENGTHS[0]):
         raise SequenceNeeded("what its code computes depends on the length of the sequence")
     most = longest_with_positions(traced, _plain_token(skeleton), least)
     if most < (seq or least):
         raise Error(f"it has positions for {most or 'fewer'} tokens, and not for {length}")
     return traced, range(least, most + 1)
+
+
+def _runs_at(skeleton: Skeleton, habits: Habits, length: int) -> bool:
+    try:
+        trace(skeleton, habits, length, must_be_open=False)
+    except Error:
+        return False
+    return True
 
 
 def _plain_token(skeleton: Skeleton) -> int:

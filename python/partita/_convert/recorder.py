@@ -9,9 +9,21 @@ import torch
 from torch import Tensor
 
 from partita._convert.sizes import Sizes
-from partita._convert.values import COMPLEX, INPUT, SIZES, STARTS, STOP, Size, Value, is_open
+from partita._convert.values import (
+    COMPLEX,
+    INPUT,
+    REFUSED,
+    SIZES,
+    STARTS,
+    STOP,
+    Size,
+    Value,
+    is_open,
+)
 
 Layout = Callable[[Tensor], Tensor]
+
+UNROUTED = "its experts are of a kind that partita cannot route, so every token passes through all"
 
 
 @dataclass(frozen=True)
@@ -143,3 +155,7 @@ def number(x: Any, dtype: torch.dtype) -> Tensor:
 
 def numbers(sizes: Sequence[Size]) -> Tensor:
     return apply(SIZES, [], (len(sizes),), torch.int64, numbers=list(sizes))
+
+
+def refused(shape: Sequence[Size], dtype: torch.dtype, reason: str) -> Tensor:
+    return apply(REFUSED, [], shape, kind_of(dtype), reason=reason)

@@ -130,7 +130,7 @@ def _transpose(x: Sketch, dim0: int = -2, dim1: int = -1) -> Sketch:
 def _matmul(x: Tensor, weight: Tensor) -> Any:
     if isinstance(x, Sketch) or not isinstance(weight, Sketch):
         return NotImplemented
-    *outer, inner, columns = weight.axes
+    *outer, inner, columns = list(weight.axes)
     if outer and x.shape[:-2] != weight.shape[:-2]:
         return NotImplemented
     rows = "".join(outer) + _ROWS

@@ -14,14 +14,21 @@ _MOST_LISTED = 1 << 16
 class StartRecorder(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self._starts: dict[int, Start | None] = {}
+        # By the storage, which views share.
+        self._starts: dict[Any, Start | None] = {}
+        self._written: set[Any] = set()
+
+    def was_written(self, x: Tensor) -> bool:
+        return x.untyped_storage() in self._written
+
+    def carry_over(self, old: Tensor, new: Tensor) -> None:
+        """What a constructor drew holds, unless `_init_weights` draws again."""
+        self._starts[new.untyped_storage()] = self._starts.get(old.untyped_storage())
 
     def of(self, x: Tensor) -> Start | None:
-        """None if transformers leaves it to the constructor, or makes it in a way we cannot say."""
-        if x.untyped_storage()._cdata not in self._starts:
-            return None
-        start = self._starts[x.untyped_storage()._cdata]
-        if start is not None or x.is_meta or not bool(x.isfinite().all()):
+        """None if transformers makes it in a way that the file cannot say."""
+        start = self._starts.get(x.untyped_storage())
+        if start is not None or x.is_meta or not self.was_written(x) or not x.isfinite().all():
             return start
         if x.unique().numel() == 1:
             return _distribution(x.flatten()[0].item(), 0)
@@ -30,10 +37,14 @@ class StartRecorder(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func._schema.is_mutable and args and isinstance(args[0], Tensor):
-            key = args[0].untyped_storage()._cdata
-            self._starts[key] = _after(self._starts.get(key), func.overloadpacket.__name__, *args)
-        return func(*args, **(kwargs or {}))
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        if name in _MADE:
+            self._starts[result.untyped_storage()] = _MADE[name]
+        elif func._schema.is_mutable and args and isinstance(args[0], Tensor):
+            storage = args[0].untyped_storage()
+            self._starts[storage] = _after(self._starts.get(storage), name, *args)
+            self._written.add(storage)
+        return result
 
 
 def _distribution(mean: float, deviation: float) -> Start:
@@ -59,3 +70,6 @@ def _after(start: Start | None, name: str, x: Tensor, *arguments: Any) -> Start 
         factor = first if name == "mul_" else 1 / first
         return start | _distribution(start["mean"] * factor, start["deviation"] * abs(factor))
     return None
+
+
+_MADE = {"zeros": _distribution(0, 0), "ones": _distribution(1, 0), "randn": _distribution(0, 1)}

@@ -4,18 +4,19 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from partita._convert.attention import attention_operators
 from partita._convert.dispatch import recorded_calls
 from partita._convert.experts import experts_operators
 from partita._convert.model import Skeleton, holding, logits_of
-from partita._convert.recorder import RECORDING, Recording, Traced, constant, kind_of, read
+from partita._convert.recorder import RECORDING, Recording, Traced, constant, kind_of, read, refused
 from partita._convert.sizes import Sizes
 from partita._convert.values import IDS, PARAMETER, POSITIONS, Value, is_open, same
 from partita._errors import Error
@@ -58,7 +59,7 @@ def trace(skeleton: Skeleton, habits: Habits, length: int, must_be_open: bool) -
         stack.enter_context(_following_modules(skeleton.module, recording, must_be_open))
         stack.enter_context(recorded_calls())
         parameters = {name: _parameter(skeleton, name) for name in skeleton.stored}
-        stack.enter_context(holding(skeleton, parameters, constant))
+        stack.enter_context(holding(skeleton, parameters, partial(_buffer, skeleton)))
         positions = recording.input(POSITIONS) if habits.takes_positions else None
         try:
             logits = read(logits_of(skeleton.module, recording.input(IDS), positions))
@@ -75,6 +76,13 @@ def trace(skeleton: Skeleton, habits: Habits, length: int, must_be_open: bool) -
 def _parameter(skeleton: Skeleton, name: str) -> Traced:
     x, notes = skeleton.stored[name], {"name": name, "trained": skeleton.is_trained(name)}
     return Traced(Value(PARAMETER, (), tuple(x.shape), kind_of(x.dtype), "", notes))
+
+
+def _buffer(skeleton: Skeleton, x: Tensor) -> Tensor:
+    if x not in skeleton.unset:
+        return constant(x)
+    name = next(name for name, buffer in skeleton.module.named_buffers() if buffer is x)
+    return refused(x.shape, x.dtype, f"`_init_weights` gives the buffer '{name}' no values")
 
 
 @contextmanager

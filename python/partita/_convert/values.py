@@ -10,8 +10,9 @@ import torch
 # An int, or a torch.SymInt.
 Size = Any
 
-# These have no operator in the file. Each of the first two has a `name`.
-INPUT, PARAMETER, NOISE, COMPLEX = "Input", "Parameter", "Noise", "Complex"
+# These have no operator in the file. Each of the first two has a `name`. What is REFUSED has a
+# `reason`, which counts only if the logits need that value.
+INPUT, PARAMETER, REFUSED, COMPLEX = "Input", "Parameter", "Refused", "Complex"
 # These become one operator or a few. SIZES holds `numbers` that follow from the inputs' shape.
 SIZES, STOP, TOP_INDICES = "Sizes", "Stop", "TopIndices"
 

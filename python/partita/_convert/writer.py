@@ -13,9 +13,9 @@ from partita._convert.values import (
     DOMAIN,
     IDS,
     INPUT,
-    NOISE,
     PARAMETER,
     POSITIONS,
+    REFUSED,
     SIZES,
     STARTS,
     STOP,
@@ -30,10 +30,6 @@ from partita._errors import Error
 from partita._notes import STOP_GRADIENT
 
 OPSETS = {"": 24, DOMAIN: 1}
-NOISE_REFUSAL = (
-    "its code draws random numbers other than dropout's, as LayerDrop and a router's jitter do; "
-    "set that to 0 in the config"
-)
 
 _TYPES = {
     torch.float32: ir.DataType.FLOAT,
@@ -77,8 +73,8 @@ class _Writer:
 
     def _value(self, value: Value, inputs: list[Any]) -> ir.Value:
         op, settings = value.op, dict(value.attributes)
-        if op in (NOISE, COMPLEX):
-            raise Error(NOISE_REFUSAL if op == NOISE else "its code needs complex numbers")
+        if op in (REFUSED, COMPLEX):
+            raise Error(settings.get("reason", "its code needs complex numbers"))
         if op in (INPUT, PARAMETER):
             shape = self.rows if op == INPUT else value.shape
             declared = _declared(settings["name"], value.dtype, shape)

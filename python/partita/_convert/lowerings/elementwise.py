@@ -16,17 +16,18 @@ from partita._convert.lowerings.registry import (
     shape_of,
 )
 from partita._convert.recorder import apply, parts
-from partita._convert.values import COMPLEX
+from partita._convert.values import COMPLEX, STOP
 from partita._errors import Error
 
 _FLOAT, _BOOL = torch.float32, torch.bool
+_OF_FLOATS = ("Exp", "Log", "Sqrt", "Reciprocal", "Sin", "Cos", "Tanh", "Erf", "Sigmoid", "Mish")
 
 # The operators of the graph whose every element comes from the same element of their operands.
 ELEMENTWISE = {
-    *("Add Sub Mul Div Mod Pow Min Max Clip Where Cast Dropout And Or Xor Not Equal Less".split()),
-    *("LessOrEqual Greater GreaterOrEqual Abs Neg Sign Floor Ceil Round IsNaN IsInf Exp".split()),
-    *("Log Sqrt Reciprocal Sin Cos Tan Tanh Erf Sigmoid Relu Swish Gelu Mish Softplus".split()),
-    *("LeakyRelu Stop".split()),
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Clip", "Where", "Cast", "Dropout"),
+    *("And", "Or", "Xor", "Not", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+    *("Abs", "Neg", "Sign", "Floor", "Ceil", "Round", "IsNaN", "IsInf", "Relu", "LeakyRelu"),
+    *("Swish", "Gelu", "Softplus", STOP, *_OF_FLOATS),
 }
 
 
@@ -144,6 +145,7 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
     "isnan": partial(_of, "IsNaN", kind=_FLOAT, result=_BOOL),
     "isinf": partial(_of, "IsInf", kind=_FLOAT, result=_BOOL),
     "trunc": lambda x: x.sign() * x.abs().floor(),
+    "tan": lambda x: x.sin() / x.cos(),
     "square": lambda x: _of("Pow", x, 2),
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "silu": partial(_of, "Swish"),
@@ -154,7 +156,7 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
 LOWERINGS.update(_OTHERS)
 for _op in "Abs", "Neg", "Sign", "Pow", "Relu":
     LOWERINGS[_op.lower()] = partial(_of, _op)
-for _op in "Exp Log Sqrt Reciprocal Sin Cos Tan Tanh Erf Sigmoid Mish".split():
+for _op in _OF_FLOATS:
     LOWERINGS[_op.lower()] = partial(_of, _op, kind=_FLOAT)
 for _op in "Floor", "Ceil", "Round":
     LOWERINGS[_op.lower()] = partial(_rounding, _op)

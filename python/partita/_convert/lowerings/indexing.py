@@ -16,7 +16,8 @@ from partita._convert.lowerings.registry import (
     lowers,
     shape_of,
 )
-from partita._convert.recorder import apply
+from partita._convert.recorder import apply, read
+from partita._convert.values import SIZES, Size, Value, same, uniform
 from partita._errors import Error
 
 Indices = Sequence[Tensor | None]
@@ -117,6 +118,41 @@ def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims:
         x = _take(x, dim, shape_of(x)[dim] - 1 - arange(shape_of(x)[dim]))
     return x
+
+
+@lowers("unfold")
+def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    starts = arange((shape_of(x)[dim] - size) // step + 1) * step
+    return _take(x, dim, starts.unsqueeze(1) + arange(size)).movedim(dim % x.dim() + 1, -1)
+
+
+@lowers("searchsorted")
+def _search(ordered: Tensor, x: Any, right: bool = False, side: Any = None, **more: Any) -> Any:
+    if more.get("sorter") is not None or not isinstance(x, Tensor):
+        return NotImplemented
+    right = right or side == "right"
+    if x.dtype == torch.int64 and (first := _first_of_count(read(ordered))) is not None:
+        return (x - first + int(right)).clamp(0, shape_of(ordered)[-1])
+    bounds = ordered.unsqueeze(-2)
+    return (bounds <= x.unsqueeze(-1) if right else bounds < x.unsqueeze(-1)).sum(-1)
+
+
+@lowers("bucketize")
+def _bucketize(x: Any, boundaries: Tensor, **settings: Any) -> Any:
+    return _search(boundaries, x, **settings)
+
+
+def _first_of_count(value: Value) -> Size | None:
+    """Where the last axis starts, if it plainly counts up by ones."""
+    if value.op == "Range":
+        return 0
+    if value.op in ("Expand", "Reshape") and same(value.shape[-1:], value.operands[0].shape[-1:]):
+        return _first_of_count(value.operands[0])
+    if value.op != "Add" or value.dtype != torch.int64:
+        return None
+    first, added = _first_of_count(value.operands[0]), value.operands[1]
+    amount = added.attributes["numbers"][0] if added.op == SIZES else uniform(added)
+    return None if first is None or amount is None else first + amount
 
 
 def _triangle(upper: int, x: Tensor, diagonal: Any = 0) -> Tensor:

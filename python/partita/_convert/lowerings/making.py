@@ -15,8 +15,8 @@ from partita._convert.lowerings.registry import (
     shape_of,
 )
 from partita._convert.lowerings.views import expand
-from partita._convert.recorder import Traced, apply, detach, read
-from partita._convert.values import NOISE, Size, formula
+from partita._convert.recorder import Traced, detach, read, refused
+from partita._convert.values import Size, formula
 
 
 @lowers("clone contiguous lift_fresh_copy")
@@ -93,7 +93,11 @@ def _eye(rows: Size, columns: Size = None, dtype: Any = None, **_: Any) -> Tenso
 @lowers("rand randn")
 def _noise(size: Sequence[Size], **_: Any) -> Tensor:
     """LayerDrop draws a number even when it is off, so noise is refused only where it is used."""
-    return apply(NOISE, [], size, torch.float32)
+    reason = (
+        "its code draws random numbers other than dropout's, as LayerDrop and a router's jitter "
+        "do; set that to 0 in the config"
+    )
+    return refused(size, torch.float32, reason)
 
 
 @lowers("rand_like randn_like uniform normal exponential bernoulli")

@@ -8,14 +8,16 @@ from torch import Tensor
 
 from partita._convert.lowerings.registry import (
     LOWERINGS,
+    arange,
     cast,
     from_end,
     lowers,
     shape_of,
     with_extent,
 )
-from partita._convert.recorder import RECORDING, apply, read
-from partita._convert.values import POSITIONS, TOP_INDICES, Size
+from partita._convert.recorder import RECORDING, apply, read, refused
+from partita._convert.sizes import LONGEST
+from partita._convert.values import POSITIONS, TOP_INDICES, Size, is_open
 
 
 def _reduce(
@@ -78,6 +80,16 @@ def _cumsum(x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return apply("CumSum", [x], shape_of(x), x.dtype, axis=from_end(dim, x))
 
 
+@lowers("cummax")
+def _cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Each round doubles how far back an element has looked."""
+    extent = shape_of(x)[dim]
+    for power in range(((LONGEST if is_open(extent) else extent) - 1).bit_length()):
+        earlier = x.index_select(dim, (arange(extent) - (1 << power)).clamp_min(0))
+        x = torch.where(x >= earlier, x, earlier)
+    return x, refused(shape_of(x), torch.int64, "partita has no operator for cummax's indices")
+
+
 def _softmax(op: str, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return apply(op, [x], shape_of(x), x.dtype, axis=from_end(dim, x))
 
@@ -91,7 +103,7 @@ def _norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, **_
 def _var(x: Tensor, *arguments: Any, correction: Any = None, keepdim: bool = False) -> Tensor:
     if arguments and isinstance(arguments[0], bool):
         arguments = (None, *arguments)
-    defaults = (None, 1 if correction is None else correction, keepdim)
+    defaults: tuple[Any, ...] = (None, 1 if correction is None else correction, keepdim)
     dim, lost, keepdim = (*arguments, *defaults[len(arguments) :])
     deviations = x - _reduce("ReduceMean", x, dim, True)
     mean = _reduce("ReduceMean", deviations * deviations, dim, keepdim)
