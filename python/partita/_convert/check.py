@@ -24,6 +24,7 @@ _VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 2e-4, 5e-3
 _FLOOR = 1e-3
 # Rounding may tip a router's near tie, so a difference counts only if each draw shows one.
 _DRAWS = 3
+_ROWS_FOR_TIES = 16
 # The backward pass keeps every layer's activations, so it gets the fewer tokens.
 _GRADIENT_LENGTH, CHECKED_LENGTH = 7, 17
 
@@ -70,8 +71,10 @@ class Trial:
             ids[0, length // 2] = padding
         return ids
 
-    def module_logits(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
-        with holding(self.skeleton, self.weights, torch.clone), _WithoutChance():
+    def module_logits(
+        self, ids: Tensor, positions: Tensor | None = None, settles_ties: bool = True
+    ) -> Tensor:
+        with holding(self.skeleton, self.weights, torch.clone), _WithoutChance(settles_ties):
             return logits_of(self.skeleton.module, ids, positions)
 
     def gradients(self, logits: Tensor, seed: Tensor) -> dict[str, Tensor]:
@@ -82,7 +85,11 @@ class Trial:
 
 
 class _WithoutChance(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
-    """Dropout is off, and of equal scores the first is chosen, as in partita."""
+    """Dropout is off. To settle a tie is to choose the first of equal scores, as partita does."""
+
+    def __init__(self, settles_ties: bool) -> None:
+        super().__init__()
+        self.settles_ties = settles_ties
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -96,7 +103,8 @@ class _WithoutChance(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
                 if len(args) > 4
                 else (args, kwargs | {"dropout_p": 0.0})
             )
-        return (_top_k if func in (torch.topk, Tensor.topk) else func)(*args, **kwargs)
+        settles = self.settles_ties and func in (torch.topk, Tensor.topk)
+        return (_top_k if settles else func)(*args, **kwargs)
 
 
 def _top_k(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
@@ -124,6 +132,19 @@ def find_habits(trial: Trial) -> Habits:
     with torch.no_grad():
         got = trial.module_logits(ids, torch.arange(ids.shape[1]).expand_as(ids))
     return Habits(_error(got, want) <= _VALUE_TOLERANCE, usual)
+
+
+def refuse_ties(trial: Trial, length: int) -> None:
+    """For code that picks tokens by their scores. PyTorch does not say which of equals it picks."""
+    for _ in range(_ROWS_FOR_TIES):
+        ids = trial.ids(1, length)
+        with torch.no_grad():
+            first, any_one = (trial.module_logits(ids, settles_ties=x) for x in (True, False))
+        if _logits_difference(first, any_one):
+            raise Error(
+                "its logits depend on which of several tokens with equal scores topk picks, which "
+                "PyTorch leaves open"
+            )
 
 
 def check(first: Trial, graph: ir.Graph, layouts: Mapping[str, Layout], lengths: range) -> Findings:

@@ -10,13 +10,14 @@ from typing import Any
 import onnx_ir as ir
 
 from partita._convert import model
-from partita._convert.check import CHECKED_LENGTH, Findings, Trial, check, find_habits
+from partita._convert.check import CHECKED_LENGTH, Findings, Trial, check, find_habits, refuse_ties
 from partita._convert.forms import find_forms
 from partita._convert.model import Skeleton
 from partita._convert.places import longest_with_documents, longest_with_positions
 from partita._convert.sizes import LONGEST
 from partita._convert.tokens import unmerge_tokens
 from partita._convert.tracing import Habits, SequenceNeeded, Trace, describe, trace
+from partita._convert.values import TOP_INDICES, upstream
 from partita._convert.writer import write_graph
 from partita._errors import Error
 from partita._files import PathLike, staged
@@ -109,6 +110,8 @@ def _checked_graph(
     graph = _graph_of(traced)
     if lengths[0] <= _LONGEST_RUN:
         findings = check(trial, graph, traced.recording.layouts, lengths)
+        if _drops_tokens(traced, _checked_length(lengths)):
+            refuse_ties(trial, _checked_length(lengths))
         documents = _documents(skeleton, traced, lengths, findings)
     else:
         short, short_lengths = _trace_for(skeleton, habits, CHECKED_LENGTH)
@@ -153,6 +156,21 @@ def _runs_at(skeleton: Skeleton, habits: Habits, length: int) -> bool:
     return True
 
 
+def _checked_length(lengths: range) -> int:
+    return min(max(CHECKED_LENGTH, lengths[0]), lengths[-1])
+
+
+def _drops_tokens(traced: Trace, length: int) -> bool:
+    """Whether the code keeps only the best of a row's tokens somewhere, at this length."""
+    sizes = traced.recording.sizes
+    for value in upstream([traced.logits]):
+        if value.op == TOP_INDICES:
+            offered, kept = (x.shape[value.attributes["axis"]] for x in (*value.operands, value))
+            if sizes.counts_tokens(offered) and sizes.at(kept, length) < sizes.at(offered, length):
+                return True
+    return False
+
+
 def _plain_token(skeleton: Skeleton) -> int:
     return 1 if getattr(skeleton.text_config, "pad_token_id", None) == 0 else 0
 
@@ -172,8 +190,7 @@ def _documents(
 ) -> dict[str, Any]:
     if not findings.keeps_documents_apart:
         return {"documents": "its code gives a document other logits in a packed row than alone"}
-    checked = min(max(CHECKED_LENGTH, lengths[0]), lengths[-1])
-    longest = longest_with_documents(traced, _plain_token(skeleton), checked)
+    longest = longest_with_documents(traced, _plain_token(skeleton), _checked_length(lengths))
     if longest == 0:
         return {"documents": "its code counts a token's place from the start of the row"}
     return {"documents": ""} | ({"documents_up_to": longest} if longest < lengths[-1] else {})

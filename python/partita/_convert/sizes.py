@@ -73,6 +73,10 @@ class Sizes:
     def counts_tokens(self, size: Size) -> bool:
         return isinstance(size, torch.SymInt) and self.symbols[1] in size.node.expr.free_symbols
 
+    def at(self, size: Size, length: int) -> int:
+        """In a batch of one row."""
+        return int(self._answers(formula(size), 1, length))
+
     def lengths(self) -> range:
         """The longest run of lengths, around the traced one, at which all answers are the same."""
         if not is_open(self.batch):
