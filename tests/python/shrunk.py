@@ -1,5 +1,6 @@
 """Small models of any family of transformers, made from its default config."""
 
+import itertools
 import re
 
 import torch
@@ -28,23 +29,29 @@ _SIZES = {
     r"\w*(sliding_window\w*|window_size|attention_chunk_size|local_attention)": 6,
     r"num_kv_shared_layers|num_nextn_predict_layers|\w*(dropout\w*|pdrop|layerdrop|jitter\w*)": 0,
 }
+# Some defaults leave these out, though the code needs them.
+_NEEDED = r"head_dim|num_key_value_heads|num_experts_per_tok|n_(routed|shared)_experts"
 # Families differ in which sizes must agree. Each of these is tried in turn.
 _VARIATIONS = (
     {},
     {r"\w*(key_value|kv)_heads?": 4, r"head_dim": 8},
-    {r"\w*(head_dim|kv_channels)": 12},
+    {r"\w*(head_dim|kv_channels|d_head)": 12},
+    {r"num_heads": 6},
+    {r"mamba_d_ssm": 96},
     {r"\w*(head_dim|kv_channels)": 12, r"\w*(key_value|kv)_heads?": 4},
 )
 
 
-def _shrunk(settings, sizes, cuts_lists):
+def _shrunk(settings, sizes, cuts_lists, fills):
     layers = max((n for key, n in settings.items() if "layer" in key and type(n) is int), default=0)
     small = {}
     for key, value in settings.items():
         size = next((n for pattern, n in sizes if re.fullmatch(pattern, key)), None)
         if isinstance(value, dict) and key.endswith("_config"):
             named = {name: value[name] for name in ["model_type"] if value.get(name)}
-            small[key] = named | _shrunk(value, sizes, cuts_lists)
+            small[key] = named | _shrunk(value, sizes, cuts_lists, fills)
+        elif value is None and re.fullmatch(_NEEDED, key) and fills:
+            small[key] = size
         elif type(value) in (int, float) and size is not None and value > size:
             small[key] = type(value)(size)
         elif cuts_lists and isinstance(value, list) and len(value) == layers > LAYERS:
@@ -59,8 +66,8 @@ def shrunk_model(family, **changes):
     build = transformers.AutoModelForCausalLM.from_config
     failures = []
     for variation in _VARIATIONS:
-        for cuts_lists in True, False:
-            settings = _shrunk(defaults, [*variation.items(), *_SIZES.items()], cuts_lists)
+        for fills, cuts_lists in itertools.product((False, True), (True, False)):
+            settings = _shrunk(defaults, [*variation.items(), *_SIZES.items()], cuts_lists, fills)
             try:
                 config = transformers.AutoConfig.for_model(family, **settings | changes)
                 with torch.device("meta"):

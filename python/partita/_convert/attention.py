@@ -149,14 +149,25 @@ def noting_usual_attention(usual: set[nn.Module]) -> Iterator[None]:
             settings["scale"] = settings["scale"] or query.shape[-1] ** -0.5
             biases = [x for x in (settings.pop("bias"), mask) if x is not None]
             bias: Any = sum(biases) if biases else None
-            got = _attend(query * gain, key, value, bias, **settings)
-            want = function(module, query * gain, *rest, **given)[0]
+            try:
+                got = _attend(query * gain, key, value, bias, **settings)
+            except (RuntimeError, TypeError):  # The operands have other shapes than the usual.
+                return False
+            with mock.patch.object(nn.functional, "dropout", note_rate):
+                want = function(module, query * gain, *rest, **given)[0]
             return got.shape == want.shape and bool((got - want).norm() <= 1e-3 * want.norm())
+
+        def note_rate(x: Tensor, p: float = 0.5, training: bool = True, *_: Any) -> Tensor:
+            rates.add(p if training else 0)
+            return x
+
+        rates: set[float] = set()
 
         if len(rest) + ("attention_mask" in given) == 3:
             key, value, mask = (*rest, given.get("attention_mask"))[:3]
             # Only large scores show a cap, and only small ones a sink.
-            if query.dim() == 4 and agrees(1) and agrees(30):
+            is_alike = query.dim() == 4 and agrees(1) and agrees(30)
+            if is_alike and (rates or {0}) == {given.get("dropout", 0)}:
                 usual.add(module)
         return function(module, query, *rest, **given)
 

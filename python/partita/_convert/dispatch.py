@@ -47,11 +47,19 @@ def recorded_calls() -> Iterator[None]:
         mock.patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True),
         mock.patch.object(builtins, "min", _open_choice(min, torch.sym_min)),
         mock.patch.object(builtins, "max", _open_choice(max, torch.sym_max)),
+        mock.patch.object(torch.autograd.Function, "apply", classmethod(_apply_forward)),
         _Dispatcher(),
         _Methods(),
         traceable_idioms(),
     ):
         yield
+
+
+def _apply_forward(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """The graph gets the derivative of `forward`, and the check shows whether `backward` is it."""
+    if function.setup_context is not torch.autograd.Function.setup_context:
+        return function.forward(*args, **kwargs)
+    return function.forward(torch.autograd.function.FunctionCtx(), *args, **kwargs)
 
 
 def _open_choice(choose: Any, choose_openly: Any) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from transformers.integrations.moe import ExpertsInterface
 from partita._convert.lowerings.elementwise import ELEMENTWISE
 from partita._convert.operators import Operator
 from partita._convert.recorder import RECORDING, UNROUTED, Layout, Traced, read
-from partita._convert.values import INPUT, PARAMETER, Formula, Value, upstream
+from partita._convert.values import INPUT, PARAMETER, STOP, Formula, Value, upstream
 
 
 def _route(
@@ -91,7 +91,7 @@ def _laid_out(parameter: Tensor, layout: Layout) -> Tensor:
 
 def _formula_of(activate: Any, width: int, count: int) -> tuple[Formula, bool] | None:
     """Also whether the gate and the other projection take turns, instead of being two halves."""
-    joined = Value(INPUT, (), (1, width), torch.float32)
+    joined = Value(INPUT, (), (1, width), torch.float32, "", {"trained": True})
     result = read(activate(Traced(joined)))
     steps = [value for value in upstream([result]) if count == 1 or value is not joined]
     inputs = [value for value in steps if value.op in (INPUT, "Slice")]
@@ -104,7 +104,7 @@ def _formula_of(activate: Any, width: int, count: int) -> tuple[Formula, bool] |
         return None
     for value in steps:
         is_number = value.op == "Constant" and value.shape == ()
-        is_plain = value.op in ELEMENTWISE - {"Dropout"} and (
+        is_plain = value.op in ELEMENTWISE - {"Dropout", STOP} and (
             count == 1 or joined not in value.inputs
         )
         if not (value in inputs or is_number or is_plain):

@@ -1,7 +1,8 @@
 """How files hold each parameter, found by following transformers as it saves."""
 
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class _Piece:
     name: str  # Of the stored tensor.
     view: Tensor  # Of the parameter.
     rows: tuple[int, int] | None = None  # If it is only some rows: the first, and how many in all.
+    shape: Sequence[int] = ()  # Of the stored tensor, if it joins some of the view's dimensions.
 
 
 def find_forms(
@@ -86,6 +88,7 @@ class _KeepingViews(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
     def __init__(self) -> None:
         super().__init__()
         self.joined: dict[Tensor, list[Tensor]] = {}
+        self.reshaped: dict[Tensor, Tensor] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -94,7 +97,9 @@ class _KeepingViews(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             return args[0]
         result = func(*args, **(kwargs or {}))
         if func is torch.cat and all(x.shape[1:] == result.shape[1:] for x in args[0]):
-            self.joined[result] = list(args[0])
+            self.joined[result] = [x for x in args[0] if len(x)]
+        if func is Tensor.reshape and _key(result) != _key(args[0]):
+            self.reshaped[result] = args[0]
         return result
 
 
@@ -112,9 +117,13 @@ def _saved(
         saved = _loading.revert_weight_conversion(model, dict(tensors))
     pieces: dict[int, list[_Piece]] = {}
     for name, x in saved.items():
-        first = 0
-        for part in views.joined.get(x, [x]):
-            rows = (first, len(x)) if x in views.joined else None
+        if x in views.reshaped:
+            view = views.reshaped[x]
+            pieces.setdefault(_key(view), []).append(_Piece(name, view, shape=x.shape))
+            continue
+        first, parts = 0, views.joined.get(x, [x])
+        for part in parts:
+            rows = (first, len(x)) if len(parts) > 1 else None
             pieces.setdefault(_key(part), []).append(_Piece(name, part, rows))
             first += len(part) if rows else 0
     return tensors, pieces
@@ -125,6 +134,9 @@ def _form(parameter: Tensor, pieces: list[_Piece]) -> Form | None:
         return None
     pieces = sorted(pieces, key=lambda piece: int(piece.view.storage_offset()))
     first = pieces[0]
+    if any(piece.shape for piece in pieces):
+        dims = _joined_dims(parameter, first) if len(pieces) == 1 else None
+        return None if dims is None else {"name": first.name, "dims": dims}
     are_rows = all(
         piece.view.shape[1:] == parameter.shape[1:] and piece.view.stride() == parameter.stride()
         for piece in pieces
@@ -136,7 +148,7 @@ def _form(parameter: Tensor, pieces: list[_Piece]) -> Form | None:
         return {"pieces": runs} if runs else {"name": first.name}
     if len(pieces) == 1:
         dims = _dims(parameter, first.view, 0)
-        return dims and {"name": first.name, "dims": dims}  # type: ignore[return-value]
+        return None if dims is None else {"name": first.name, "dims": dims}
     return _form_by_expert(parameter, pieces)
 
 
@@ -155,6 +167,17 @@ def _form_by_expert(parameter: Tensor, pieces: list[_Piece]) -> Form | None:
     if dims is None or expected != [(piece.name, piece.view.storage_offset()) for piece in pieces]:
         return None
     return {"name": start, "endings": endings, "dims": dims}
+
+
+def _joined_dims(parameter: Tensor, piece: _Piece) -> list[list[int]] | None:
+    axes = [axis for dim in _dims(parameter, piece.view, 0) or [] for axis in dim]
+    dims: list[list[int]] = []
+    for extent in piece.shape:
+        dims.append([])
+        while axes and math.prod(parameter.shape[axis] for axis in dims[-1]) < extent:
+            dims[-1].append(axes.pop(0))
+    fits = [math.prod(parameter.shape[axis] for axis in dim) for dim in dims] == list(piece.shape)
+    return dims if fits and not axes else None
 
 
 def _dims(parameter: Tensor, view: Tensor, first_axis: int) -> list[list[int]] | None:

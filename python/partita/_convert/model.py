@@ -3,10 +3,11 @@
 import json
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -17,6 +18,7 @@ from partita._errors import Error
 
 # A tensor of more elements than this is never made.
 _MOST_HELD = 1 << 16
+_MOST_LAYERS = 10_000
 _OWN_CODE = "transformers_modules."
 
 
@@ -30,6 +32,7 @@ class Skeleton:
     starts: dict[str, Start | None]
     unset: set[Tensor]  # Buffers that neither the files nor `_init_weights` give values.
     code: dict[str, str]  # The text of each of the folder's files that has run.
+    balance_loss: float
 
     def is_trained(self, name: str) -> bool:
         return isinstance(self.stored[name], nn.Parameter) and self.stored[name].requires_grad
@@ -58,19 +61,27 @@ def build(folder: Path, trust_remote_code: bool) -> Skeleton:
         "auto_map", ()
     ):
         raise Error(f"transformers has no causal language model of the type {family!r}")
+    text_config = config.get_text_config()
+    if (layers := getattr(text_config, "num_hidden_layers", None) or 0) > _MOST_LAYERS:
+        raise Error(f"it has {layers} layers, and the limit is {_MOST_LAYERS}")
+    balance_loss = 0.0
+    if getattr(text_config, "output_router_logits", False):
+        # partita computes that loss itself.
+        balance_loss = float(getattr(text_config, "router_aux_loss_coef", 0))
+        text_config.output_router_logits = False
     starts = StartRecorder()
+    # The config may name other kernels, even some that transformers would download and run.
+    kernels = {"attn_implementation": None, "experts_implementation": "eager"}
     with torch.device("meta"), starts:
-        module = auto.from_config(
-            config, dtype=torch.float32, experts_implementation="eager", **trust
-        )
+        module = auto.from_config(config, dtype=torch.float32, **kernels, **trust)
     held = _hold_small_tensors(module, starts)
-    with starts:
+    with starts, _untied(module):
         module.initialize_weights()
     module.train()
     stored, tied = _stored_tensors(module)
     unset = {x for x in held if not starts.was_written(x)} - set(stored.values())
     by_name = {name: starts.of(x) for name, x in stored.items()}
-    return Skeleton(module, text, stored, tied, by_name, unset, _code(module, folder))
+    return Skeleton(module, text, stored, tied, by_name, unset, _code(module, folder), balance_loss)
 
 
 def _read_config(path: Path) -> tuple[str, dict[str, Any]]:
@@ -103,6 +114,19 @@ def _hold_small_tensors(model: nn.Module, starts: StartRecorder) -> list[Tensor]
                     starts.carry_over(x, held)
                 table[name] = made.get(x, x)  # type: ignore[assignment, unused-ignore]
     return list(made.values())
+
+
+@contextmanager
+def _untied(model: Any) -> Iterator[None]:
+    """A tied head starts as its embedding does, and must not draw the table again."""
+    with ExitStack() as stack:
+        for name in model.all_tied_weights_keys:
+            path, _, own_name = name.rpartition(".")
+            table = model.get_submodule(path)._parameters
+            if table.get(own_name) is not None:
+                apart = nn.Parameter(torch.empty_like(table[own_name], device="meta"))
+                stack.enter_context(mock.patch.dict(table, {own_name: apart}))
+        yield
 
 
 def _stored_tensors(model: Any) -> tuple[dict[str, Tensor], dict[str, list[str]]]:

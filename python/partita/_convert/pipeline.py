@@ -29,7 +29,7 @@ _TRACED_LENGTH = 19
 # Without `seq`, a graph must serve these lengths, as far as the model has positions.
 _USUAL_LENGTHS = range(8, 1025)
 # A graph for longer rows only is not run. The check traces the code again, for a short one.
-_LONGEST_RUN = 64
+_LONGEST_RUN = 32
 
 
 @dataclass(frozen=True)
@@ -117,15 +117,13 @@ def _checked_graph(
         short, short_lengths = _trace_for(skeleton, habits, CHECKED_LENGTH)
         findings = check(trial, _graph_of(short), short.recording.layouts, short_lengths)
         documents = {"documents": "at this length, no check shows that its code keeps them apart"}
-    config = skeleton.text_config
-    balances = getattr(config, "output_router_logits", False)
     notes = {
         "parameters": _parameters(skeleton, folder, traced, graph),
         "prefix": f"{skeleton.module.base_model_prefix}.".removeprefix("."),
         "sequences": [lengths[0], lengths[-1]],
         "causal": findings.is_causal,
         **documents,
-        "balance_loss": float(getattr(config, "router_aux_loss_coef", 0)) if balances else 0.0,
+        "balance_loss": skeleton.balance_loss,
         "code": skeleton.code,
         "warnings": list(dict.fromkeys(traced.recording.warnings)),
     }

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from partita._convert.run import run
 from partita._convert.tracing import Trace
-from partita._convert.values import IDS, PARAMETER, POSITIONS, SIZES, Value, upstream
+from partita._convert.values import IDS, PARAMETER, POSITIONS, SIZES, Value, uniform, upstream
 from partita._convert.writer import write_graph
+from partita._errors import Error
 
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _THRESHOLDS = _COMPARISONS | {"Floor", "Ceil", "Round", "Mod", "Min", "Max", "Clip"}
@@ -28,7 +29,8 @@ def longest_with_positions(trace: Trace, token: int, shortest: int) -> int:
         if value.op in ("Gather", "GatherElements"):
             table, index = value.operands
             extent = table.shape[value.attributes["axis"]]
-            if index in growing and index not in weighted and isinstance(extent, int):
+            may_pass_end = isinstance(extent, int) and not _is_clamped(index, extent)
+            if index in growing and index not in weighted and may_pass_end:
                 lookups.append((index, extent))
 
     def fit(indices: list[Tensor]) -> bool:
@@ -71,6 +73,13 @@ def longest_with_documents(trace: Trace, token: int, checked: int) -> int:
     return _longest(trace, thresholds, token, checked, stay)
 
 
+def _is_clamped(index: Value, extent: int) -> bool:
+    while index.op in ("Reshape", "Expand", "Transpose"):
+        index = index.operands[0]
+    bounds = [uniform(x) for x in index.operands[1:]] if index.op == "Clip" else []
+    return len(bounds) == 2 and all(x is not None and -extent <= x < extent for x in bounds)
+
+
 def _is_place(value: Value, trace: Trace) -> bool:
     sizes = value.shape if value.op == "Range" else value.attributes.get("numbers", ())
     is_source = value.op == "Range" or (value.op == SIZES and not value.shape)
@@ -91,7 +100,10 @@ def _longest(
     graph = write_graph(values, sizes)
 
     def passes(length: int) -> bool:
-        return test(run(graph, torch.full((1, length), token), {}))
+        try:
+            return test(run(graph, torch.full((1, length), token), {}))
+        except Error:  # A look-up on the way is past the end of its own table.
+            return False
 
     is_squared = any(sum(map(sizes.counts_tokens, x.shape)) > 1 for x in upstream(values))
     farthest = max(_FARTHEST_SQUARED if is_squared else _FARTHEST, sizes.length)

@@ -20,8 +20,12 @@ from partita._convert.values import (
     Value,
     is_open,
 )
+from partita._errors import Error
 
 Layout = Callable[[Tensor], Tensor]
+
+# As many as partita reads.
+_MOST_VALUES = 1_000_000
 
 UNROUTED = "its experts are of a kind that partita cannot route, so every token passes through all"
 
@@ -45,6 +49,20 @@ class Recording:
     # The parameters that the graph declares in another shape than the module, by name.
     layouts: dict[str, Layout] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    count: int = 0
+
+    def add(
+        self,
+        op: str,
+        inputs: tuple[Value | None, ...],
+        shape: Sequence[Size],
+        dtype: torch.dtype,
+        attributes: dict[str, Any],
+    ) -> Value:
+        self.count += 1
+        if self.count > _MOST_VALUES:
+            raise Error(f"unrolled, it passes the limit of {_MOST_VALUES:,} operators; lower `seq`")
+        return Value(op, inputs, tuple(shape), dtype, self.module, attributes)
 
     def input(self, name: str) -> Tensor:
         if name not in self.inputs:
@@ -111,7 +129,7 @@ def apply(
     **attributes: Any,
 ) -> Tensor:
     values = tuple(None if x is None else read(_as_read(x)) for x in inputs)
-    return Traced(Value(op, values, tuple(shape), dtype, RECORDING.get().module, attributes))
+    return Traced(RECORDING.get().add(op, values, shape, dtype, attributes))
 
 
 def view(op: str, x: Tensor, shape: Sequence[Size], **attributes: Any) -> Tensor:
@@ -119,8 +137,7 @@ def view(op: str, x: Tensor, shape: Sequence[Size], **attributes: Any) -> Tensor
         halves = [view(op, part, shape, **attributes) for part in parts(x)]
         return apply(COMPLEX, halves, shape, x.dtype)
     base: Any = x if op == STOP else _as_read(x)
-    module = RECORDING.get().module
-    return Traced(Value(op, (read(base),), tuple(shape), x.dtype, module, attributes), base)
+    return Traced(RECORDING.get().add(op, (read(base),), shape, x.dtype, attributes), base)
 
 
 def detach(x: Tensor) -> Tensor:

@@ -125,6 +125,8 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
 
 def _bitwise(op: str, *operands: Any) -> Tensor:
     if common_kind(*operands) != _BOOL:
+        if op == "And" and _BOOL in map(common_kind, operands):  # Only the lowest bit counts.
+            return _of("Mod", _of("Mul", *operands), 2)
         raise Error("its code works on the bits of integers")
     return _of(op, *operands)
 
