@@ -83,6 +83,8 @@ def write_stand_ins(folder):
     )
     config.save_pretrained(folder)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder / "distilgpt2")
+    sizes = {"hidden_size": 64, "intermediate_size": 16, "num_hidden_layers": 2, "num_experts": 8}
+    transformers.OlmoeConfig(**sizes).save_pretrained(folder / "OLMoE-1B-7B-0924")
     torch.randint(256, (20_000,)).numpy().astype("<u2").tofile(folder / "train.bin")
     shutil.copytree(ROOT / "configs", folder / "configs")
     shutil.copytree(ROOT / "examples/experts", folder / "examples/experts")
