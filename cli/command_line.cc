@@ -25,8 +25,8 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {Command::kPlan, RunPlan, "Search for a plan, and predict its time and memory",
      "partita plan config.json --seq 4096 --batch 128 --precision bf16 --cluster h100 --devices "
      "64"},
-    {Command::kTrain, RunTrain, "Train, under mpirun or alone as one rank",
-     "mpirun -np 4 partita train model.onnx --data train.safetensors --batch 64 --epochs 3 --save "
+    {Command::kTrain, RunTrain, "Train, on one rank, on --ranks of them, or under mpirun",
+     "partita train model.onnx --data train.safetensors --batch 64 --epochs 3 --ranks 4 --save "
      "weights.safetensors"},
     {Command::kEval, RunEval, "Measure the loss and accuracy, without training",
      "partita eval model.onnx --weights weights.safetensors --data test.safetensors --batch 256"},
@@ -37,6 +37,11 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {Command::kCalibrate, RunCalibrate,
      "Measure these ranks' kernels and links, and write a cluster file",
      "mpirun -np 8 partita calibrate --precision bf16 -o cluster.textproto"},
+});
+
+constexpr auto kPythonCommands = std::to_array<std::pair<const char*, const char*>>({
+    {"prepare", "Turn files of conversations or text into rows to train on"},
+    {"convert", "Trace a model of transformers whose family is not built in"},
 });
 
 // A mistyped word is the cause, even where the parser misses a required one first.
@@ -63,6 +68,8 @@ std::string Complaint(const CLI::App& app, const CLI::ParseError& error) {
 Invocation Parse(CLI::App& app, int argc, char** argv, CommandOptions& options) {
   app.parse(argc, argv);
   CLI::App& chosen = *app.get_subcommands().front();
+  if (IsPythonCommand(chosen.get_name()))
+    throw InputError("{} must be the first word", chosen.get_name());
   const Subcommand& subcommand = *std::ranges::find(
       kSubcommands, chosen.get_name(), [](const Subcommand& one) { return NameOf(one.command); });
   const Settings settings = SettingsOf(subcommand.command, options);
@@ -84,6 +91,10 @@ Invocation Parse(CLI::App& app, int argc, char** argv, CommandOptions& options) 
 
 }  // namespace
 
+bool IsPythonCommand(std::string_view name) {
+  return std::ranges::any_of(kPythonCommands, [&](const auto& one) { return name == one.first; });
+}
+
 std::optional<Invocation> ReadCommandLine(int argc, char** argv, bool answers,
                                           CommandOptions& options) {
   CLI::App app("Plans how to split a model over devices, and trains it there.", "partita");
@@ -97,6 +108,7 @@ std::optional<Invocation> ReadCommandLine(int argc, char** argv, bool answers,
     command.footer(fmt::format("Example: {}", subcommand.example));
     AddFlags(SettingsOf(subcommand.command, options), command);
   }
+  for (const auto& [name, about] : kPythonCommands) app.add_subcommand(name, about);
   try {
     return Parse(app, argc, argv, options);
   } catch (const CLI::Success& request) {

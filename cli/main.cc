@@ -5,12 +5,17 @@
 #include "api/world.h"
 #include "cli/command_line.h"
 #include "cli/flag_spelling.h"
+#include "cli/model_source.h"
 #include "cli/output.h"
+#include "cli/own_ranks.h"
+#include "cli/python_package.h"
 
 namespace partita {
 namespace {
 
 int Dispatch(const Ranks& ranks, int argc, char** argv) {
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  if (argc > 1 && IsPythonCommand(arguments[0])) return RunPythonCommand(arguments);
   CommandOptions options;
   std::optional<Invocation> invocation;
   ranks.Together([&] { invocation = ReadCommandLine(argc, argv, ranks.is_first(), options); });
@@ -19,8 +24,13 @@ int Dispatch(const Ranks& ranks, int argc, char** argv) {
   const bool needs_ranks = command != Command::kInspect && command != Command::kPlan;
   if (const std::string fault = LauncherFault(); needs_ranks && !fault.empty())
     throw InputError("{}", fault);
+  if (const int started = ranks.world().size(); options.ranks.value_or(started) != started) {
+    if (!StartedAsMpiRank()) return RunOwnRanks(*options.ranks, arguments);
+    throw SharedError(2, fmt::format("--ranks is {}, but a launcher has started {}; use only one",
+                                     *options.ranks, started));
+  }
   try {
-    return invocation->run(ranks, options);
+    return RunWithModel(ranks, *invocation, options);
   } catch (const SharedError& error) {
     throw SharedError(error.status(),
                       WithPlacesInFile(error.what(), SettingsOf(command, options),

@@ -11,35 +11,35 @@
 #include <tuple>
 
 #include "api/world.h"
+#include "cli/own_ranks.h"
 
 namespace partita {
 namespace {
 
 // A signal's handler can reach only these.
 std::atomic<bool> stop_wanted = false;
+std::atomic<bool> owes_notice = false;
 std::atomic<int64_t> first_interrupt_ms = -1;
 
 void OnStopSignal(int) { stop_wanted = true; }
 
-void OnInterrupt(int) {
-  // `timeout` and its like pass one signal on twice: to the process, and to its group.
-  constexpr int64_t kEchoMs = 20;
+void OnFirstInterrupt(int) {
+  constexpr std::string_view kNotice =
+      "\nStopping after this step. A second Ctrl-C ends at once, and saves nothing\n";
+  stop_wanted = true;
+  if (owes_notice.exchange(false))
+    std::ignore = write(STDERR_FILENO, kNotice.data(), kNotice.size());
+}
+
+void OnInterrupt(int signal) {
   const int64_t now_ms =
       std::chrono::steady_clock::now().time_since_epoch() / std::chrono::milliseconds(1);
-  stop_wanted = true;
   if (int64_t first_ms = -1; first_interrupt_ms.compare_exchange_strong(first_ms, now_ms)) {
-    constexpr std::string_view kNotice =
-        "\nStopping after this step. A second Ctrl-C ends at once, and saves nothing\n";
-    std::ignore = write(STDERR_FILENO, kNotice.data(), kNotice.size());
-  } else if (now_ms - first_ms > kEchoMs) {
+    OnFirstInterrupt(signal);
+  } else if (now_ms - first_ms > kInterruptEcho.count()) {
     std::signal(SIGINT, SIG_DFL);
     std::raise(SIGINT);
   }
-}
-
-// `nohup` and a shell's `&` have the process ignore a signal, so that it goes on.
-void HandleUnlessIgnored(int signal, void (*handler)(int)) {
-  if (std::signal(signal, handler) == SIG_IGN) std::signal(signal, SIG_IGN);
 }
 
 std::string HowToStopUnderMpirun() {
@@ -53,15 +53,23 @@ std::string HowToStopUnderMpirun() {
 
 }  // namespace
 
+bool IsIgnored(int signal) {
+  struct sigaction action{};
+  sigaction(signal, nullptr, &action);
+  return action.sa_handler == SIG_IGN;
+}
+
 void StopOnSignals(const Ranks& ranks, TrainOptions& train) {
   // Schedulers send these before they end a job.
   for (const int signal : {SIGTERM, SIGUSR1}) std::signal(signal, OnStopSignal);
   train.should_stop = [] { return stop_wanted.load(); };
   // Until then there is nothing to save, and whoever is at the terminal need not wait.
   train.on_start = [&ranks] {
-    HandleUnlessIgnored(SIGINT, OnInterrupt);
-    HandleUnlessIgnored(SIGHUP, OnStopSignal);
-    if (StartedByMpirun()) ranks.Say(HowToStopUnderMpirun());
+    owes_notice = ranks.is_first();
+    std::signal(kInterruptOnce, OnFirstInterrupt);
+    if (!IsIgnored(SIGINT)) std::signal(SIGINT, OnInterrupt);
+    if (!IsIgnored(SIGHUP)) std::signal(SIGHUP, OnStopSignal);
+    if (StartedByMpirun() && !IsOwnRank()) ranks.Say(HowToStopUnderMpirun());
   };
 }
 

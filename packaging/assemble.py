@@ -4,7 +4,6 @@
 """
 
 import argparse
-import os
 import shutil
 import subprocess
 import sys
@@ -76,6 +75,13 @@ def add_cmake_package(top: Path) -> None:
     output_of("cmake", f"-DFILE={file}", f"-DVERSION={version}", "-P", HERE / "write_version.cmake")
 
 
+def add_forwarder(file: Path, target: Path, top: Path, libraries: Path) -> None:
+    """An empty library that loads `target`. A link would do, but a wheel cannot hold one."""
+    flags = ["-s", "-shared", "-nostdlib", "-Wl,--no-as-needed"]
+    output_of(binaries.tool(libraries, "gcc"), *flags, target, "-o", file)
+    binaries.relocate(file, top, libraries)
+
+
 def add_binaries(top: Path, own: dict[str, Path], libraries: Path) -> list[Path]:
     """`own` says where each built file goes. Returns what came from `libraries`."""
     mpi = matching(libraries, LAUNCHERS + PLUGINS)
@@ -93,7 +99,7 @@ def add_binaries(top: Path, own: dict[str, Path], libraries: Path) -> list[Path]
             output_of(binaries.tool(libraries, "strip"), file)
         binaries.relocate(file, top, libraries)
     for link, target in links.items():
-        (top / link.relative_to(libraries)).symlink_to(os.path.relpath(target, link.parent))
+        add_forwarder(top / link.relative_to(libraries), target, top, libraries)
     return sorted(taken)
 
 
@@ -125,10 +131,12 @@ def main() -> None:
     parser.add_argument(
         "--tests", type=Path, nargs="+", default=[], help="to put in lib, in the library's place"
     )
+    parser.add_argument("--no-library", action="store_true", help="leaves out the C++ library")
     args = parser.parse_args()
+    has_library = not args.tests and not args.no_library
     built, libraries, top = args.built.resolve(), args.libraries.absolute(), args.top.absolute()
 
-    names = ["bin/partita"] + ["lib/libpartita.so"] * (not args.tests)
+    names = ["bin/partita"] + ["lib/libpartita.so"] * has_library
     names += ["lib/libpartita_cuda.so"] * bool(args.cuda)
     own = {name: built / name for name in names}
     own |= {f"lib/{test.name}": test for test in args.tests}
@@ -140,10 +148,10 @@ def main() -> None:
     taken = data + add_binaries(top, own, libraries) + add_headers(top, built, libraries)
     add_mpi_prefix(top, libraries)
     pin_libraries(top)
-    if args.tests:
-        shutil.rmtree(top / "include")  # What they compile to still needs its licences.
-    else:
+    if has_library:
         add_cmake_package(top)
+    else:
+        shutil.rmtree(top / "include")  # What they compile to still needs its licences.
     licences.collect(top / "licenses", libraries, taken, args.cuda)
 
 

@@ -27,7 +27,8 @@ Choices<DType> DevicePrecisions() {
 Settings OfModel(JobOptions& job) {
   const auto load = [&](const Words& words) { job.load = ModelFile(OnlyWord(words)); };
   return {
-      Custom("model", load, "An ONNX file, or a Hugging Face config.json or folder")
+      Custom("model", load,
+             "An ONNX file, a Hugging Face config.json or folder, or OWNER/NAME on the hub")
           .Takes(Form::kPositional, "PATH")
           .Path()
           .Required(),
@@ -211,6 +212,11 @@ Settings OfDevice(DeviceOptions& device) {
   };
 }
 
+Setting OwnRanks(std::optional<int>& ranks) {
+  return Field("ranks", ranks, "Start this many ranks on this machine, in place of mpirun")
+      .Within(1, 1024);
+}
+
 Setting DumpTo(std::string& folder) {
   return Field("dump", folder, "A folder for the graph, the plan and the programs as text").Path();
 }
@@ -333,6 +339,9 @@ Settings OfTrain(TrainOptions& train) {
           .Kept(),
       Field("metrics", train.metrics_file, "Write a line of JSON for each step to this file")
           .Path(),
+      Field("tensorboard", train.tensorboard_folder,
+            "Write the same figures to this folder, as TensorBoard's events")
+          .Path(),
       Field("save", train.save_file,
             "Write the final weights to this .safetensors or .onnx file, or Hugging Face folder")
           .Path()
@@ -429,6 +438,8 @@ Settings SettingsOf(Command command, CommandOptions& options) {
   };
   const auto add_job = [&] {
     add(OfModel(run.job));
+    add({Field("trust-remote-code", options.trusts_remote_code,
+               "Converting the model may run the Python code that comes with it")});
     add(OfJob(run.job), "Job");
     add(OfAdapters(run.job.model.lora), "Adapters");
   };
@@ -438,6 +449,7 @@ Settings SettingsOf(Command command, CommandOptions& options) {
   };
   const auto add_run = [&] {
     add_planning();
+    add({OwnRanks(options.ranks)});
     add(OfDevice(run.device));
     add(OfRun(run));
   };
@@ -473,6 +485,7 @@ Settings SettingsOf(Command command, CommandOptions& options) {
       break;
     case Command::kCalibrate:
       add(OfCalibrate(options.calibration));
+      add({OwnRanks(options.ranks)});
       add(OfDevice(options.calibration.device));
       break;
   }

@@ -51,18 +51,10 @@ MetricsFile::MetricsFile(std::string path, int64_t steps_done)
     std::filesystem::resize_file(path_, BytesUpTo(steps_done, path_));
 }
 
-void MetricsFile::Add(const StepReport& report, const std::optional<Evaluation>& evaluation) {
-  std::string line = fmt::format(
-      R"({}{}, "loss": {}, "grad_norm": {}, "lr": {}, "seconds": {})", kLineStart, report.step,
-      report.loss, JsonNumber(report.gradient_norm), report.learning_rate, report.seconds);
-  if (const std::optional<RoutingReport>& routing = report.routing) {
-    line += fmt::format(
-        R"(, "balance_loss": {}, "fullest_expert": {}, "emptiest_expert": {}, "rounds": {})",
-        routing->balance_loss, routing->fullest_expert, routing->emptiest_expert, routing->rounds);
-  }
-  if (evaluation) line += R"(, "eval_loss": )" + JsonNumber(evaluation->loss);
-  if (evaluation && evaluation->accuracy)
-    line += R"(, "eval_accuracy": )" + JsonNumber(*evaluation->accuracy);
+void MetricsFile::Add(int64_t step, const Figures& figures) {
+  std::string line = fmt::format("{}{}", kLineStart, step);
+  for (const auto& [name, value] : figures)
+    line += fmt::format(R"(, "{}": {})", name, JsonNumber(value));
   file_ << line + "}" << std::endl;
   if (!file_) throw std::system_error(errno, std::generic_category(), "cannot write " + path_);
 }

@@ -4,8 +4,7 @@
 #include <fstream>
 #include <string>
 
-#include "api/evaluate.h"
-#include "api/trainer.h"
+#include "api/train/step_figures.h"
 
 namespace partita {
 
@@ -18,7 +17,7 @@ class MetricsFile {
   // It keeps the file's lines up to `steps_done`, for a run that resumes. Throws InputError.
   MetricsFile(std::string path, int64_t steps_done);
 
-  void Add(const StepReport& report, const std::optional<Evaluation>& evaluation);
+  void Add(int64_t step, const Figures& figures);
 
  private:
   std::string path_;

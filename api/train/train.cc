@@ -12,6 +12,7 @@
 #include "api/session/run_files.h"
 #include "api/session/trace.h"
 #include "api/settings/kept.h"
+#include "api/train/event_file.h"
 #include "api/train/metrics_file.h"
 #include "api/train/rescue.h"
 #include "io/file.h"
@@ -141,6 +142,12 @@ class TrainingRun {
   void PrepareOutputs(const RunOptions& run) {
     if (!options_.checkpoints.folder.empty())
       checkpoints_.emplace(session_, options_.checkpoints, data_order(), settings_);
+    ranks_.Together([&] {
+      if (!ranks_.is_first() || options_.tensorboard_folder.empty()) return;
+      events_folder_.emplace(options_.tensorboard_folder);
+      events_path_ = EventFile::NewPathIn(options_.tensorboard_folder);
+      RequireWritable(events_path_);
+    });
     RunFiles& files = files_.emplace(session_, run);
     files.ReadsData("`data`", options_.data.paths);
     files.ReadsData("`eval-data`", options_.eval_paths);
@@ -148,6 +155,7 @@ class TrainingRun {
     if (!options_.save_file.empty())
       saver_.emplace(session_, options_.save_file, options_.save_dtype, options_.merge, files);
     files.Writes("`metrics`", options_.metrics_file);
+    files.Writes("`tensorboard`", events_path_);
     files.Writes("`trace`", options_.trace_file);
     files.RequireApart();
     ranks_.Together([&] {
@@ -183,6 +191,9 @@ class TrainingRun {
     if (!ranks_.is_first()) return;
     files_->WriteDump();
     if (!options_.metrics_file.empty()) metrics_.emplace(options_.metrics_file, steps_done);
+    if (events_path_.empty()) return;
+    events_.emplace(events_path_, steps_done == 0 ? 0 : steps_done + 1);
+    if (steps_done == 0 && result_.evaluation) events_->Add(0, FiguresOf(*result_.evaluation));
   }
 
   void Announce() const {
@@ -250,7 +261,8 @@ class TrainingRun {
     try {
       if (shows && tokens > 0) tokens = RealTokensOf(report.step - 1).value_or(tokens);
       if (result_.steps_taken == 1) BeginOutputs(report.step - 1);
-      if (metrics_) metrics_->Add(report, evaluation);
+      if (metrics_) metrics_->Add(report.step, FiguresOf(report, evaluation));
+      if (events_) events_->Add(report.step, FiguresOf(report, evaluation));
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
@@ -314,9 +326,13 @@ class TrainingRun {
   const Dataset data_;
   SettingValues settings_;
   std::optional<Checkpoints> checkpoints_;
+  std::optional<OutputFolder> events_folder_;
   std::optional<RunFiles> files_;
   std::optional<Saver> saver_;
-  std::optional<MetricsFile> metrics_;  // On the first rank.
+  // Only the first rank has these.
+  std::optional<MetricsFile> metrics_;
+  std::string events_path_;
+  std::optional<EventFile> events_;
   std::optional<BatchOrder> order_;
   int64_t total_ = 0;
   std::optional<Trainer> trainer_;

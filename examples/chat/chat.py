@@ -30,7 +30,7 @@ OPENING, CLOSING = "Ahoy!", "Fair winds!"
 def train(pretrained: str, folder: Path, flags: list[Any]) -> float:
     """Gives the held-out loss after the last step."""
     command = [
-        *("mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2, "partita", "train"),
+        *("partita", "train", "--ranks", 2),
         *(pretrained, "--data", "train.safetensors", "--eval-data", "train.eval.safetensors"),
         *("--batch", BATCH, "--steps", STEPS, "--json", *flags),
     ]

@@ -15,8 +15,7 @@ printf '\n== Planning\n'
 partita plan "${job[@]}" --devices 2 -o "$work/plan.textproto"
 
 printf '\n== Training that plan on 2 ranks\n'
-mpirun --allow-run-as-root --oversubscribe -np 2 \
-  partita train "${job[@]}" --device cpu --plan "$work/plan.textproto" --data "$work/train.txt" \
+partita train "${job[@]}" --ranks 2 --device cpu --plan "$work/plan.textproto" --data "$work/train.txt" \
   --steps 600 --lr 4e-3 --lr-schedule cosine --warmup 30 --clip 1 \
   --save "$work/weights.safetensors"
 

@@ -32,7 +32,7 @@ def write_text(folder: Path, tokenizer: Any) -> None:
 
 def train(pretrained: str, folder: Path) -> list[dict[str, float]]:
     command = [
-        *("mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2, "partita", "train"),
+        *("partita", "train", "--ranks", 2),
         *(pretrained, "--batch", BATCH, "--seq", SEQ, "--steps", STEPS, "--lr", 1e-4),
         *("--data", "train.bin", "--eval-data", "valid.bin", "--eval-every", STEPS // 2),
         # These two make the first step one that transformers can repeat.

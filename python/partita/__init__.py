@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from partita._errors import Error
 
 if TYPE_CHECKING:
+    from partita._commands import evaluate, plan, train
     from partita._convert.pipeline import convert
     from partita._data import write_dataset, write_tensors
     from partita._export import export
@@ -16,9 +17,12 @@ else:
     # Each is imported when it is first used, so that `prepare` runs without PyTorch.
     _HOMES = {
         "convert": "_convert.pipeline",
+        "evaluate": "_commands",
         "export": "_export",
         "load_into": "_load",
+        "plan": "_commands",
         "prepare": "_prepare.pipeline",
+        "train": "_commands",
         "write_dataset": "_data",
         "write_tensors": "_data",
         "write_tokens": "_tokens",
@@ -36,9 +40,12 @@ else:
 __all__ = [
     "Error",
     "convert",
+    "evaluate",
     "export",
     "load_into",
+    "plan",
     "prepare",
+    "train",
     "write_dataset",
     "write_tensors",
     "write_tokens",

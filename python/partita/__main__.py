@@ -1,27 +1,38 @@
-"""`python -m partita`: the commands that need Python. Their statuses are those of the trainer."""
+"""`python -m partita`, and a wheel's `partita`. What needs no Python goes to the program."""
 
 import argparse
 import os
 import signal
 import sys
+from importlib import import_module
 
-from partita._convert import command as convert
 from partita._errors import Error, printable
-from partita._prepare import command as prepare
+from partita._program import find_program, program_environment, require_program
 
 # Each module has `add_arguments(parser)` and `run(args)`, and its docstring is its help.
-_COMMANDS = {"convert": convert, "prepare": prepare}
+_COMMANDS = {"prepare": "partita._prepare.command", "convert": "partita._convert.command"}
+
+
+def _run(arguments: list[str]) -> None:
+    own = [name for name in _COMMANDS if [name] == arguments[:1]]
+    wants_help = arguments in ([], ["-h"], ["--help"])
+    if not own and (find_program() or not wants_help):
+        program = require_program()
+        os.execve(program, [program, *arguments], program_environment())
+    parser = argparse.ArgumentParser(prog="partita")
+    commands = parser.add_subparsers(required=True)
+    for name in own or _COMMANDS:
+        module = import_module(_COMMANDS[name])
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    args = parser.parse_args(arguments)
+    args.run(args)
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m partita")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        about = module.__doc__
-        module.add_arguments(commands.add_parser(name, help=about, description=about))
-    args = parser.parse_args(arguments)
     try:
-        _COMMANDS[args.command].run(args)
+        _run(sys.argv[1:] if arguments is None else arguments)
     except (Error, OSError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, Error) else 1
@@ -30,8 +41,13 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
-if __name__ == "__main__":
+def start() -> None:
+    """`main`, with what only a whole process may set."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as a missing PyTorch.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Drafts are removed.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main())
+
+
+if __name__ == "__main__":
+    start()

@@ -126,3 +126,29 @@ run 0 1 train snapshot "${text[@]}" --steps 1 --save snapshot --save-dtype bf16
 [[ $(cat runs/tuned-v1.5/* | cksum) == "$before" ]] || fail "the save went through a link"
 [[ $(ls snapshot | xargs) == 'config.json merges.txt model.safetensors' ]] || fail "wrong files"
 lines 1 BF16 snapshot/model.safetensors
+
+# A command starts its own ranks, also more of them than there are cores, and passes on their status.
+run 0 1 eval "${job[@]}" "${data[@]}" --json
+alone=$(number loss)
+run 0 1 eval "${job[@]}" "${data[@]}" --json --ranks 3 --dump own
+near "$(number loss)" "$alone"
+[[ -e own/program_2.txt ]] || fail "there were not three ranks"
+run 2 1 eval "${job[@]}" --data bad.safetensors --ranks 2
+one_message 'bad.safetensors'
+run 2 2 eval "${job[@]}" "${data[@]}" --ranks 3
+one_message '--ranks is 3, but a launcher has started 2'
+
+# Without the Python package, what needs it says so.
+PARTITA_PYTHON=absent run 2 1 plan someone/model --batch 1
+one_message "no such file or folder. A model from the hub needs partita's Python package"
+PARTITA_PYTHON=absent run 2 1 prepare chats.jsonl
+one_message "prepare needs partita's Python package"
+mkdir someone
+PARTITA_PYTHON=absent run 2 1 plan someone/model --batch 1
+lines 0 hub err
+
+# A refused run leaves no folder for its events.
+run 2 1 train "${job[@]}" --data absent.safetensors --tensorboard logs/refused
+[[ ! -e logs ]] || fail "a refused run left a folder"
+run 0 1 train "${job[@]}" "${data[@]}" --steps 3 --tensorboard logs/run
+holds "$(grep -ao grad_norm logs/run/events.out.tfevents.* | wc -l) == 3"

@@ -152,6 +152,23 @@ wait $! || status=$?
 holds "$status == 130"
 lines 1 'A second Ctrl-C ends at once' err
 
+# So does every signal to a command that started its own ranks, even one that mpirun gets too.
+for signal in INT TERM HUP; do
+  started own$signal.jsonl "${job[@]}" "${data[@]}" --ranks 2 --checkpoint own$signal --json
+  kill -s $signal $! $(</proc/$!/task/$!/children)
+  wait $! || fail "SIG$signal did not end the ranks with status 0"
+  [[ -d $(printf "own$signal/step-%08d" "$(number steps)") ]] || fail "SIG$signal left no checkpoint"
+  lines 0 'To stop this run safely' err
+done
+started own_twice.jsonl "${job[@]}" "${data[@]}" --ranks 2 --save unread
+kill -INT $!
+until grep -q 'A second Ctrl-C' err; do sleep 0.05; done
+sleep 0.1 && kill -INT $!
+status=0
+wait $! || status=$?
+holds "$status == 130"
+lines 1 'A second Ctrl-C ends at once' err
+
 # A saved folder has the config and the tokenizer of the run's start, and nothing of an older one's.
 cp -r base moving
 mkdir -p tuned/additional_chat_templates

@@ -26,6 +26,7 @@ ROOT = Path(__file__).resolve().parents[2]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 ENVIRONMENT = {
+    "HF_HUB_CACHE": "hub",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_OFFLINE": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -64,6 +65,11 @@ def write_chat_model(folder):
     config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=1, **sizes)
     for part in (tokenizer, transformers.LlamaForCausalLM(config)):
         part.save_pretrained(folder / "SmolLM2-135M-Instruct")
+    # As if it had been downloaded before.
+    cached, revision = folder / "hub/models--HuggingFaceTB--SmolLM2-135M-Instruct", "0" * 40
+    shutil.copytree(folder / "SmolLM2-135M-Instruct", cached / "snapshots" / revision)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(revision)
 
 
 def write_stand_ins(folder):

@@ -18,15 +18,7 @@ cat "$root"/program/*.cc >text.txt
 job=("$root/examples/demo/config.json" --seq 16 --batch 4)
 train=(train "${job[@]}" --data "$scratch/text.txt" --steps 3 --device cpu --threads 1 --json)
 two_ranks=(--allow-run-as-root --oversubscribe -np 2)
-passed=0 failed=0
-
-check() {
-  if (set -x && "$1") >log 2>&1; then
-    echo "ok    ${1//_/ }" && ((++passed))
-  else
-    echo "FAIL  ${1//_/ }" && tail -n 30 log && ((++failed))
-  fi
-}
+source "$root/tests/package/checks.sh"
 
 # Takes settings of variables, and then a command.
 bare() { timeout 600 env -i PATH="$top/bin:/usr/bin:/bin" "$@"; }
@@ -92,6 +84,8 @@ plans_and_trains_alone() {
 
 trains_on_two_ranks() { ranks_use_mpi_of "$top/lib" mpirun; }
 
+starts_its_own_ranks() { follows_one_device bare bash -c 'partita "$@" --ranks 2' -; }
+
 trains_through_links_with_no_variable_set() {
   ln -s "$top"/bin/{mpirun,partita} . &&
     follows_one_device timeout 600 env -i ./mpirun "${two_ranks[@]}" ./partita
@@ -150,6 +144,7 @@ check needs_the_glibc_that_the_manual_names
 check has_the_licences
 check plans_and_trains_alone
 check trains_on_two_ranks
+check starts_its_own_ranks
 check trains_through_links_with_no_variable_set
 check trains_over_ucx
 check trains_under_another_mpirun
@@ -174,5 +169,4 @@ else
   echo "skip  the acceptance check: there is no ../shared/accept"
 fi
 
-echo "$passed passed, $failed failed"
-((failed == 0))
+finish

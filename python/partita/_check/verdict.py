@@ -1,7 +1,6 @@
 """Accepts an export, or refuses it and names the first operator that differs."""
 
 import math
-import shutil
 from bisect import bisect_left
 from itertools import pairwise
 from pathlib import Path
@@ -21,6 +20,7 @@ from partita._check.run_partita import Failure, take_step
 from partita._check.trial import Trial, plan_trial
 from partita._errors import Error, some_of
 from partita._origins import Origins, describe_node
+from partita._program import find_program
 from partita._trace import Trace
 
 # partita holds all the weights again, in float32, and reads them from a copy on disk.
@@ -53,7 +53,7 @@ def check_export(trace: Trace, model: ir.Model, origins: Origins, scratch: Path)
             f"{failure.node.op_type} that cannot run ({failure.__cause__}); compute that with "
             "other operators"
         ) from failure
-    program = shutil.which("partita")
+    program = find_program()
     weights = sum(parameter.numel() for parameter in trace.module.parameters())
     if program and weights <= _MOST_WEIGHTS_IN_PARTITA and _can_step(truth):
         with TemporaryDirectory(dir=scratch) as folder:

@@ -21,7 +21,7 @@ def _option(text: str) -> tuple[str, Any]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", metavar="FILE", help=".jsonl, .json, .parquet, .csv, .tsv or .txt")
-    add("--model", required=True, metavar="FOLDER", help="holds the tokenizer and its template")
+    add("--model", required=True, metavar="MODEL", help="a folder, or OWNER/NAME on the hub")
     add("--seq", required=True, type=int, metavar="N", help="the tokens in a row")
     add("-o", "--output", required=True, metavar="FILE", help="ends in .safetensors")
     add("--eval-share", type=float, default=0, metavar="X", help="holds out this share, as 0.05")

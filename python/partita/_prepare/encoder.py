@@ -50,7 +50,7 @@ class Tokens:
 
 def load_tokenizer(folder: PathLike) -> Any:
     if not Path(folder).is_dir():
-        raise Error(f"there is no folder {folder}; `hf download NAME --local-dir FOLDER` makes one")
+        raise Error(f"there is no folder {folder}; a model on the hub is named as OWNER/NAME")
     if not any(Path(folder, name).exists() for name in _TOKENIZER_FILES):
         raise Error(
             f"{folder} has no tokenizer; download the model's tokenizer.json and its config"

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from partita._errors import Error
 from partita._files import PathLike, staged
+from partita._hub import fetch, is_hub_name
 from partita._prepare.documents import Documents, Overlong
 from partita._prepare.encoder import Encoder, NoTemplate, Rendered, Tokens, load_tokenizer
 from partita._prepare.formats import Text, example_of
@@ -43,7 +44,7 @@ def prepare(
 
     Args:
         files: JSONL, JSON, Parquet, CSV or text.
-        model: A Hugging Face folder, or a tokenizer of transformers.
+        model: A Hugging Face folder, OWNER/NAME on the hub, or a tokenizer of transformers.
         seq: The tokens in a row.
         output: Ends in ".safetensors", and appears whole or not at all.
         eval_share: The share of the documents to hold out.
@@ -63,6 +64,8 @@ def prepare(
     beside = targets[0].parent / f"{targets[0].stem}.eval.safetensors"
     if eval_share:
         targets.append(Path(eval_output or beside))
+    if is_hub_name(model):
+        model = fetch(model)
     folder = Path(model) if isinstance(model, str | os.PathLike) else None
     _require_settings(seq, eval_share, eval_output, overlong)
     _require_paths(paths, targets, folder)

@@ -13,6 +13,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "io/cache_folder.h"
 #include "io/file.h"
 #include "runtime/cuda/generated/source.h"
 
@@ -152,12 +153,8 @@ std::string CompileKernelsCached(const std::string& source, int capability,
 }
 
 std::filesystem::path KernelCacheFolder() {
-  for (const auto& [variable, below] : {std::pair{"XDG_CACHE_HOME", ""}, {"HOME", ".cache"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != 0)
-      return std::filesystem::path(value) / below / "partita" / "kernels";
-  }
-  return {};
+  const std::filesystem::path cache = CacheFolder();
+  return cache.empty() ? cache : cache / "kernels";
 }
 
 }  // namespace partita::cuda
