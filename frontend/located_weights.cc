@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "frontend/quantized.h"
+#include "frontend/stacked_rows.h"
 #include "frontend/stored_forms.h"
 
 namespace partita {
@@ -61,6 +62,12 @@ class Locator {
         const bool is_packed = IsTransposed(form) && arrays_.contains(first + kMxfp4Blocks);
         if (!is_packed && !arrays_.contains(first)) continue;
         located_.forms[parameter.name] = index;
+        if (form.IsPlain()) {
+          located_.tensors[parameter.name] = first;
+          if (model_.stored_forms->integers.contains(parameter.name))
+            return Integers(first, parameter.shape);
+        }
+        if (!form.pieces.empty()) return InPieces(form.pieces, parameter.shape);
         return is_packed ? InMxfp4(form, parameter.shape) : InForm(form, parameter.shape);
       }
     }
@@ -69,7 +76,7 @@ class Locator {
 
   // With the inputs, which are the parameter's last axis, before the outputs.
   static bool IsTransposed(const StoredForm& form) {
-    return form.endings.empty() && form.dims.size() == 3 && form.dims[1][0] > form.dims[2][0];
+    return form.endings.empty() && form.dims.size() == 3 && form.dims[1] > form.dims[2];
   }
 
   ShardReader InForm(const StoredForm& form, const Shape& shape) {
@@ -77,6 +84,29 @@ class Locator {
     for (const std::string& name : form.TensorNames(shape))
       tensors.push_back(Floats(name, form.TensorShape(shape)));
     return std::bind_front(ReadFromForm, form, std::move(tensors));
+  }
+
+  ShardReader InPieces(const std::vector<StoredRows>& pieces, Shape shape) {
+    std::vector<Rows> runs;
+    for (const StoredRows& piece : pieces) {
+      shape[0] = piece.total;
+      runs.push_back({Floats(piece.name, shape), piece.first, piece.count});
+    }
+    return StackedRows(std::move(runs)).read;
+  }
+
+  // As floats, which is how the graph holds every parameter.
+  ShardReader Integers(const std::string& name, const Shape& shape) {
+    const StoredArray& array = Use(name);
+    if (array.shape != shape || array.byte_float != ByteFloat::kNo)
+      RefuseType(array, "integers", shape);
+    return [array, files = files_](const Shard& part) {
+      const Array values = files->Read(array, part);
+      Array floats = values.CastTo(DType::kFloat32);
+      if (floats.ToInts() == values.ToInts()) return floats;
+      throw InputError("{}: tensor '{}' has integers past 2^24, the limit for a stored table",
+                       array.path, array.name);
+    };
   }
 
   // Its runs lie along the inputs, so those come last.
@@ -91,11 +121,8 @@ class Locator {
   LazyTensor Floats(const std::string& name, const Shape& shape) {
     const StoredArray& array = Use(name);
     const bool is_fp8 = array.byte_float == ByteFloat::kE4M3;
-    if (array.shape != shape || !(is_fp8 || IsFloat(array.dtype))) {
-      throw InputError(
-          "{}: tensor '{}' is {}, but the model needs floats of shape {}; use this model's weights",
-          array.path, name, ToString(TensorType{array.dtype, array.shape}), ToString(shape));
-    }
+    if (array.shape != shape || !(is_fp8 || IsFloat(array.dtype)))
+      RefuseType(array, "floats", shape);
     if (is_fp8) {
       if (!block_) block_.emplace(ScaleBlockOf(config_path_));
       return WidenedFp8(array, Use(name + kFp8Scales), *block_, files_);
@@ -114,6 +141,14 @@ class Locator {
     if (found == arrays_.end()) RefuseMissing(name);
     located_.used.insert(name);
     return found->second;
+  }
+
+  [[noreturn]] static void RefuseType(const StoredArray& array, const char* wanted,
+                                      const Shape& shape) {
+    throw InputError(
+        "{}: tensor '{}' is {}, but the model needs {} of shape {}; use this model's weights",
+        array.path, array.name, ToString(TensorType{array.dtype, array.shape}), wanted,
+        ToString(shape));
   }
 
   [[noreturn]] void RefuseMissing(const std::string& name) const {
@@ -135,6 +170,33 @@ class Locator {
 LocatedWeights LocateWeights(const Model& model, const StoredArrays& arrays,
                              const std::string& path, const std::string& config_path) {
   return Locator(model, arrays, path, config_path).Locate();
+}
+
+void RequireTiesHold(const Model& model, const StoredArrays& arrays,
+                     const LocatedWeights& weights) {
+  const std::map<std::string, std::string>& located = weights.tensors;
+  const auto differs = [&](const std::string& parameter, const std::string& other,
+                           bool transposed) {
+    return located.contains(parameter) && arrays.contains(other) &&
+           located.at(parameter) != other &&
+           !HoldTheSame(LazyTensorOf(arrays.at(located.at(parameter))),
+                        LazyTensorOf(arrays.at(other)), transposed);
+  };
+  const auto refuse = [&](const std::string& parameter, const std::string& other,
+                          const char* remedy) {
+    throw InputError("{}: '{}' differs from '{}', to which {} ties it; {}", arrays.at(other).path,
+                     other, located.at(parameter), model.path, remedy);
+  };
+  for (const auto& [parameter, aliases] : model.aliases) {
+    for (const std::string& alias : aliases) {
+      if (differs(parameter, alias, false))
+        refuse(parameter, alias, "leave one out, or set \"tie_word_embeddings\" to false");
+    }
+  }
+  for (const auto& [name, copy] : model.copies) {
+    if (differs(copy.original, name, copy.transposed))
+      refuse(copy.original, name, "pass `as-exported` to keep them apart");
+  }
 }
 
 }  // namespace partita

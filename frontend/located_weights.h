@@ -13,7 +13,7 @@ namespace partita {
 struct LocatedWeights {
   WeightReader reader;         // It widens what is quantised.
   std::set<std::string> used;  // The tensors that it reads.
-  // By parameter: the tensor of one that is stored as it is, or else the index of its form.
+  // By parameter: the tensor of one that is stored as it is, and the index of any form.
   std::map<std::string, std::string> tensors;
   std::map<std::string, size_t> forms;
 };
@@ -22,5 +22,8 @@ struct LocatedWeights {
 // are quantised. Throws InputError, naming the tensor, if one is missing, misshapen or no float.
 LocatedWeights LocateWeights(const Model& model, const StoredArrays& arrays,
                              const std::string& path, const std::string& config_path);
+
+// Only one of the tensors that the model ties is read. Throws InputError if another differs.
+void RequireTiesHold(const Model& model, const StoredArrays& arrays, const LocatedWeights& weights);
 
 }  // namespace partita

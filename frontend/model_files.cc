@@ -74,6 +74,8 @@ std::vector<ModelPartFile> FilesOfModel(const Model& model) {
   if (const std::optional<std::string> config = ConfigPathOf(model)) {
     std::vector<ModelPartFile> files = FilesOfWeights(FolderOf(*config));
     files.push_back({*config, ModelPart::kFolderFile});
+    if (!model.converted_graph.empty())
+      files.push_back({model.converted_graph, ModelPart::kFolderFile});
     return files;
   }
   // A model that is built in C++ has a name, but no file.

@@ -111,7 +111,15 @@ void ZeroRow(int64_t row, const Shard& shard, std::span<float> values) {
 }  // namespace
 
 WeightReader RandomWeights(const Model& model, uint64_t seed) {
-  return [starts = model.initializations, seed](const std::string& name, const Shard& shard) {
+  return [starts = model.initializations, given = model.first_values, path = model.path, seed](
+             const std::string& name, const Shard& shard) {
+    if (given.contains(name)) return ExtractShard(given.at(name), shard);
+    if (!starts.contains(name)) {
+      throw InputError(
+          "{}: partita cannot draw '{}' as transformers does; make the model there, save it with "
+          "save_pretrained, and train that folder",
+          path, name);
+    }
     const Initialization& start = starts.at(name);
     Array local(DType::kFloat32, shard.LocalShape());
     const std::span<float> values = local.values<float>();

@@ -32,11 +32,23 @@ StridedCopy CopyFromStored(const StoredForm& form, const Shape& part, const Shap
   return copy;
 }
 
+// The values of a parameter's `part`, as they lie in a stored tensor's part of that shape.
+Array InStoredOrder(const StoredForm& form, const Array& values, const Shard& part,
+                    const Shape& stored_shape) {
+  const Shape shape = part.LocalShape();
+  Array stored(values.dtype(), stored_shape);
+  CopyOnHost(Simplify(Reversed(CopyFromStored(form, shape, RowMajorStrides(shape)))),
+             SizeOf(values.dtype()), values.data(), stored.data());
+  return stored;
+}
+
 }  // namespace
 
 std::vector<std::string> StoredForm::TensorNames(const Shape& shape) const {
-  if (endings.empty()) return {name};
   std::vector<std::string> names;
+  for (const StoredRows& piece : pieces) names.push_back(piece.name);
+  if (!pieces.empty()) return names;
+  if (endings.empty()) return {name};
   for (int64_t expert = 0; expert < shape[0]; ++expert) {
     for (const std::string& ending : endings)
       names.push_back(fmt::format("{}{}{}", name, expert, ending));
@@ -45,7 +57,7 @@ std::vector<std::string> StoredForm::TensorNames(const Shape& shape) const {
 }
 
 Shape StoredForm::TensorShape(const Shape& shape) const {
-  return StoredShard(*this, Shard::Whole(shape)).GlobalShape();
+  return dims.empty() ? shape : StoredShard(*this, Shard::Whole(shape)).GlobalShape();
 }
 
 const StoredForms::Parameter* FormsOf(const Model& model, const std::string& parameter) {
@@ -56,11 +68,20 @@ const StoredForms::Parameter* FormsOf(const Model& model, const std::string& par
 
 Array ReadFromForm(const StoredForm& form, const std::vector<LazyTensor>& tensors,
                    const Shard& shard) {
+  if (form.dims.empty()) return tensors[0].read(shard);
   const Shape shape = shard.LocalShape();
   if (NumElements(shape) == 0) return {DType::kFloat32, shape};
   const Shape whole = shard.GlobalShape();
   const Shape strides = RowMajorStrides(shape);
   const int64_t endings = std::ssize(form.endings);
+  // It has no experts to read one by one.
+  if (endings == 0 && shape.size() < 3) {
+    const Array values = tensors[0].read(StoredShard(form, shard));
+    Array result(values.dtype(), shape);
+    CopyOnHost(Simplify(CopyFromStored(form, shape, strides)), SizeOf(values.dtype()),
+               values.data(), result.data());
+    return result;
+  }
   const std::vector<int64_t> experts = shard.GlobalIndices(0);
   const std::vector<int64_t> parts = endings > 1 ? shard.GlobalIndices(1) : std::vector<int64_t>{0};
   std::optional<Array> result;
@@ -73,7 +94,7 @@ Array ReadFromForm(const StoredForm& form, const std::vector<LazyTensor>& tensor
       if (values.dtype() != result->dtype())
         result = result->CastTo(AccumulatorOf(std::max(values.dtype(), result->dtype())));
       StridedCopy copy = CopyFromStored(form, piece.LocalShape(), strides);
-      copy.target_offset = e * strides[0] + p * strides[1];
+      copy.target_offset = e * strides[0] + (p > 0 ? p * strides[1] : 0);
       CopyOnHost(Simplify(copy), SizeOf(result->dtype()), values.CastTo(result->dtype()).data(),
                  result->data());
     }
@@ -82,21 +103,30 @@ Array ReadFromForm(const StoredForm& form, const std::vector<LazyTensor>& tensor
 }
 
 LazyTensor TensorInForm(const StoredForm& form, int64_t index, const LazyTensor& parameter) {
-  const auto read = [form, index, parameter](const Shard& rows) {
-    const int64_t endings = std::ssize(form.endings);
-    Shard part = Shard::Whole(parameter.shape);
-    if (endings > 0) part.dims[0] = {{parameter.shape[0], index / endings, 1}};
-    if (endings > 1) part.dims[1] = {{endings, index % endings, 1}};
-    PARTITA_CHECK(form.dims[0].size() == 1);
-    part.dims[form.dims[0][0]] = rows.dims[0];
-    const Array values = parameter.read(part);
-    const Shape shape = part.LocalShape();
-    Array stored(values.dtype(), rows.LocalShape());
-    CopyOnHost(Simplify(Reversed(CopyFromStored(form, shape, RowMajorStrides(shape)))),
-               SizeOf(values.dtype()), values.data(), stored.data());
-    return stored;
-  };
-  return {form.TensorShape(parameter.shape), read};
+  if (form.dims.empty()) return parameter;
+  const int64_t endings = std::ssize(form.endings);
+  Shard whole = Shard::Whole(parameter.shape);
+  if (endings > 0) whole.dims[0] = {{parameter.shape[0], index / endings, 1}};
+  if (endings > 1) whole.dims[1] = {{endings, index % endings, 1}};
+  const Shape shape = form.TensorShape(parameter.shape);
+  const Shape local = whole.LocalShape();
+  const std::vector<int>& axes = form.dims[0];
+  const auto is_single = [](int64_t extent) { return extent == 1; };
+  if (axes.size() == 1 && std::all_of(local.begin(), local.begin() + axes[0], is_single)) {
+    return {shape, [form, whole, parameter](const Shard& rows) {
+              Shard part = whole;
+              part.dims[form.dims[0][0]] = rows.dims[0];
+              return InStoredOrder(form, parameter.read(part), part, rows.LocalShape());
+            }};
+  }
+  // Its rows are no runs of the parameter's, so all of it is held until the last has been read.
+  return {shape, [form, whole, parameter, shape,
+                  held = std::optional<Array>()](const Shard& rows) mutable {
+            if (!held) held = InStoredOrder(form, parameter.read(whole), whole, shape);
+            Array values = ExtractShard(*held, rows);
+            if (rows.Begin(0) + values.shape()[0] == shape[0]) held.reset();
+            return values;
+          }};
 }
 
 bool NamesParameter(const std::string& glob, const Model& model, const std::string& parameter,

@@ -7,6 +7,7 @@
 
 #include "frontend/located_weights.h"
 #include "frontend/same_values.h"
+#include "frontend/stacked_rows.h"
 #include "frontend/stored_forms.h"
 #include "frontend/weights.h"
 #include "io/array_reader.h"
@@ -42,30 +43,43 @@ StoredArrays ReadIndex(const std::string& path) {
   return arrays;
 }
 
-// Only one of the tensors that the model ties is read.
-void RequireTiesHold(const Model& model, const StoredArrays& arrays,
-                     const std::map<std::string, std::string>& located) {
-  const auto differs = [&](const std::string& parameter, const std::string& other,
-                           bool transposed) {
-    return located.contains(parameter) && arrays.contains(other) &&
-           located.at(parameter) != other &&
-           !HoldTheSame(LazyTensorOf(arrays.at(located.at(parameter))),
-                        LazyTensorOf(arrays.at(other)), transposed);
-  };
-  const auto refuse = [&](const std::string& parameter, const std::string& other,
-                          const char* remedy) {
-    throw InputError("{}: '{}' differs from '{}', to which {} ties it; {}", arrays.at(other).path,
-                     other, located.at(parameter), model.path, remedy);
-  };
-  for (const auto& [parameter, aliases] : model.aliases) {
-    for (const std::string& alias : aliases) {
-      if (differs(parameter, alias, false))
-        refuse(parameter, alias, "leave one out, or set \"tie_word_embeddings\" to false");
+DType TypeToSave(const Model& model, const std::string& parameter, DType dtype) {
+  if (!model.stored_forms) return dtype;
+  const StoredForms& stored = *model.stored_forms;
+  if (stored.integers.contains(parameter)) return stored.integers.at(parameter);
+  return stored.never_half.contains(parameter) ? AccumulatorOf(dtype) : dtype;
+}
+
+// A tensor of the files that is made of parameters' rows.
+struct Patchwork {
+  std::string name;
+  DType dtype = DType::kFloat32;
+  int64_t rows = 0;
+  std::map<int64_t, Rows> runs;  // By where they start in it.
+
+  SavedTensor Joined() const {
+    std::vector<Rows> in_order;
+    int64_t covered = 0;
+    for (const auto& [first, run] : runs) {
+      if (first != covered) break;
+      in_order.push_back(run);
+      covered += run.count;
     }
+    if (covered != rows)
+      throw InputError("'{}' cannot be saved, as no parameter holds its row {}", name, covered);
+    return {name, dtype, StackedRows(std::move(in_order))};
   }
-  for (const auto& [name, copy] : model.copies) {
-    if (differs(copy.original, name, copy.transposed))
-      refuse(copy.original, name, "pass `as-exported` to keep them apart");
+};
+
+void AddPieces(const std::vector<StoredRows>& pieces, const SavedTensor& parameter,
+               std::vector<Patchwork>& tensors) {
+  int64_t row = 0;
+  for (const StoredRows& piece : pieces) {
+    auto tensor = std::ranges::find(tensors, piece.name, &Patchwork::name);
+    if (tensor == tensors.end())
+      tensor = tensors.insert(tensor, {piece.name, parameter.dtype, piece.total});
+    tensor->runs[piece.first] = {parameter.values, row, piece.count};
+    row += piece.count;
   }
 }
 
@@ -107,22 +121,26 @@ SavedTensor TensorToSave(const std::string& name, const TensorType& type,
 std::vector<SavedTensor> ParametersToSave(const Model& model, DType dtype,
                                           const WeightReader& weights) {
   std::vector<SavedTensor> tensors;
+  std::vector<Patchwork> patchworks;
   for (const TensorId t : model.graph.TensorsOfKind(TensorKind::kParameter)) {
     const Tensor& parameter = model.graph.tensors[t];
-    const bool stays_wide =
-        model.stored_forms && model.stored_forms->never_half.contains(parameter.name);
     const SavedTensor whole = TensorToSave(
-        parameter.name, {stays_wide ? AccumulatorOf(dtype) : dtype, parameter.shape}, weights);
+        parameter.name, {TypeToSave(model, parameter.name, dtype), parameter.shape}, weights);
     const StoredForms::Parameter* stored = FormsOf(model, parameter.name);
     if (stored == nullptr) {
       tensors.push_back(whole);
       continue;
     }
     const StoredForm& form = stored->forms[0];
+    if (!form.pieces.empty()) {
+      AddPieces(form.pieces, whole, patchworks);
+      continue;
+    }
     int64_t index = 0;
     for (const std::string& name : form.TensorNames(parameter.shape))
       tensors.push_back({name, whole.dtype, TensorInForm(form, index++, whole.values)});
   }
+  for (const Patchwork& tensor : patchworks) tensors.push_back(tensor.Joined());
   return tensors;
 }
 
@@ -141,7 +159,7 @@ WeightReader SafetensorsWeights(const std::string& path, const Model& model) {
   const StoredArrays arrays = ReadWeightsFile(file);
   const LocatedWeights located =
       LocateWeights(model, arrays, file, std::filesystem::path(FolderOf(file)) / kConfigFile);
-  RequireTiesHold(model, arrays, located.tensors);
+  RequireTiesHold(model, arrays, located);
   return located.reader;
 }
 

@@ -19,6 +19,8 @@ inline constexpr const char* kIndexFile = "model.safetensors.index.json";
 inline constexpr const char* kShardFiles = "model-*-of-*.safetensors";  // A glob.
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
+// The graph that `python -m partita convert` adds to a folder.
+inline constexpr const char* kConvertedFile = "partita.onnx";
 
 // The folder that a file lies in, which may be ".".
 std::string FolderOf(const std::string& path);

@@ -8,7 +8,8 @@
 namespace partita {
 
 // Draws float32 weights from `model.initializations`. An element depends on the seed, its
-// parameter's name and its global index alone, so every sharding sees the same weights.
+// parameter's name and its global index alone, so every sharding sees the same weights. The reader
+// throws InputError for a parameter whose start is not known.
 WeightReader RandomWeights(const Model& model, uint64_t seed);
 
 // Reads the model's parameters from a safetensors file, an index of several, or a folder with

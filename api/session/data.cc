@@ -40,7 +40,8 @@ bool HoldsLabels(const Tensor& input, const IndexUse& use) {
 ModelTraits TraitsOf(const Job& job) {
   const AttentionReach reach = job.model.reach;
   ModelTraits traits{.is_causal = reach == AttentionReach::kCausal,
-                     .tokenizer = TokenizerBeside(job.model.path)};
+                     .tokenizer = TokenizerBeside(job.model.path),
+                     .document_leak = job.model.document_leak};
   if (traits.tokenizer.empty()) traits.tokenizer = TokenizerBeside(job.options.model.weights);
 
   const Graph& graph = job.model.graph;

@@ -71,8 +71,7 @@ class WeightsFile final : public SaveTarget {
  public:
   explicit WeightsFile(SaveRequest request) : to_(std::move(request)) {
     RequireWritable(to_.path);
-    if (const std::optional<std::string> config = ConfigPathOf(to_.base()))
-      packer_.emplace(*config).RequireReplaceable(to_.path);
+    if (ConfigPathOf(to_.base())) packer_.emplace(to_.base()).RequireReplaceable(to_.path);
   }
 
   void ListIn(RunFiles& files) const override {
@@ -92,8 +91,8 @@ class WeightsFile final : public SaveTarget {
 
 class ModelFolder final : public SaveTarget {
  public:
-  ModelFolder(SaveRequest request, const std::string& config)
-      : to_(std::move(request)), folder_(to_.path), contents_(config, to_.dtype) {
+  explicit ModelFolder(SaveRequest request)
+      : to_(std::move(request)), folder_(to_.path), contents_(to_.base(), to_.dtype) {
     if (Holds(to_.path, kAdapterConfigFile)) {
       throw InputError(
           "`save` {}: it holds an adapter, which transformers would add to the saved model; name "
@@ -262,8 +261,8 @@ std::unique_ptr<SaveTarget> MakeSaveTarget(const Session& session, const std::st
     return std::make_unique<AdaptersFile>(request);
   }
   if (IsOnnx(path)) return std::make_unique<OnnxCopy>(request);
-  const std::optional<std::string> config = ConfigPathOf(request.base());
-  if (config && NamesFolder(path)) return std::make_unique<ModelFolder>(request, *config);
+  if (ConfigPathOf(request.base()) && NamesFolder(path))
+    return std::make_unique<ModelFolder>(request);
   return std::make_unique<WeightsFile>(request);
 }
 

@@ -97,10 +97,32 @@ bool AreNeighbours(std::string_view typed, std::string_view key) {
 
 }  // namespace
 
+Json ParseConfig(std::string_view text, const std::string& source) {
+  std::string strict;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    std::string_view word;
+    for (const std::string_view known : {"Infinity", "-Infinity", "NaN"}) {
+      if (!in_string && text.substr(i).starts_with(known)) word = known;
+    }
+    if (!word.empty()) {
+      strict += fmt::format(R"({{"__float__": "{}"}})", word);
+      i += word.size() - 1;
+      continue;
+    }
+    strict += text[i];
+    if (text[i] == '"') in_string = !in_string;
+    if (text[i] == '\\' && i + 1 < text.size()) strict += text[++i];
+  }
+  return ParseJsonObject(strict, source);
+}
+
+Json ReadConfig(const std::string& path) {
+  return ParseConfig(ReadTextFile(path, kMaxConfigBytes), path);
+}
+
 Config::Config(std::string path)
-    : path_(std::move(path)),
-      values_(
-          std::make_shared<Json>(ParseJsonObject(ReadTextFile(path_, kMaxConfigBytes), path_))) {}
+    : path_(std::move(path)), values_(std::make_shared<Json>(ReadConfig(path_))) {}
 
 bool Config::IsNull(const char* key) const {
   return values_->contains(key) && values_->at(key).is_null();
@@ -214,12 +236,16 @@ Config Config::UpdatedBy(const Config& other) const {
 }
 
 void Config::Refuse(const char* key, std::string_view remedy) const {
-  throw InputError("{}: \"{}{}\" is {}; {}", path_, section_, key,
-                   values_->contains(key) ? Describe(values_->at(key)) : "not set", remedy);
+  throw InputError("{}; {}", Quote(key), remedy);
 }
 
-void Config::RefuseAsLacking(const char* key) const {
-  Refuse(key, "partita does not build that, so export the model to ONNX");
+void Config::RefuseAsLacking(const char* key, std::string_view reason) const {
+  throw NotBuiltIn("{}; {}", Quote(key), reason);
+}
+
+std::string Config::Quote(const char* key) const {
+  return fmt::format("{}: \"{}{}\" is {}", path_, section_, key,
+                     values_->contains(key) ? Describe(values_->at(key)) : "not set");
 }
 
 Json Config::Default(const char* key, Json fallback) const {

@@ -8,11 +8,25 @@
 #include <string_view>
 #include <vector>
 
+#include "graph/error.h"
+
 namespace partita::hf {
 
 // Above any real width or vocabulary, and low enough that products of two fit with room to spare.
 inline constexpr int64_t kMaxWidth = 1 << 24;
 inline constexpr int64_t kMaxLayers = 10'000;
+
+// A family or a setting that is not built here, but that a converted graph may follow. The message
+// has no remedy.
+class NotBuiltIn : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// Python writes Infinity and NaN, which JSON lacks. They become {"__float__": "Infinity"} and so
+// on, as transformers now writes them. Both throw InputError.
+nlohmann::json ParseConfig(std::string_view text, const std::string& source);
+nlohmann::json ReadConfig(const std::string& path);
 
 // A config.json, or an object within one. A key that is absent takes the fallback, and so does one
 // that is null or an empty object where transformers allows that. A value of the wrong kind throws
@@ -53,10 +67,13 @@ class Config {
   Config UpdatedBy(const Config& other) const;
 
   [[noreturn]] void Refuse(const char* key, std::string_view remedy) const;
-  // For a setting that changes the model in a way that is not built here.
-  [[noreturn]] void RefuseAsLacking(const char* key) const;
+  // For a setting that changes the model in a way that is not built here. Throws NotBuiltIn.
+  [[noreturn]] void RefuseAsLacking(
+      const char* key, std::string_view reason = "partita does not build that itself") const;
 
  private:
+  // Such as `config.json: "n_head" is 0`.
+  std::string Quote(const char* key) const;
   const nlohmann::json* Find(const char* key) const;
   // Gives the fallback of an absent key, unless another key looks meant for it and differs.
   nlohmann::json Default(const char* key, nlohmann::json fallback) const;

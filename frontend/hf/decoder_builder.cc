@@ -5,17 +5,12 @@
 #include <utility>
 
 #include "frontend/hf/folder_weights.h"
-#include "frontend/input_shapes.h"
+#include "frontend/hf/token_shape.h"
 #include "frontend/stable_hash.h"
 
 namespace partita::hf {
 namespace {
 
-constexpr const char* kInput = "input_ids";
-constexpr int64_t kMaxAssumedSequence = 1024;
-constexpr int64_t kMaxTokens = int64_t{1} << 32;
-// Up to here a float32 tells all positions apart.
-constexpr int64_t kMaxSequence = 1 << 24;
 constexpr double kMaxScores = 0x1p56;
 
 }  // namespace
@@ -52,24 +47,10 @@ DecoderBuilder::DecoderBuilder(const Config& config, const ModelOptions& options
 }
 
 Value DecoderBuilder::InputIds(int64_t positions) {
-  ModelOptions options = options_;
-  if (options.assume_open_dims && !options.sequence && !options.dims.contains("sequence") &&
-      !options.data_shapes.contains(kInput)) {
-    options.sequence = std::min(positions, kMaxAssumedSequence);
-    Warn(fmt::format("the sequence length is taken as {}; `seq=N` sets it", *options.sequence));
-  }
-  const DeclaredInput input{kInput, {{.symbol = "batch"}, {.symbol = "sequence"}}};
-  const Shape shape = ResolveInputShapes(config_.path(), {input}, options, model_.warnings)[0];
-  if (NumElements(shape) > kMaxTokens) {
-    throw InputError("{}: a batch of {} is over the limit of {} tokens; lower `batch` or `seq`",
-                     config_.path(), ToString(shape), kMaxTokens);
-  }
+  const Shape shape = TokenShape(config_.path(), options_, std::min(positions, kMaxAssumedSequence),
+                                 model_.warnings);
   sequence_ = shape[1];
-  if (sequence_ > kMaxSequence) {
-    throw InputError("{}: a sequence of {} is over the limit of {}; lower `seq`", config_.path(),
-                     sequence_, kMaxSequence);
-  }
-  const Value ids = graph_.Input(kInput, DType::kInt64, shape);
+  const Value ids = graph_.Input(kTokensInput, DType::kInt64, shape);
   if (has_documents()) {
     positions_ = graph_.Input(kPositionsInput, DType::kInt64, shape);
     document_starts_ = graph_.Input(kDocumentStartsInput, DType::kInt64, shape);

@@ -71,7 +71,7 @@ std::vector<bool> ListedAsWindowed(const Config& config, int64_t layers) {
   std::vector<bool> windowed;
   for (const std::string& type : config.Texts("layer_types")) {
     if (type != "sliding_attention" && type != "full_attention" && type != "attention") {
-      config.Refuse(
+      config.RefuseAsLacking(
           "layer_types",
           fmt::format("partita builds full_attention and sliding_attention, not {:.80}", type));
     }
@@ -144,7 +144,8 @@ DecoderSettings ReadDecoderSettings(const Family& family, const Config& whole) {
   const Defaults& defaults = family.defaults;
   const Traits& traits = family.traits;
   if (traits.may_be_bidirectional && config.Flag("use_bidirectional_attention", false)) {
-    config.RefuseAsLacking("use_bidirectional_attention");
+    config.Refuse("use_bidirectional_attention",
+                  "partita does not build that, so export the model to ONNX");
   }
   DecoderSettings settings;
   ReadSizes(defaults, config, settings);

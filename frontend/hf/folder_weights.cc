@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <utility>
@@ -70,7 +71,50 @@ void PreferFoundForms(const LocatedWeights& located, Model& model) {
   model.stored_forms = std::make_shared<const StoredForms>(std::move(stored));
 }
 
+// transformers may need them, as it does a vision tower, though no logit depends on them.
+void CarryUnused(const std::string& config_path, StoredArrays& unused, Model& model) {
+  const Config config(config_path);
+  StoredForms stored = *model.stored_forms;
+  for (const auto& [name, array] : unused) {
+    if (!PredictsFurtherTokens(config, name)) stored.carried[name] = array;
+  }
+  std::erase_if(unused, [&](const auto& entry) { return stored.carried.contains(entry.first); });
+  if (!stored.carried.empty()) {
+    model.warnings.push_back(
+        fmt::format("{}: the model's logits do not depend on {}; those are saved as they are",
+                    config_path, ListByLayer(stored.carried)));
+  }
+  model.stored_forms = std::make_shared<const StoredForms>(std::move(stored));
+}
+
 }  // namespace
+
+void RequireKnownQuantization(const Config& config) {
+  if (!config.Has("quantization_config")) return;
+  const Config quantization = config.Section("quantization_config");
+  const std::string method = quantization.Text("quant_method", "");
+  if (method != "fp8" && method != "mxfp4") {
+    quantization.Refuse("quant_method",
+                        "partita widens only fp8 and mxfp4; use the unquantized model");
+  }
+}
+
+bool PredictsFurtherTokens(const Config& config, const std::string& tensor) {
+  if (!config.Has("num_hidden_layers") ||
+      !(config.Has("num_nextn_predict_layers") || config.Has("num_mtp_layers"))) {
+    return false;
+  }
+  return MatchesGlob(fmt::format("*layers.{}.*", config.Count("num_hidden_layers", 1)), tensor);
+}
+
+void WarnOfAdapter(const std::string& config_path, const ModelOptions& options, Model& model) {
+  std::error_code ignored;
+  const auto adapter = std::filesystem::path(FolderOf(config_path)) / kAdapterConfigFile;
+  if (!options.lora.folder.empty() || !std::filesystem::exists(adapter, ignored)) return;
+  model.warnings.push_back(fmt::format(
+      "{}: transformers would add this adapter to the model, but partita does only with `adapter`",
+      adapter.string()));
+}
 
 bool StoresApart(const std::string& config_path, const std::string& weights,
                  const std::vector<std::string>& table_names,
@@ -105,7 +149,12 @@ void AttachFolderWeights(const std::string& config_path, const TensorNames& name
     }
     if (!file) return RefuseOtherWeights(config_path, model);
     const LocatedWeights located = LocateWeights(model, arrays, *file, config_path);
-    if (const StoredArrays unused = Unused(std::move(arrays), model, located); !unused.empty()) {
+    const bool is_converted = !model.converted_graph.empty();
+    // A model that is built here has untied what differs.
+    if (is_converted) RequireTiesHold(model, arrays, located);
+    StoredArrays unused = Unused(std::move(arrays), model, located);
+    if (is_converted) CarryUnused(config_path, unused, model);
+    if (!unused.empty()) {
       model.warnings.push_back(fmt::format(
           "{}: the model that {} describes does not use {}; those are neither trained nor saved",
           *file, config_path, ListByLayer(unused)));

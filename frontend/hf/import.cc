@@ -35,36 +35,31 @@ std::string ConfigPath(const std::string& path) {
 
 const hf::Family& FamilyOf(const hf::Config& config) {
   const hf::Family* family = hf::FindFamily(config.Text("model_type", ""));
+  if (!config.Has("model_type"))
+    config.Refuse("model_type", "it must name a family of transformers");
   if (family == nullptr) {
     std::vector<std::string_view> types;
     for (const hf::Family& known : hf::Families()) types.push_back(known.model_type);
-    config.Refuse("model_type", fmt::format("partita builds {}; export other models to ONNX",
-                                            fmt::join(types, ", ")));
+    config.RefuseAsLacking("model_type", fmt::format("partita builds {}", fmt::join(types, ", ")));
   }
   for (const std::string& architecture : config.Texts("architectures")) {
-    if (std::ranges::count(family->architectures, architecture) == 0) {
-      config.Refuse("architectures", fmt::format("partita builds {}; export other heads to ONNX",
-                                                 family->architectures[0]));
-    }
+    if (std::ranges::count(family->architectures, architecture) > 0) continue;
+    const std::string built = fmt::format("partita builds {}", family->architectures[0]);
+    if (architecture.ends_with("ForCausalLM")) config.RefuseAsLacking("architectures", built);
+    config.Refuse("architectures", built + "; export other heads to ONNX");
   }
   return *family;
 }
 
 void RefuseCommonSettings(const hf::Config& config) {
+  constexpr const char* kExport = "partita does not build that, so export the model to ONNX";
   for (const char* key : {"add_cross_attention", "is_encoder_decoder"}) {
-    if (config.Flag(key, false)) config.RefuseAsLacking(key);
+    if (config.Flag(key, false)) config.Refuse(key, kExport);
   }
-  if (!config.Flag("is_causal", true)) config.RefuseAsLacking("is_causal");
-  for (const char* key : {"pruned_heads", "per_layer_config"}) {
-    if (config.Has(key)) config.RefuseAsLacking(key);
-  }
-  if (!config.Has("quantization_config")) return;
-  const hf::Config quantization = config.Section("quantization_config");
-  const std::string method = quantization.Text("quant_method", "");
-  if (method != "fp8" && method != "mxfp4") {
-    quantization.Refuse("quant_method",
-                        "partita widens only fp8 and mxfp4; use the unquantized model");
-  }
+  if (!config.Flag("is_causal", true)) config.Refuse("is_causal", kExport);
+  if (config.Has("pruned_heads")) config.Refuse("pruned_heads", kExport);
+  hf::RequireKnownQuantization(config);
+  if (config.Has("per_layer_config")) config.RefuseAsLacking("per_layer_config");
 }
 
 // Says which layer is the head. Beside a vision tower, transformers' modules have the other prefix.
@@ -87,11 +82,16 @@ std::optional<std::string> HuggingFaceConfigOf(const std::string& path) {
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored))
     return std::filesystem::path(path) / kConfigFile;
+  const std::filesystem::path beside = std::filesystem::path(path).replace_filename(kConfigFile);
+  if (std::filesystem::path(path).filename() == kConvertedFile &&
+      std::filesystem::exists(beside, ignored))
+    return beside;
   return HasExtension(path, ".json") ? std::optional(path) : std::nullopt;
 }
 
 Model LoadHuggingFace(const std::string& path, const ModelOptions& options) {
   const hf::Config config(ConfigPath(path));
+  hf::RequireKnownQuantization(config);
   const hf::Family& family = FamilyOf(config);
   RefuseCommonSettings(config);
   RefuseCommonSettings(hf::TextConfig(family, config));
@@ -104,14 +104,7 @@ Model LoadHuggingFace(const std::string& path, const ModelOptions& options) {
         "{}: \"auto_map\" names the model's own code, which is not run; this is the standard {}",
         config.path(), family.architectures[0]));
   }
-  std::error_code ignored;
-  const auto adapter = std::filesystem::path(FolderOf(config.path())) / kAdapterConfigFile;
-  if (options.lora.folder.empty() && std::filesystem::exists(adapter, ignored)) {
-    model.warnings.push_back(
-        fmt::format("{}: transformers would add this adapter to the model, but partita does only "
-                    "with `adapter`",
-                    adapter.string()));
-  }
+  hf::WarnOfAdapter(config.path(), options, model);
   NoteLinearLayers(family.names, model);
   ApplyFreezing(options, model);
   hf::AttachFolderWeights(config.path(), family.names, model);

@@ -42,8 +42,7 @@ bool StartsAsWeights(const std::string& path) {
 bool LooksLikeWeights(const fs::path& path) {
   const auto ends_in = [&](std::string_view ending) { return HasExtension(path.string(), ending); };
   const std::string name = path.filename();
-  // partita.onnx is a graph without weights.
-  if (name.starts_with('.') || name == "partita.onnx") return false;
+  if (name.starts_with('.') || name == kConvertedFile) return false;
   // What nanoGPT and transformers' Trainer leave beside their tokens and checkpoints.
   if (MatchesAnyGlob({"meta.pkl", "training_args.bin"}, name)) return false;
   if (HasTransformersName(path) ||

@@ -78,9 +78,8 @@ class WaveReader {
     if (type == "yarn") return Yarn();
     if (type == "longrope") return LongRope();
     if (type == "dynamic") return Dynamic();
-    rope_.Refuse(key,
-                 "partita builds default, linear, llama3, yarn, longrope and dynamic; export "
-                 "others to ONNX");
+    rope_.RefuseAsLacking(
+        key, "partita itself builds default, linear, llama3, yarn, longrope and dynamic");
   }
 
   int64_t TurnedWidth(int64_t head_width) const {

@@ -5,19 +5,19 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "frontend/hf/families.h"
+#include "frontend/hf/config.h"
+#include "frontend/hf/import.h"
+#include "frontend/stored_forms.h"
 #include "graph/error.h"
 #include "io/draft_folder.h"
 #include "io/file.h"
 #include "io/glob.h"
-#include "io/json.h"
 
 namespace partita {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kMostConfigBytes = 1 << 30;
 constexpr const char* kTemplateFolder = "additional_chat_templates";
 
 // The names under which transformers' tokenizers keep a vocabulary.
@@ -61,17 +61,14 @@ std::string BytesOf(const std::string& path) {
 }
 
 // Written anew, as Python's parser takes no comments, and transformers loads in the stated type.
-std::string ConfigFor(DType dtype, nlohmann::json settings, const hf::Family* family) {
+std::string ConfigFor(DType dtype, nlohmann::json settings) {
   const auto state_type = [&](nlohmann::json& section) {
     if (!section.is_object()) return;
     section["dtype"] = section["torch_dtype"] = NameOf(dtype);
     section.erase("quantization_config");
   };
   state_type(settings);
-  if (family != nullptr && family->text_section != nullptr &&
-      settings.contains(family->text_section)) {
-    state_type(settings[family->text_section]);
-  }
+  if (settings.contains("text_config")) state_type(settings["text_config"]);
   settings.erase("transformers_weights");  // It names a file in place of model.safetensors.
   // DeepSeek's layers that predict further tokens are never saved.
   for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"}) {
@@ -92,21 +89,19 @@ std::vector<std::string> CompanionFiles(const std::string& folder) {
   return names;
 }
 
-FolderContents::FolderContents(const std::string& config_path, DType dtype,
-                               int64_t most_shard_bytes)
-    : packer_(config_path), most_shard_bytes_(most_shard_bytes) {
-  const nlohmann::json settings =
-      ParseJsonObject(ReadTextFile(config_path, kMostConfigBytes), config_path);
-  const auto type = settings.find("model_type");
-  const hf::Family* family = type != settings.end() && type->is_string()
-                                 ? hf::FindFamily(type->get<std::string>())
-                                 : nullptr;
-  files_[kConfigFile] = ConfigFor(dtype, settings, family);
+FolderContents::FolderContents(const Model& model, DType dtype, int64_t most_shard_bytes)
+    : packer_(model), most_shard_bytes_(most_shard_bytes) {
+  const std::string config_path = HuggingFaceConfigOf(model.path).value();
+  files_[kConfigFile] = ConfigFor(dtype, hf::ReadConfig(config_path));
   const fs::path source = fs::absolute(config_path).parent_path();
   for (const std::string& name : CompanionFiles(source)) {
     files_[name] = BytesOf(source / name);
     has_tokenizer_ |= IsVocabulary(name);
   }
+  if (model.converted_graph.empty()) return;
+  files_[kConvertedFile] = BytesOf(model.converted_graph);
+  for (const std::string& name : model.stored_forms->code_files)
+    files_[name] = BytesOf(source / name);
 }
 
 FolderContents::Changes FolderContents::ChangesTo(const std::string& folder) const {

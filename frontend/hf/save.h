@@ -25,8 +25,7 @@ class FolderContents {
   };
 
   // For weights of `dtype`. Throws InputError.
-  FolderContents(const std::string& config_path, DType dtype,
-                 int64_t most_shard_bytes = hf::kMostShardBytes);
+  FolderContents(const Model& model, DType dtype, int64_t most_shard_bytes = hf::kMostShardBytes);
 
   Changes ChangesTo(const std::string& folder) const;
   // These two take a folder that exists. Throws the InputError that Save would.

@@ -7,6 +7,9 @@
 #include <utility>
 
 #include "frontend/hf/families.h"
+#include "frontend/hf/folder_weights.h"
+#include "frontend/hf/import.h"
+#include "frontend/stored_forms.h"
 #include "io/array_reader.h"
 #include "io/file_identity.h"
 #include "io/glob.h"
@@ -51,15 +54,13 @@ void WriteIndex(const std::string& path, const std::vector<ShardContents>& shard
 // They follow the model's layers, and are neither trained nor saved.
 void RequireNoFurtherLayerIn(const std::string& file, const std::string& config_path) {
   const Config config(config_path);
-  if (!config.Has("num_hidden_layers") ||
-      !(config.Has("num_nextn_predict_layers") || config.Has("num_mtp_layers")) ||
+  if (!(config.Has("num_nextn_predict_layers") || config.Has("num_mtp_layers")) ||
       FileIdentity(fs::path(file).replace_filename(fs::path(config_path).filename())) !=
           FileIdentity(config_path)) {
     return;
   }
-  const std::string further = fmt::format("*layers.{}.*", config.Count("num_hidden_layers", 1));
   for (const auto& [name, stored] : ReadWeightsFile(file)) {
-    if (!MatchesGlob(further, name)) continue;
+    if (!PredictsFurtherTokens(config, name)) continue;
     throw InputError(
         "`save` {}: it holds '{}', of a layer that predicts further tokens, which this save would "
         "lose. Save under another name",
@@ -69,33 +70,46 @@ void RequireNoFurtherLayerIn(const std::string& file, const std::string& config_
 
 }  // namespace
 
-WeightPacker::WeightPacker(const std::string& config_path) : config_path_(config_path) {
-  const Family* family = FindFamily(Config(config_path).Text("model_type", ""));
+WeightPacker::WeightPacker(const Model& model)
+    : config_path_(HuggingFaceConfigOf(model.path).value()) {
+  if (!model.converted_graph.empty()) {
+    Carry(model.stored_forms->carried);
+    return;
+  }
+  const Family* family = FindFamily(Config(config_path_).Text("model_type", ""));
   if (family == nullptr || family->names.vision.empty()) return;
   const TensorNames& names = family->names;
   tower_globs_ = names.vision;
-  const std::optional<std::string> file = FindWeightsFile(FolderOf(config_path));
+  const std::optional<std::string> file = FindWeightsFile(FolderOf(config_path_));
   if (!file) return;
-  const auto reader = std::make_shared<ArrayReader>();
-  for (const auto& entry : ReadWeightsFile(*file)) {
-    const auto& [name, stored] = entry;
+  StoredArrays tower;
+  for (const auto& [name, stored] : ReadWeightsFile(*file)) {
     if (MatchesAnyGlob(tower_globs_, name)) {
-      if (stored.byte_float != ByteFloat::kNo) {
-        throw InputError(
-            "{}: the vision tower's '{}' is quantized, and partita widens only the text model; "
-            "save from the unquantized model",
-            stored.path, name);
-      }
-      reader->Read(stored, {{{Span{NumElements(stored.shape), 0, 0}}}});  // It opens the file.
-      const auto read = [reader, stored = entry.second](const Shard& slab) {
-        return reader->Read(stored, slab);
-      };
-      tower_.push_back({name, stored.dtype, {stored.shape, read}});
+      tower[name] = stored;
     } else if (name == names.other_head) {
       source_names_[kHeadWeight] = name;
     } else if (name.starts_with(names.other_prefix)) {
       source_names_[names.prefix + name.substr(names.other_prefix.size())] = name;
     }
+  }
+  Carry(tower);
+}
+
+void WeightPacker::Carry(const StoredArrays& arrays) {
+  const auto reader = std::make_shared<ArrayReader>();
+  for (const auto& entry : arrays) {
+    const auto& [name, stored] = entry;
+    if (stored.byte_float != ByteFloat::kNo) {
+      throw InputError(
+          "{}: '{}' is quantized, and partita widens only the text model; save from the "
+          "unquantized model",
+          stored.path, name);
+    }
+    reader->Read(stored, {{{Span{NumElements(stored.shape), 0, 0}}}});  // It opens the file.
+    const auto read = [reader, stored = entry.second](const Shard& slab) {
+      return reader->Read(stored, slab);
+    };
+    tower_.push_back({name, stored.dtype, {stored.shape, read}});
   }
 }
 

@@ -11,12 +11,12 @@ namespace partita::hf {
 
 inline constexpr int64_t kMostShardBytes = 5'000'000'000;
 
-// Writes a model's parameters with all else that its own weight files hold for it, which is the
+// Writes a model's parameters with all else that its own weight files hold for it, such as the
 // vision tower of a family that has one.
 class WeightPacker {
  public:
   // Keeps the tower's files open, so a later save may replace them. Throws InputError.
-  explicit WeightPacker(const std::string& config_path);
+  explicit WeightPacker(const Model& model);
 
   // Throws InputError if `file` holds what a save would not put back: a tower that this lacks, or
   // the model's own layers that predict further tokens.
@@ -31,6 +31,7 @@ class WeightPacker {
                                        int64_t most_shard_bytes) const;
 
  private:
+  void Carry(const StoredArrays& arrays);
   // Under the names that the source has, so that they go with the tower's.
   std::vector<SavedTensor> WithTower(std::vector<SavedTensor> parameters) const;
 

@@ -11,6 +11,12 @@ namespace partita {
 
 Model LoadOnnx(const std::string& path, const ModelOptions& options) {
   frontend::OnnxModel source = frontend::ReadOnnxModel(path);
+  if (source.metadata.contains(frontend::kConvertedVersion)) {
+    throw InputError(
+        "{}: is the graph of a converted folder, and holds no weights; put it beside that "
+        "folder's config.json, as partita.onnx",
+        path);
+  }
   // First, as no choice of dimensions can mend it.
   RequireSupportedOps(source);
   for (const DeclaredInput& input : source.inputs) {

@@ -21,9 +21,9 @@ LoweringTable MakeTable() {
   LoweringTable table;
   for (const auto add :
        {AddAttentionLowerings, AddConstantLowerings, AddCuttingLowerings, AddElementwiseLowerings,
-        AddIndexingLowerings, AddLossLowerings, AddNormLowerings, AddProductLowerings,
-        AddReductionLowerings, AddResizeLowerings, AddSequenceLowerings, AddShapeLowerings,
-        AddWindowLowerings}) {
+        AddIndexingLowerings, AddLossLowerings, AddNormLowerings, AddOwnLowerings,
+        AddProductLowerings, AddReductionLowerings, AddResizeLowerings, AddSequenceLowerings,
+        AddShapeLowerings, AddWindowLowerings}) {
     add(table);
   }
   // These only pass values on, so GraphLowerer sees to them.

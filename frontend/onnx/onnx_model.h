@@ -42,6 +42,9 @@ inline constexpr const char* kStopsGradient = "partita.stop_gradient";
 // Of partita's own operators, such as "partita.Attention". All have the definition 1.
 inline constexpr const char* kOwnDomain = "partita";
 
+// The key of the metadata that marks a converted folder's graph.
+inline constexpr const char* kConvertedVersion = "partita.version";
+
 struct OnnxNode;
 
 struct OnnxGraph {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <vector>
 
@@ -60,30 +61,89 @@ bool IsVectorAlong(Value value, int from_end, int64_t extent) {
          value.dim(-1 - from_end) == extent;
 }
 
+// A term of a bias that is 0 where all its conditions hold, and hides the key elsewhere.
+struct MaskTerm {
+  std::vector<Condition> conditions;
+  Value fill;
+
+  Value Built() const {
+    Value seen;
+    for (const Condition& condition : conditions) {
+      const Value part = condition.visible ? condition.value : Unary("Not", condition.value);
+      seen = seen ? Binary("And", seen, part) : part;
+    }
+    return seen ? Where(seen, ScalarLike(fill, 0), fill) : Value();
+  }
+};
+
+std::optional<MaskTerm> AsMaskTerm(Value term) {
+  const std::optional<Site> where = ProducerOf(term, "Where");
+  if (!where) return std::nullopt;
+  const bool visible = IsScalar(where->inputs[1], 0);
+  MaskTerm mask{.fill = where->inputs[visible ? 2 : 1]};
+  if (!IsScalar(where->inputs[visible ? 1 : 2], 0) ||
+      ScalarOf(mask.fill).value_or(0) > kMaskedScore)
+    return std::nullopt;
+  ListConditions({where->inputs[0], visible}, kMaxDepth, mask.conditions);
+  return mask;
+}
+
+// Whether it shows a key only from the start of the query's document on.
+bool FollowsDocuments(const Condition& condition, Value starts) {
+  const std::optional<Site> site = ProducerOf(condition.value, "LessOrEqual");
+  if (!starts || !site || !condition.visible) return false;
+  const int64_t length = starts.dim(1);
+  const std::optional<Site> column = ProducerOf(site->inputs[0], "Reshape");
+  return column && column->inputs[0].id() == starts.id() &&
+         site->inputs[0].shape() == Shape{starts.dim(0), 1, length, 1} &&
+         IsVectorAlong(site->inputs[1], 0, length) &&
+         site->inputs[1].tensor().value.ToInts() == Ascending(length);
+}
+
 class MaskReader {
  public:
   MaskReader(int64_t queries, int64_t keys) : queries_(queries), keys_(keys) {}
 
+  // Whether a query sees a key, if the condition compares their positions. Empty if it does not.
   // With key positions in order, each query sees a run of keys at one end of its row, so a few
   // comparisons for each query settle the whole pattern.
-  std::optional<Pattern> OfComparison(const Condition& condition) const {
+  std::function<bool(int64_t, int64_t)> SightOf(const Condition& condition) const {
     const std::optional<Site> site = ProducerOf(condition.value);
-    if (!site || (site->op != "Less" && site->op != "LessOrEqual")) return std::nullopt;
+    if (!site || (site->op != "Less" && site->op != "LessOrEqual")) return nullptr;
     const int key_side = IsVectorAlong(site->inputs[0], 0, keys_) ? 0 : 1;
     const Value key_positions = site->inputs[key_side];
     const Value query_positions = site->inputs[1 - key_side];
     if (!IsVectorAlong(key_positions, 0, keys_) || !IsVectorAlong(query_positions, 1, queries_)) {
-      return std::nullopt;
+      return nullptr;
     }
     const std::vector<double> key = key_positions.tensor().value.ToDoubles();
     const std::vector<double> query = query_positions.tensor().value.ToDoubles();
-    if (!std::ranges::is_sorted(key)) return std::nullopt;
-    const bool strict = site->op == "Less";
-    const auto sees = [&](int64_t i, int64_t j) {
+    if (!std::ranges::is_sorted(key)) return nullptr;
+    return [=, strict = site->op == "Less"](int64_t i, int64_t j) {
       const double a = key_side == 0 ? key[j] : query[i];
       const double b = key_side == 0 ? query[i] : key[j];
       return (strict ? a < b : a <= b) == condition.visible;
     };
+  }
+
+  // The number of keys up to its own that each query sees, if it hides just the earlier ones.
+  std::optional<int64_t> WindowOf(const Condition& condition) const {
+    const auto sees = SightOf(condition);
+    if (!sees) return std::nullopt;
+    int64_t window = 0;
+    while (window < keys_ && sees(queries_ - 1, keys_ - 1 - window)) ++window;
+    for (int64_t i = 0; i < queries_; ++i) {
+      if (window == 0 || !sees(i, i) || !sees(i, std::max<int64_t>(i - window + 1, 0)) ||
+          (i >= window && sees(i, i - window))) {
+        return std::nullopt;
+      }
+    }
+    return window;
+  }
+
+  std::optional<Pattern> OfComparison(const Condition& condition) const {
+    const auto sees = SightOf(condition);
+    if (!sees) return std::nullopt;
     bool all = true;
     bool causal = true;
     for (int64_t i = 0; i < queries_; ++i) {
@@ -149,15 +209,9 @@ class MaskReader {
 
   Value RestOf(Value term, bool alone, bool& causal) const {
     if (IsScalar(term, 0)) return {};
-    const std::optional<Site> where = ProducerOf(term, "Where");
-    const bool visible = where && IsScalar(where->inputs[1], 0);
-    const Value fill = where ? where->inputs[visible ? 2 : 1] : Value();
-    if (!where || !IsScalar(where->inputs[visible ? 1 : 2], 0) ||
-        ScalarOf(fill).value_or(0) > kMaskedScore) {
-      return RestOfConstant(term, alone, causal);
-    }
-    std::vector<Condition> conditions;
-    ListConditions({where->inputs[0], visible}, kMaxDepth, conditions);
+    const std::optional<MaskTerm> mask = AsMaskTerm(term);
+    if (!mask) return RestOfConstant(term, alone, causal);
+    const auto& [conditions, fill] = *mask;
     std::vector<Pattern> patterns;
     patterns.reserve(conditions.size());
     for (const Condition& condition : conditions) patterns.push_back(PatternOf(condition));
@@ -171,13 +225,7 @@ class MaskReader {
         kept.push_back(conditions[i]);
       }
     }
-    if (kept.size() == conditions.size()) return term;
-    Value seen;
-    for (const Condition& condition : kept) {
-      const Value part = condition.visible ? condition.value : Unary("Not", condition.value);
-      seen = seen ? Binary("And", seen, part) : part;
-    }
-    return seen ? Where(seen, ScalarLike(fill, 0), fill) : Value();
+    return kept.size() == conditions.size() ? term : MaskTerm{kept, fill}.Built();
   }
 
   bool HidesLater(Value bias, int depth) const {
@@ -229,6 +277,29 @@ std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t que
   }
   if (simpler.causal == mask.causal && simpler.bias.id() == mask.bias.id()) return std::nullopt;
   return simpler;
+}
+
+PlaceMask AsPlaceMask(Value bias, Value starts, int64_t length) {
+  const MaskReader reader(length, length);
+  PlaceMask places;
+  const auto take = [&](const Condition& condition) {
+    if (FollowsDocuments(condition, starts)) return places.has_documents = true;
+    if (reader.PatternOf(condition) == Pattern::kCausal) return places.causal = true;
+    const std::optional<int64_t> window = reader.WindowOf(condition);
+    if (window) places.window = places.window == 0 ? *window : std::min(places.window, *window);
+    return window.has_value();
+  };
+  std::vector<Value> terms;
+  ListTerms(bias, kMaxDepth, terms);
+  for (Value term : terms) {
+    if (std::optional<MaskTerm> mask = AsMaskTerm(term)) {
+      if (std::erase_if(mask->conditions, take) > 0) term = mask->Built();
+    } else {
+      term = reader.RestOfConstant(term, /*alone=*/true, places.causal);
+    }
+    if (term) places.bias = places.bias ? places.bias + term : term;
+  }
+  return places;
 }
 
 bool HidesLaterKeys(Value bias) {

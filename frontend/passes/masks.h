@@ -20,6 +20,18 @@ struct AttentionMask {
 // from the positions that it compares, without being built.
 std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t queries, int64_t keys);
 
+// What a causal attention's own settings can take over from its bias.
+struct PlaceMask {
+  bool causal = false;
+  int64_t window = 0;
+  bool has_documents = false;
+  Value bias;  // What is left. It may be empty.
+};
+
+// For self-attention in which every query sees some key, so a finite score hides one as well as an
+// infinite one does. `starts` is empty, or as AttentionOptions::document_starts.
+PlaceMask AsPlaceMask(Value bias, Value starts, int64_t length);
+
 // Whether the bias masks every key after a query's own, whatever else it does.
 bool HidesLaterKeys(Value bias);
 

@@ -54,9 +54,13 @@ std::vector<Rule> SimplifyingRules() {
           DropIdentities, ShortenRearrangements, FoldTransposesIntoMatMul};
 }
 
+Graph Recognize(const Graph& graph) {
+  return Rewrite(Pruned(graph), {RecognizeActivations, RecognizeNorms, RecognizeRotary,
+                                 RecognizeAttention, SimplifyAttention});
+}
+
 Graph Optimize(Graph graph, bool fuse_attention) {
-  graph = Rewrite(Pruned(graph), {RecognizeActivations, RecognizeNorms, RecognizeRotary,
-                                  RecognizeAttention, SimplifyAttention});
+  graph = Recognize(graph);
   if (!fuse_attention) graph = Rewrite(std::move(graph), {UnfuseAttention});
   // Only now are the constants that remain known to be needed.
   graph = Rewrite(std::move(graph), {FoldLargeConstants, MoveTransposes});

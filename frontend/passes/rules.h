@@ -38,6 +38,8 @@ Replacement RecognizeNorms(Rewriter& rewriter, const Site& site);
 
 // rotary.cc
 Replacement RecognizeRotary(Rewriter& rewriter, const Site& site);
+// rotary_angles.cc: a Rotary whose tables are waves of the input kPositionsInput is a RotaryAt.
+Replacement RecognizeRotaryAngles(Rewriter& rewriter, const Site& site);
 
 // attention.cc: the two products and what lies between them become Attention with a bias.
 Replacement RecognizeAttention(Rewriter& rewriter, const Site& site);

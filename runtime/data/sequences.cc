@@ -89,6 +89,7 @@ std::optional<Sequences> Sequences::Of(const std::string& source, const Columns&
   sequences.ids_name_ = ids->name;
   sequences.ids_ = tensors.at(ids->name);
   sequences.documents_ = documents;
+  sequences.document_leak_ = model.document_leak;
   sequences.FindCompanions(source, tensors, fields);
   ColumnReader reader(source);
   if (labels != fields.end()) {
@@ -302,6 +303,13 @@ void Sequences::RequireNoEffect(ColumnReader& reader, const std::string& name, i
       const int64_t at = picks_labels && shifts_ ? t + 1 : t;
       if (picks_labels && !Counts(targets[t])) continue;
       if (values[at] == (name == kPositionsTensor ? t : name == kTypes ? 0 : 1)) continue;
+      if (!document_leak_.empty() && (name == kMaskTensor || name == kPositionsTensor)) {
+        throw InputError(
+            "{}: row {} of '{}' holds {} at position {}, but this model cannot keep documents and "
+            "padding apart: {}. Give each document a row of its own{}",
+            reader.source(), first + row, name, values[at], at, document_leak_,
+            is_causal_ ? ", padded on the right with labels of -100" : ", without padding");
+      }
       const std::string_view remedy =
           picks_labels          ? "set those labels to -100, and leave it out"
           : !is_causal_         ? "export the model with that input"

@@ -73,6 +73,7 @@ class Sequences {
   std::optional<Documents> documents_;
   Columns companions_;                   // Masks, positions and the like.
   std::vector<std::string> unfollowed_;  // Those of them that the model does not take.
+  std::string document_leak_;
   std::string notice_;
 };
 

@@ -106,6 +106,7 @@ void AddElementwiseLowerings(LoweringTable& table);
 void AddIndexingLowerings(LoweringTable& table);
 void AddLossLowerings(LoweringTable& table);
 void AddNormLowerings(LoweringTable& table);
+void AddOwnLowerings(LoweringTable& table);
 void AddProductLowerings(LoweringTable& table);
 void AddReductionLowerings(LoweringTable& table);
 void AddResizeLowerings(LoweringTable& table);

@@ -226,7 +226,7 @@ TEST_F(HuggingFaceTest, ALargeModelIsSavedInShardsThatReplaceTheEarlierFiles) {
   // Each saves over the files that all of them took the tower from.
   std::vector<std::pair<int64_t, FolderContents>> saves;
   for (const int64_t most : {4000, 4000, 1000, 1'000'000}) {
-    saves.emplace_back(most, FolderContents(scratch_.Path("config.json"), DType::kFloat32, most));
+    saves.emplace_back(most, FolderContents(start, DType::kFloat32, most));
   }
   const WeightReader read = [&](const std::string& name, const Shard& slab) {
     return ExtractShard(parameters.at(name), slab);

@@ -110,6 +110,13 @@ TEST_F(SequencesTest, WhatTheLossCannotSeeIsLetThrough) {
               ElementsAre(kNo, 3, 4, kNo));
 }
 
+TEST_F(SequencesTest, AModelThatLeaksTakesOneDocumentInARow) {
+  model_.document_leak = "its state runs on";
+  EXPECT_THAT(Labels({{"attention_mask", {1, 1, 1, 0}}}), ElementsAre(2, 3, kNo, kNo));
+  EXPECT_THAT(Opening({{"attention_mask", {0, 1, 1, 1}}}), IsRefusedWith("its state runs on"));
+  EXPECT_THAT(Opening({{"position_ids", {0, 1, 0, 1}}}), IsRefusedWith("its state runs on"));
+}
+
 TEST_F(SequencesTest, WhatWouldChangeTheResultIsRefused) {
   EXPECT_THAT(Opening({{"attention_mask", {0, 1, 1, 1}}}),
               IsRefusedWith("'attention_mask' holds 0", "pad on the right"));
