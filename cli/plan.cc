@@ -28,7 +28,9 @@ Json ToJson(const PlanResult& result) {
                       {"compute_seconds", rank.compute_seconds},
                       {"traffic_seconds", rank.traffic_seconds},
                       {"bubble_seconds", rank.bubble_seconds},
+                      {"host_seconds", rank.host_seconds},
                       {"peak_bytes", rank.peak_bytes},
+                      {"host_bytes", rank.host_bytes},
                       {"memory_bytes", memory}});
   }
   Json baselines = Json::array();
@@ -41,6 +43,7 @@ Json ToJson(const PlanResult& result) {
   }
   return {{"step_seconds", result.prediction.step_seconds},
           {"peak_bytes", result.prediction.PeakBytes()},
+          {"host_bytes", result.prediction.HostBytes()},
           {"fits", result.fits},
           {"devices", plan.ranks},
           {"stages", plan.layouts.size()},

@@ -100,6 +100,11 @@ Device ReadDevice(const proto::Device& stored) {
   device.fp8_by_rows = stored.fp8_by_rows();
   for (const proto::OperatorSpeed& speed : stored.operators())
     device.operators[speed.op()] = ReadSpeed(speed);
+  device.host_memory_bytes = NotNegative(stored.host_memory_bytes(), "device.host_memory_bytes");
+  device.host_bandwidth = NotNegative(stored.host_bandwidth(), "device.host_bandwidth");
+  device.host_duplex_bandwidth =
+      NotNegative(stored.host_duplex_bandwidth(), "device.host_duplex_bandwidth");
+  Bounded(device.host_memory_bytes, "device.host_memory_bytes", kMostMemoryBytes);
   Bounded(device.memory_bytes, "device.memory_bytes", kMostMemoryBytes);
   for (const auto& [bytes, field] : {std::pair{device.reserved_bytes, "reserved_bytes"},
                                      {device.communicator_bytes, "communicator_bytes"},
@@ -185,6 +190,9 @@ void WriteDevice(const Device& device, proto::Device& stored) {
   stored.set_stall_share(Rounded(device.stall_share));
   stored.set_communicator_bytes(device.communicator_bytes);
   stored.set_peer_bytes(device.peer_bytes);
+  stored.set_host_memory_bytes(Rounded(device.host_memory_bytes));
+  stored.set_host_bandwidth(Rounded(device.host_bandwidth));
+  stored.set_host_duplex_bandwidth(Rounded(device.host_duplex_bandwidth));
   for (const auto& [op, speed] : device.operators) {
     proto::OperatorSpeed& entry = *stored.add_operators();
     entry.set_op(op);
@@ -233,6 +241,12 @@ Device Cluster::WeakestOf(std::span<const int> ranks) const {
           &Device::peak_flops_16, &Device::peak_flops_32, &Device::attention_efficiency,
           &Device::cache_bytes, &Device::cache_bandwidth}) {
       weakest.*rate = std::min(weakest.*rate, own.*rate);
+    }
+    // Ranks whose host is known still limit those whose host is not.
+    for (const auto known :
+         {&Device::host_memory_bytes, &Device::host_bandwidth, &Device::host_duplex_bandwidth}) {
+      if (own.*known > 0 && (weakest.*known == 0 || own.*known < weakest.*known))
+        weakest.*known = own.*known;
     }
     for (const auto cost :
          {&Device::reserved_bytes, &Device::kernel_seconds, &Device::tile_size,

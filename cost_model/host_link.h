@@ -12,8 +12,8 @@ namespace partita {
 inline constexpr int64_t kMostPieceElements = int64_t{1} << 24;
 // So many buffers of that size are on their way in each direction.
 inline constexpr int kPiecesUnderWay = 4;
-// About the most that this takes of the device, with the piece that is being updated.
-inline constexpr int64_t kStagingBytes = (2 * kPiecesUnderWay + 4) * kMostPieceElements * 4;
+// About the most that this takes of the device, with the piece that is being updated and the gaps.
+inline constexpr int64_t kStagingBytes = (2 * kPiecesUnderWay + 8) * kMostPieceElements * 4;
 
 // Whether the device has memory of its own, and the cluster describes its host. Only then may the
 // search offload unasked.

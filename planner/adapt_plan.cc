@@ -127,6 +127,7 @@ Plan MigratePlan(const Plan& plan, const StepGraph& from, const StepGraph& to) {
     if (found == old_operators.end()) continue;
     migrated.operators[id].recompute = plan.operators[found->second].recompute;
     const Operator& old = from.operators[found->second];
+    migrated.operators[id].offload = plan.operators[found->second].offload;
     const int stage = migrated.StageOf(id);
     const auto carry_shared = [&](const std::vector<TensorId>& before,
                                   const std::vector<TensorId>& now) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <utility>
 
 #include "graph/arithmetic.h"
@@ -16,6 +17,7 @@ constexpr size_t kLeastStepsInStretch = 3;
 
 bool IsLocal(const Step& step) {
   return !step.in_rounds && !std::holds_alternative<TrafficStep>(step.action) &&
+         !std::holds_alternative<HostCopyStep>(step.action) &&
          !std::holds_alternative<WaitStep>(step.action) &&
          !std::holds_alternative<RoundsStep>(step.action);
 }
@@ -72,7 +74,7 @@ void Executor::PlaceBuffers(const Loan& loan) {
   int64_t own_bytes = 0;
   std::vector<int64_t> own_offsets(program_.buffers.size());
   for (BufferId b = 0; b < std::ssize(program_.buffers); ++b) {
-    if (!program_.buffers[b].persistent || loan.persistent.contains(b)) continue;
+    if (!program_.buffers[b].persistent || IsOnHost(b) || loan.persistent.contains(b)) continue;
     own_offsets[b] = own_bytes;
     own_bytes += RoundUp(program_.buffers[b].bytes, kArenaAlignment);
   }
@@ -80,16 +82,22 @@ void Executor::PlaceBuffers(const Loan& loan) {
   const bool borrows = std::ssize(loan.scratch) >= std::max<int64_t>(scratch_bytes, 1);
   arena_bytes_ = own_bytes + (borrows ? 0 : scratch_bytes);
   arena_ = backend_.Allocate(arena_bytes_);
+  if (program_.host_bytes > 0) host_arena_ = backend_.AllocateOnHost(program_.host_bytes);
   scratch_ = borrows ? loan.scratch : std::span(arena_.get() + own_bytes, scratch_bytes);
   for (BufferId b = 0; b < std::ssize(program_.buffers); ++b) {
     const Buffer& buffer = program_.buffers[b];
     // A buffer that no step uses has no offset.
     addresses_.push_back(loan.persistent.contains(b) ? loan.persistent.at(b)
+                         : IsOnHost(b)               ? host_arena_.get() + buffer.offset
                          : buffer.persistent
                              ? arena_.get() + own_offsets[b]
                              : scratch_.data() +
                                    std::max<int64_t>(buffer.offset - scratch_offset, 0));
   }
+}
+
+bool Executor::IsOnHost(BufferId buffer) const {
+  return program_.buffers[buffer].space == MemorySpace::kHost;
 }
 
 void Executor::Join(World& world, std::shared_ptr<Connections> connections) {
@@ -134,23 +142,36 @@ std::byte* Executor::AddressOf(BufferId buffer, int microbatch) const {
   return addresses_[buffer] + (place.OffsetFor(microbatch) - place.offset);
 }
 
+// A step waits for all its copies, so between steps the host's arena is plain memory.
 void Executor::Write(BufferId buffer, const Array& values) {
   PARTITA_CHECK(values.bytes() == program_.buffers[buffer].bytes);
-  if (values.bytes() > 0) backend_.Upload(values.data(), AddressOf(buffer), values.bytes());
+  if (IsOnHost(buffer)) {
+    std::memcpy(AddressOf(buffer), values.data(), values.bytes());
+  } else if (values.bytes() > 0) {
+    backend_.Upload(values.data(), AddressOf(buffer), values.bytes());
+  }
 }
 
 void Executor::Clear(BufferId buffer) {
   const int64_t bytes = program_.buffers[buffer].bytes;
   void* const address = AddressOf(buffer);
-  if (bytes > 0) backend_.PrepareFill(0, DType::kBool, bytes)->Run({}, {&address, 1}, nullptr);
+  if (IsOnHost(buffer)) {
+    std::memset(address, 0, bytes);
+  } else if (bytes > 0) {
+    backend_.PrepareFill(0, DType::kBool, bytes)->Run({}, {&address, 1}, nullptr);
+  }
 }
 
 Array Executor::Read(BufferId buffer, DType dtype, Shape shape, int64_t first_element) const {
   Array values(dtype, std::move(shape));
   const int64_t offset = first_element * SizeOf(dtype);
   PARTITA_CHECK(offset + values.bytes() <= program_.buffers[buffer].bytes);
-  if (values.bytes() > 0)
+  if (values.bytes() == 0) return values;
+  if (IsOnHost(buffer)) {
+    std::memcpy(values.data(), AddressOf(buffer) + offset, values.bytes());
+  } else {
     backend_.Download(AddressOf(buffer) + offset, values.data(), values.bytes());
+  }
   return values;
 }
 
@@ -279,6 +300,9 @@ void Executor::RunStep(const Prepared& prepared, Pass& pass) {
     pass.launching = program_.JoinsNext(pass.entry, step);
     if (!pass.launching) group.EndLaunch();
     ++pass.under_way;
+  } else if (const auto* copy = std::get_if<HostCopyStep>(&step.action)) {
+    requests_[copy->request].push_back(StartHostCopy(*copy));
+    ++pass.under_way;
   } else if (const auto* wait = std::get_if<WaitStep>(&step.action)) {
     requests_[wait->request].front()->Wait();
     requests_[wait->request].pop_front();
@@ -316,6 +340,15 @@ void Executor::PollIfDue(Pass& pass) {
   if (std::chrono::steady_clock::now() - pass.polled < kInterval) return;
   world_->Poll();
   pass.polled = std::chrono::steady_clock::now();
+}
+
+std::unique_ptr<Request> Executor::StartHostCopy(const HostCopyStep& copy) {
+  if (copy.to_host) {
+    return backend_.StartDownload(reads_[0], static_cast<std::byte*>(writes_[0]) + copy.host_offset,
+                                  copy.bytes);
+  }
+  return backend_.StartUpload(static_cast<const std::byte*>(reads_[0]) + copy.host_offset,
+                              writes_[0], copy.bytes);
 }
 
 std::unique_ptr<Request> Executor::StartTraffic(const TrafficStep& traffic, Communicator& group) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "api/calibration/host_timing.h"
 #include "api/calibration/kernel_timing.h"
 #include "api/calibration/link_timing.h"
 #include "cost_model/fit/median.h"
@@ -165,6 +166,12 @@ Calibration Calibrate(const Ranks& ranks, const CalibrationOptions& options) {
   cluster.name = "calibrated";
   cluster.device.name = running.backend->Description();
 
+  if (cluster.device.IsGpu()) {
+    ranks.Say("Timing copies to and from the host");
+    const HostRates rates = TimeHostLink(ranks, *running.backend);
+    cluster.device.host_bandwidth = rates.one_way;
+    cluster.device.host_duplex_bandwidth = rates.both_ways;
+  }
   ranks.Say(fmt::format("Timing kernels; each rank: {}", cluster.device.name));
   result.steps = FitKernels(ranks, running, options, cluster);
   const auto fit_link = [&](int count, Link Cluster::* link) {
@@ -215,6 +222,12 @@ std::string Summarize(const Calibration& calibration) {
   for (const Cluster::OtherDevices& other : cluster.other_devices) {
     text += fmt::format("{:<15}{:.2f} times as fast\n", fmt::format("rank {}", other.first_rank),
                         other.device.matrix_flops_32 / device.matrix_flops_32);
+  }
+  if (device.host_bandwidth > 0) {
+    text +=
+        fmt::format("{:<15}{} for each device, at {}/s one way and {}/s both ways\n", "host",
+                    FormatByteSize(device.host_memory_bytes), FormatByteSize(device.host_bandwidth),
+                    FormatByteSize(device.host_duplex_bandwidth));
   }
   return text + LinkLine("inside a node", cluster.inside_node, calibration.inside_node) +
          LinkLine("between nodes", cluster.between_nodes, calibration.between_nodes);

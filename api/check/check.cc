@@ -138,6 +138,7 @@ std::vector<Configuration> DefaultConfigurations(const RunOptions& run) {
     PlanningOptions planning = WithStrategy(strategy);
     planning.cluster = given.cluster;
     planning.overlap = given.overlap;
+    planning.search.offload = given.search.offload;
     configurations.emplace_back(ToString(strategy), run.job.precision, planning, run.device,
                                 /*optional=*/true);
   }

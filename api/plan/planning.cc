@@ -46,6 +46,7 @@ void FitMemory(const Device& running, Device& named) {
   named.reserved_bytes = named.memory_bytes - usable;
   named.communicator_bytes = std::max(named.communicator_bytes, running.communicator_bytes);
   named.peer_bytes = std::max(named.peer_bytes, running.peer_bytes);
+  named.host_memory_bytes = std::min(named.host_memory_bytes, running.host_memory_bytes);
 }
 
 PlanSubject SubjectOf(const Job& job, int ranks) {

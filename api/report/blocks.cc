@@ -106,6 +106,7 @@ Data OperatorData(const StepGraph& step, const Plan& plan, OperatorId id) {
           {"cuts", ToString(CutsOfInputs(kind, strategy, mesh))},
           {"splits", std::move(splits)},
           {"recomputed", plan.operators[id].recompute != Recompute::kNone},
+          {"offloaded", plan.operators[id].offload},
           {"weights", std::move(weights)}};
 }
 

@@ -2,6 +2,7 @@
 
 #include "api/report/sections.h"
 #include "planner/explain/experts.h"
+#include "planner/explain/host.h"
 #include "planner/explain/lead.h"
 
 namespace partita::report {
@@ -92,6 +93,9 @@ Data StagesData(const PlanRequest& request, const PlanResult& result) {
                       {"times", TimesOf(rank)},
                       {"memory", memory},
                       {"peakBytes", rank.peak_bytes},
+                      {"hostBytes", rank.host_bytes},
+                      {"hostSeconds", rank.host_seconds},
+                      {"hostLimitBytes", OrNull(HostLimitOf(request, result, s))},
                       {"limitBytes", facts.limit_bytes}});
   }
   return stages;

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <set>
 
+#include "api/session/host_memory.h"
 #include "io/byte_size.h"
 
 namespace partita {
@@ -68,6 +69,7 @@ Cluster ClusterOfGpus(const Ranks& ranks, const GpuFacts& gpu, const GpuPlace& p
   });
   device.memory_bytes = ranks.Least(gpu.memory_bytes / place.sharers);
   device.reserved_bytes = device.memory_bytes - ranks.Least(free) + kLaterBytes;
+  device.host_memory_bytes = HostShare(ranks);
   if (place.through_host) device.communicator_bytes = device.peer_bytes = 0;
   return cluster;
 }

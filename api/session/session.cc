@@ -6,6 +6,7 @@
 
 #include "api/data.h"
 #include "api/session/agreement.h"
+#include "api/session/host_memory.h"
 #include "api/session/routing.h"
 #include "api/session/validation_memory.h"
 #include "io/byte_size.h"
@@ -69,6 +70,7 @@ void Session::Start(const Session* lender) {
     program =
         std::move(Lower(job_.step, plan_, cluster_, job_.lowering, {ranks_.world().rank()})[0]);
   });
+  RequireHostMemory(ranks_, program, /*on_cpu=*/!device_.cluster.device.IsGpu());
   // Before the arena, so that a shortage of memory shows there, with its size and its remedy.
   std::shared_ptr<Connections> connections =
       backend().Connect(ranks_.world(), GroupUsesOf(program));
@@ -139,9 +141,13 @@ void Session::MakePlan(const RunOptions& options) {
     } else {
       Dump(job_, planned_.plan, cluster_, options.dump_folder);
     }
-    if (!planned_.fits)
-      ranks_.Warn(fmt::format("the plan needs {} on one device, which is over its limit",
-                              FormatByteSize(planned_.prediction.PeakBytes())));
+    if (!planned_.fits) {
+      const int64_t on_host = planned_.prediction.HostBytes();
+      ranks_.Warn(
+          fmt::format("the plan needs {} on one device{}, which is over its limit",
+                      FormatByteSize(planned_.prediction.PeakBytes()),
+                      on_host > 0 ? " and " + FormatByteSize(on_host) + " on its host" : ""));
+    }
     return PlanText(job_, planned_.plan);
   });
   ranks_.Together(

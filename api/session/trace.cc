@@ -140,11 +140,15 @@ Timeline MeasuredTimeline(const Program& program, std::span<const StepTiming> ti
       if (detailed[entry]) timeline.compute.push_back(slice);
       if (const auto* traffic = std::get_if<TrafficStep>(&step.action)) {
         under_way[traffic->request].push_back(slice);
+      } else if (const auto* copy = std::get_if<HostCopyStep>(&step.action)) {
+        under_way[copy->request].push_back(slice);
       } else if (const auto* wait = std::get_if<WaitStep>(&step.action)) {
         Timeline::Slice started = under_way[wait->request].front();
         under_way[wait->request].pop_front();
         started.end = now;
-        if (detailed[started.entry]) timeline.traffic.push_back(started);
+        const bool is_copy = std::holds_alternative<HostCopyStep>(started.step->action);
+        if (detailed[started.entry])
+          (is_copy ? timeline.host : timeline.traffic).push_back(started);
       }
     }
     timeline.segments.push_back({entry, nullptr, entered, now});
@@ -157,6 +161,7 @@ std::string TraceEvents(const Program& program, const StepGraph& graph, const Ti
   events.AddTrack("schedule", timeline.segments);
   events.AddTrack("compute", timeline.compute);
   events.AddTrack("traffic", timeline.traffic);
+  events.AddTrack("host", timeline.host);
   return events.Text();
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <set>
 #include <utility>
 
 #include "api/text.h"
@@ -143,6 +144,29 @@ Setting Without(PlanningOptions& planning, JobOptions& job) {
       .Agreed();
 }
 
+Setting OffloadTo(std::optional<Offload>& offload) {
+  const auto parse = [&offload](const Words& words) {
+    const Words choices = {"auto", "none", "optimizer", "activations"};
+    std::set<std::string> named;
+    for (const std::string& word : words) named.insert(choices[IndexOfChoice(word, choices)]);
+    if (named.size() > 1 && (named.contains("auto") || named.contains("none")))
+      throw InputError("auto and none go alone, but it has {}", fmt::join(words, ","));
+    offload = Offload{named.contains("optimizer"), named.contains("activations")};
+    if (named.contains("auto")) offload.reset();
+  };
+  const auto print = [&offload] {
+    if (!offload) return Words{"auto"};
+    Words named;
+    if (offload->optimizer) named.emplace_back("optimizer");
+    if (offload->activations) named.emplace_back("activations");
+    return named.empty() ? Words{"none"} : named;
+  };
+  return Custom("offload", parse, "What waits in the host's memory; auto leaves it to the search",
+                print)
+      .Takes(Form::kCommas, "{auto,none,optimizer,activations}")
+      .Excludes("plan");
+}
+
 Settings OfPlanning(PlanningOptions& planning, JobOptions& job) {
   SearchOptions& search = planning.search;
   return {
@@ -182,6 +206,7 @@ Settings OfPlanning(PlanningOptions& planning, JobOptions& job) {
               {"blocks", RecomputePolicy::kBlocks}},
              "What the backward pass computes again")
           .Excludes("plan"),
+      OffloadTo(search.offload),
       Field("pins", planning.pins_file, "A file of placements and strategies to keep")
           .Path()
           .Excludes("plan"),

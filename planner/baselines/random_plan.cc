@@ -74,6 +74,20 @@ void ChooseLayouts(const StepGraph& step, TensorId t, const Mesh& mesh, Dice& di
   }
 }
 
+// Three in four of the blocks and of the parameters, as far as `what` names them.
+void OffloadSome(const StepGraph& step, Offload what, Dice& dice, Plan& plan) {
+  OffloadAll(step, what, plan);
+  bool stays = false;
+  for (OperatorId op = 0; op < std::ssize(plan.operators); ++op) {
+    if (op == 0 || step.operators[op].block != step.operators[op - 1].block)
+      stays = dice.Below(4) == 0;
+    if (stays) plan.operators[op].offload = false;
+  }
+  for (StageLayouts& stage : plan.layouts) {
+    for (auto& [t, layouts] : stage.parameters) layouts.state_on_host &= dice.Below(4) > 0;
+  }
+}
+
 }  // namespace
 
 Plan RandomPlan(const SearchSpace& space) {
@@ -111,6 +125,7 @@ Plan RandomPlan(const SearchSpace& space) {
     constexpr std::array kCapacities = {0.25, 0.5, 1.0, 2.0};
     plan.exchange = {kCapacities[dice.Below(kCapacities.size())], dice.Below(2) == 1};
   }
+  if (options.offload) OffloadSome(step, *options.offload, dice, plan);
   return plan;
 }
 

@@ -11,6 +11,7 @@
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
 #include "planner/explain/experts.h"
+#include "planner/explain/host.h"
 #include "planner/explain/lead.h"
 #include "planner/pins/pins.h"
 #include "program/lower/head_choice.h"
@@ -52,8 +53,10 @@ std::string DescribeStage(const PlanRequest& request, const PlanResult& result, 
     memory.push_back(FormatByteSize(rank.communicator_bytes) + " communicators");
   if (facts.reserved_bytes > 0)
     memory.push_back(FormatByteSize(facts.reserved_bytes) + " reserved");
-  return text + fmt::format("  time    {}\n  memory  {}: {}\n", DescribeTime(rank),
-                            FormatByteSize(rank.peak_bytes), fmt::join(memory, ", "));
+  text += fmt::format("  time    {}\n  memory  {}: {}\n", DescribeTime(rank),
+                      FormatByteSize(rank.peak_bytes), fmt::join(memory, ", "));
+  if (rank.host_bytes > 0) text += fmt::format("  host    {}\n", DescribeHost(rank));
+  return text;
 }
 
 // Each block as its operators with matrix products or weights, and how they are cut.
@@ -99,6 +102,13 @@ std::string DescribeBaseline(const Baseline& baseline, const Prediction& chosen)
                             own.step_seconds / chosen.step_seconds, DescribeTime(BusiestRank(own)));
 }
 
+bool FitsDevices(const PlanRequest& request, const PlanResult& result) {
+  return result.fits || std::ranges::all_of(RankRange(result.plan.layouts.size()), [&](int s) {
+           return result.prediction.ranks[s].peak_bytes <=
+                  FactsOfStage(request, result.plan, s).limit_bytes;
+         });
+}
+
 std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
   const Plan& plan = result.plan;
   const StepFacts facts = FactsOfStep(request, result);
@@ -116,11 +126,13 @@ std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
       facts.utilisation ? fmt::format(" ({:.0f}% utilisation)", 100 * *facts.utilisation) : "");
   text += fmt::format("  memory  {} on the fullest device{}\n",
                       FormatByteSize(result.prediction.PeakBytes()),
-                      result.fits ? "" : ", which DOES NOT FIT");
+                      FitsDevices(request, result) ? "" : ", which DOES NOT FIT");
   if (request.LimitExceedsDevices()) {
     text += fmt::format("          `memory-limit` is more than the {} that a device has\n",
                         FormatByteSize(request.cluster.device.memory_bytes));
   }
+  if (result.prediction.HostBytes() > 0)
+    text += fmt::format("  host    {}\n", DescribeHost(request, result));
   if (const std::optional<Head> head = HeadForBlocks(request.step, request.lowering)) {
     const std::string obstacle = ObstacleToBlocks(request.step, *head, plan);
     if (!obstacle.empty()) text += fmt::format("  logits  held whole, as {}\n", obstacle);

@@ -3,6 +3,7 @@
 #include <set>
 #include <utility>
 
+#include "cost_model/host_link.h"
 #include "graph/arithmetic.h"
 #include "program/lower/lowering.h"
 
@@ -110,10 +111,17 @@ StandIns StandInsOf(const PlanRequest& request, const Plan& plan) {
 }
 
 Assessment Assess(const PlanRequest& request, Plan plan) {
+  const SearchOptions& options = request.options;
+  if (options.offload && options.strategy.kind != StrategyName::Kind::kRandom)
+    OffloadAll(request.step, *options.offload, plan);
   const auto [programs, cluster] = StandInsOf(request, plan);
   Assessment assessment{std::move(plan), Simulate(programs, cluster), true};
   for (int stage = 0; stage < std::ssize(programs); ++stage)
     assessment.fits &= Overflow(request, assessment, stage) <= 0;
+  for (const RankPrediction& rank : assessment.prediction.ranks) {
+    assessment.fits &= request.LimitExceedsDevices() ||
+                       rank.host_bytes <= HostRoom(cluster.DeviceOf(rank.rank), rank.peak_bytes);
+  }
   return assessment;
 }
 

@@ -8,11 +8,13 @@
 
 #include "program/lower/exchange_lowering.h"
 #include "program/lower/microbatch_lowering.h"
+#include "program/lower/offload_rules.h"
 #include "program/lower/once_steps.h"
 #include "program/lower/schedule.h"
 #include "program/lower/turns.h"
 #include "program/passes/arena.h"
 #include "program/passes/fusion/fusion.h"
+#include "program/passes/host/state.h"
 
 namespace partita {
 namespace {
@@ -56,6 +58,8 @@ class PlanLowering {
       totals.Reduce(plan_.ranks);
     }
     if (options_.fuse) Fuse(program, builder.exposed());
+    if (place) OffloadActivations(OffloadRulesOf(step_, plan_, schedules_[place->stage]), program);
+    StreamHostState(program);
     ReuseInputs(program);
     Schedule(place ? schedules_[place->stage] : std::vector<Task>(), program);
     LayOutArena(program);

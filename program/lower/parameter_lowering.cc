@@ -27,10 +27,11 @@ ParameterLowering::ParameterLowering(const StageContext& context, ReshardLowerin
 }
 
 // What is gathered for each use is read ahead of its operator, so it must be there from the start.
+// Master weights on the host are gathered by the update, which has them on the device anyway.
 bool ParameterLowering::IsGatheredByNextStep(TensorId parameter) const {
   const ParameterLayouts& layouts = entries_.at(parameter).layouts;
   return reshard_.overlaps() && Trains(parameter) && layouts.state != layouts.storage &&
-         !layouts.IsGatheredForUse();
+         !layouts.IsGatheredForUse() && !layouts.state_on_host;
 }
 
 bool ParameterLowering::Trains(TensorId parameter) const {
@@ -61,7 +62,11 @@ void ParameterLowering::AddEntry(TensorId parameter, const ParameterLayouts& lay
 
   if (Trains(parameter)) {
     const auto new_state = [&] {
-      return builder_.NewPersistent(LocalBytes(entry.wide, state, site), MemoryKind::kOptimizer);
+      const int64_t bytes = LocalBytes(entry.wide, state, site);
+      const BufferId buffer = builder_.NewPersistent(bytes, MemoryKind::kOptimizer);
+      if (layouts.state_on_host && bytes > 0)
+        builder_.program().buffers[buffer].space = MemorySpace::kHost;
+      return buffer;
     };
     if (buffers.master == kNone) buffers.master = new_state();
     for (int i = 0; i < context_.step.UpdateOf(parameter).moments(); ++i)

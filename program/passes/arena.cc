@@ -26,6 +26,17 @@ struct Region {
   std::vector<BufferId> buffers;
 };
 
+// Buffers that are packed among themselves, and then placed as one.
+struct Bundle {
+  std::vector<Block> blocks;
+  std::vector<BufferId> buffers;
+
+  void Add(const Block& block, BufferId buffer) {
+    blocks.push_back(block);
+    buffers.push_back(buffer);
+  }
+};
+
 // Whether each micro-batch is done before the next begins, in the segments' own order.
 bool IsSequential(const Program& program) {
   return std::ranges::is_sorted(program.schedule, {}, [&](const ScheduleEntry& entry) {
@@ -89,8 +100,8 @@ MemoryKind KindOf(const Program& program, const Buffer& buffer, const Lifetime& 
 
 class ArenaLayout {
  public:
-  explicit ArenaLayout(Program& program)
-      : program_(program), lives_(FindLifetimes(program)), sequential_(IsSequential(program)) {
+  ArenaLayout(Program& program, const std::vector<Lifetime>& lives, MemorySpace space)
+      : program_(program), lives_(lives), space_(space), sequential_(IsSequential(program)) {
     for (const Segment& segment : program.segments) {
       if (segment.phase == Phase::kBegin) loop_first_ += segment.steps.size();
       if (segment.phase != Phase::kUpdate) loop_last_ += segment.steps.size();
@@ -99,29 +110,55 @@ class ArenaLayout {
     }
   }
 
-  void Run() {
-    int64_t persistent = 0;
+  // Returns the arena's size.
+  int64_t Run() {
     for (BufferId b = 0; b < std::ssize(program_.buffers); ++b) {
       Buffer& buffer = program_.buffers[b];
+      if (buffer.space != space_) continue;
       if (buffer.persistent) {
-        buffer.offset =
-            std::exchange(persistent, persistent + RoundUp(buffer.bytes, kArenaAlignment));
-        program_.memory[static_cast<int>(buffer.kind)] += RoundUp(buffer.bytes, kArenaAlignment);
+        buffer.offset = persistent_bytes_;
+        persistent_bytes_ += RoundUp(buffer.bytes, kArenaAlignment);
+        persistent_[static_cast<int>(buffer.kind)] += RoundUp(buffer.bytes, kArenaAlignment);
       } else if (buffer.bytes > 0 && lives_[b].used()) {
         buffer.kind = KindOf(program_, buffer, lives_[b]);
         Place(b);
       }
     }
     for (const auto& [passes, region] : regions_) AddRegion(passes, region);
-    AddForwardBlocks();
+    // Any piece of a backward pass may run while a forward pass's temporary buffers are in use.
+    AddAsOne(forward_, loop_first_, loop_last_);
+    AddAsOne(staging_, loop_last_ + 1, starts_.back());
 
-    program_.scratch_offset = persistent;
-    program_.arena_bytes = persistent + PackBlocks(blocks_);
+    const int64_t packed = PackBlocks(blocks_);
     for (size_t i = 0; i < blocks_.size(); ++i) {
       for (const BufferId b : members_[i])
-        program_.buffers[b].offset += persistent + blocks_[i].offset;
+        program_.buffers[b].offset += persistent_bytes_ + blocks_[i].offset;
     }
-    CountAtPeak();
+    return persistent_bytes_ + packed;
+  }
+
+  int64_t persistent_bytes() const { return persistent_bytes_; }
+
+  MemoryByKind CountAtPeak(int64_t arena_bytes) const {
+    std::map<int, int64_t> changes;
+    for (const Block& block : blocks_) {
+      changes[block.first] += block.bytes;
+      changes[block.last + 1] -= block.bytes;
+    }
+    int64_t live = 0, most = 0;
+    int peak = 0;
+    for (const auto& [time, change] : changes) {
+      live += change;
+      if (live > most) std::tie(most, peak) = std::tie(live, time);
+    }
+    MemoryByKind memory = persistent_;
+    for (size_t i = 0; i < blocks_.size(); ++i) {
+      if (blocks_[i].first > peak || blocks_[i].last < peak) continue;
+      memory[static_cast<int>(program_.buffers[members_[i][0]].kind)] += blocks_[i].bytes;
+    }
+    memory[static_cast<int>(MemoryKind::kTemporary)] +=
+        arena_bytes - std::reduce(memory.begin(), memory.end());
+    return memory;
   }
 
  private:
@@ -145,21 +182,19 @@ class ArenaLayout {
     }
     if (takes_turns_ && life.segments.size() == 1 &&
         program_.segments[life.segments[0]].phase == Phase::kForward) {
-      forward_blocks_.push_back(block);
-      forward_buffers_.push_back(b);
-      return;
+      return forward_.Add(block, b);
     }
+    if (buffer.kind == MemoryKind::kOptimizer) return staging_.Add(block, b);
     blocks_.push_back(block);
     members_.push_back({b});
   }
 
-  // Any piece of a backward pass may run while a forward pass's temporary buffers are in use.
-  void AddForwardBlocks() {
-    if (forward_blocks_.empty()) return;
-    blocks_.push_back({PackBlocks(forward_blocks_), loop_first_, loop_last_});
-    members_.push_back(forward_buffers_);
-    for (size_t i = 0; i < forward_blocks_.size(); ++i)
-      program_.buffers[forward_buffers_[i]].offset = forward_blocks_[i].offset;
+  void AddAsOne(Bundle& bundle, int first, int last) {
+    if (bundle.blocks.empty()) return;
+    blocks_.push_back({PackBlocks(bundle.blocks), first, last});
+    members_.push_back(bundle.buffers);
+    for (size_t i = 0; i < bundle.blocks.size(); ++i)
+      program_.buffers[bundle.buffers[i]].offset = bundle.blocks[i].offset;
   }
 
   std::vector<Height> HeightsOf(const Region& region) const {
@@ -215,29 +250,9 @@ class ArenaLayout {
     members_.push_back(region.buffers);
   }
 
-  void CountAtPeak() {
-    std::map<int, int64_t> changes;
-    for (const Block& block : blocks_) {
-      changes[block.first] += block.bytes;
-      changes[block.last + 1] -= block.bytes;
-    }
-    int64_t live = 0, most = 0;
-    int peak = 0;
-    for (const auto& [time, change] : changes) {
-      live += change;
-      if (live > most) std::tie(most, peak) = std::tie(live, time);
-    }
-    MemoryByKind& memory = program_.memory;
-    for (size_t i = 0; i < blocks_.size(); ++i) {
-      if (blocks_[i].first > peak || blocks_[i].last < peak) continue;
-      memory[static_cast<int>(program_.buffers[members_[i][0]].kind)] += blocks_[i].bytes;
-    }
-    memory[static_cast<int>(MemoryKind::kTemporary)] +=
-        program_.arena_bytes - std::reduce(memory.begin(), memory.end());
-  }
-
   Program& program_;
-  const std::vector<Lifetime> lives_;
+  const std::vector<Lifetime>& lives_;
+  const MemorySpace space_;
   const bool sequential_;
   bool takes_turns_ = false;
   std::vector<int> starts_ = {0};  // The time of each segment's first step, and then the end.
@@ -246,12 +261,23 @@ class ArenaLayout {
   std::map<Passes, Region> regions_;
   std::vector<Block> blocks_;
   std::vector<std::vector<BufferId>> members_;  // Of each block.
-  std::vector<Block> forward_blocks_;
-  std::vector<BufferId> forward_buffers_;
+  Bundle forward_;
+  // The update's pieces of state from the host, which are too many to pack with the rest.
+  Bundle staging_;
+  int64_t persistent_bytes_ = 0;
+  MemoryByKind persistent_{};
 };
 
 }  // namespace
 
-void LayOutArena(Program& program) { ArenaLayout(program).Run(); }
+void LayOutArena(Program& program) {
+  const std::vector<Lifetime> lives = FindLifetimes(program);
+  ArenaLayout device(program, lives, MemorySpace::kDevice);
+  program.arena_bytes = device.Run();
+  program.scratch_offset = device.persistent_bytes();
+  program.memory = device.CountAtPeak(program.arena_bytes);
+  if (std::ranges::count(program.buffers, MemorySpace::kHost, &Buffer::space) > 0)
+    program.host_bytes = ArenaLayout(program, lives, MemorySpace::kHost).Run();
+}
 
 }  // namespace partita

@@ -37,6 +37,7 @@ void StoreStage(const Stage& stage, const StageLayouts& layouts, const StepGraph
     parameter.set_storage(ToString(own.storage, stage.mesh));
     parameter.set_gradient(ToString(own.gradient, stage.mesh));
     parameter.set_state(ToString(own.state, stage.mesh));
+    parameter.set_state_on_host(own.state_on_host);
   }
 }
 
@@ -111,10 +112,10 @@ class PlanReader {
     for (const proto::ParameterPlan& parameter : stored.parameters()) {
       const TensorId t = TensorNamed(parameter.name(), /*is_parameter=*/true);
       RequireNew(layouts.parameters, t);
-      layouts.parameters[t] = {LayoutOf(t, parameter.use(), stage.mesh),
-                               LayoutOf(t, parameter.storage(), stage.mesh),
-                               LayoutOf(t, parameter.gradient(), stage.mesh),
-                               LayoutOf(t, parameter.state(), stage.mesh)};
+      layouts.parameters[t] = {
+          LayoutOf(t, parameter.use(), stage.mesh), LayoutOf(t, parameter.storage(), stage.mesh),
+          LayoutOf(t, parameter.gradient(), stage.mesh), LayoutOf(t, parameter.state(), stage.mesh),
+          parameter.state_on_host()};
     }
     return stage;
   }
@@ -160,6 +161,7 @@ class PlanReader {
       plan_.operators.push_back(
           {op.chunk(), ParseLayout(op.strategy(), mesh, step_.KindOf(id).factors().names, name),
            static_cast<Recompute>(recompute - kRecomputeNames.begin())});
+      plan_.operators.back().offload = op.offload();
     }
     if (!by_name.empty()) {
       throw InputError("it names the operator '{}', which this job lacks", by_name.begin()->first);
@@ -206,6 +208,7 @@ std::string PrintPlan(const Plan& plan, const StepGraph& step, const PlanSubject
     proto::OperatorPlan& op = *stored.add_operators();
     op.set_name(step.operators[id].name);
     op.set_chunk(plan.operators[id].chunk);
+    op.set_offload(plan.operators[id].offload);
     op.set_strategy(ToString(plan.operators[id].strategy,
                              plan.devices.stages()[plan.StageOf(id)].mesh,
                              step.KindOf(id).factors().names));

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cost_model/exchange_cost.h"
+#include "cost_model/host_link.h"
 #include "cost_model/kernel_cost.h"
 #include "program/simulate/step_work.h"
 
@@ -81,6 +82,10 @@ class Pricer {
         event.seconds = seconds;
         event.busy_share = busy_share;
         event.wire = WireOf(*traffic);
+      } else if (const auto* copy = std::get_if<HostCopyStep>(&step.action)) {
+        // Only the update sends and fetches at once.
+        event.seconds = HostCopySeconds(device_, copy->bytes, segment.phase == Phase::kUpdate);
+        event.busy_share = device_.IsGpu() ? 0 : 1;
       } else if (const auto* wait = std::get_if<WaitStep>(&step.action)) {
         if (const auto found = folded.find(wait->request); found != folded.end()) {
           const auto [seconds, end] = found->second;
@@ -103,6 +108,9 @@ class Pricer {
   std::set<int> FoldedRequests(const Segment& segment) const {
     std::set<int> awaited;
     for (const Step& step : segment.steps) {
+      // Such an update mostly waits for the host, for a time that only the walk knows.
+      if (segment.phase == Phase::kUpdate && std::holds_alternative<HostCopyStep>(step.action))
+        return {};
       if (const auto* wait = std::get_if<WaitStep>(&step.action)) awaited.insert(wait->request);
     }
     std::vector<int> launch;

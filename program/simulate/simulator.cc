@@ -1,6 +1,7 @@
 #include "program/simulate/simulator.h"
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <memory>
 #include <optional>
@@ -21,11 +22,24 @@ struct WalkOptions {
 };
 
 struct Started {
-  std::shared_ptr<const Launch> launch;
+  std::shared_ptr<const Launch> launch;  // A host copy has none, and knows its end.
   size_t part = 0;
   const SegmentPrice::Event* event = nullptr;
   int entry = 0;
+  double end = 0;
+
+  bool HasEnd() const { return launch == nullptr || launch->End(); }
 };
+
+// The persistent buffers lie first.
+int64_t HostStateBytes(const Program& program) {
+  int64_t bytes = program.host_bytes;
+  for (const Buffer& buffer : program.buffers) {
+    if (buffer.space == MemorySpace::kHost && !buffer.persistent)
+      bytes = std::min(bytes, buffer.offset);
+  }
+  return bytes;
+}
 
 class Walker {
  public:
@@ -56,7 +70,7 @@ class Walker {
       for (; event_ < price.events.size(); ++event_, moved = true) {
         const SegmentPrice::Event& event = price.events[event_];
         const auto* wait = event.step ? std::get_if<WaitStep>(&event.step->action) : nullptr;
-        if (wait != nullptr && !requests_[wait->request].front().launch->End()) return moved;
+        if (wait != nullptr && !requests_[wait->request].front().HasEnd()) return moved;
         if (blocking_ && launches_.IsBusy()) return moved;
         for (const auto& [step, start, end, on_wire] : event.marks)
           Show(on_wire ? timeline_.traffic : timeline_.compute,
@@ -87,6 +101,8 @@ class Walker {
     result_.bubble_seconds =
         std::max(step_seconds - result_.compute_seconds - result_.traffic_seconds, 0.0);
     result_.memory = program_.memory;
+    result_.host_bytes = program_.host_bytes;
+    result_.host_state_bytes = HostStateBytes(program_);
     const int64_t workspace = cluster_.DeviceOf(program_.rank).IsGpu()
                                   ? PredictGpuWorkspaceBytes(program_) + GpuBatchBytes(program_)
                                   : EstimateWorkspaceBytes(program_);
@@ -109,7 +125,23 @@ class Walker {
     result_.traffic_seconds += seconds;
   }
 
+  void SpendOnHostLink(double seconds) {
+    Copy(seconds);
+    result_.host_seconds += seconds;
+  }
+
+  void StartHostCopy(const HostCopyStep& copy, const SegmentPrice::Event& event) {
+    double& free = host_link_free_[copy.to_host ? 1 : 0];
+    const double begin = std::max(free, now_);
+    free = begin + event.seconds;
+    Show(timeline_.host, {entry_, event.step, begin, free});
+    requests_[copy.request].push_back({.event = &event, .entry = entry_, .end = free});
+    SpendOnHostLink(event.busy_share * event.seconds);
+  }
+
   void Start(const SegmentPrice::Event& event) {
+    if (const auto* copy = std::get_if<HostCopyStep>(&event.step->action))
+      return StartHostCopy(*copy, event);
     const auto& traffic = std::get<TrafficStep>(event.step->action);
     const std::shared_ptr<const Launch> launch =
         launches_.Add(traffic, event.wire, event.seconds, now_,
@@ -122,6 +154,7 @@ class Walker {
     const int request = std::get<WaitStep>(step.action).request;
     const Started started = requests_[request].front();
     requests_[request].pop_front();
+    if (started.launch == nullptr) return SpendOnHostLink(std::max(started.end - now_, 0.0));
     const Meeting& meeting = *started.launch->parts[started.part].meeting;
     const SegmentPrice::Event& start = *started.event;
     Show(timeline_.traffic,
@@ -149,6 +182,7 @@ class Walker {
   size_t event_ = 0;
   double now_ = 0;
   double entered_ = 0;
+  std::array<double, 2> host_link_free_{};  // In each direction.
   RankPrediction result_;
   std::vector<bool> detailed_;  // Empty if no timeline is kept.
   Timeline timeline_;

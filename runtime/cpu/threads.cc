@@ -4,17 +4,17 @@
 #include <fmt/ranges.h>
 #include <omp.h>
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <climits>
 #include <cmath>
 #include <fstream>
 #include <iterator>
 #include <set>
 #include <sstream>
 #include <system_error>
+
+#include "runtime/machine.h"
 
 namespace partita {
 namespace {
@@ -43,22 +43,6 @@ std::vector<int> CoresOf(const std::vector<int>& cpus, const fs::path& root) {
     cores.insert(siblings.empty() ? cpu : siblings.front());
   }
   return {cores.begin(), cores.end()};
-}
-
-// The folders of the process's cgroups, versions 1 and 2, and of their ancestors. Inside a
-// container only some of them exist.
-std::vector<fs::path> CgroupFolders(const fs::path& root) {
-  std::vector<fs::path> folders;
-  std::ifstream file(root / "proc/self/cgroup");
-  for (std::string id, controllers, path; std::getline(file, id, ':') &&
-                                          std::getline(file, controllers, ':') &&
-                                          std::getline(file, path);) {
-    folders.push_back(root / "sys/fs/cgroup" / controllers);
-    for (const fs::path& part : fs::path(path).relative_path()) {
-      folders.push_back(folders.back() / part);
-    }
-  }
-  return folders;
 }
 
 std::optional<double> ReadQuota(const fs::path& folder) {
@@ -90,12 +74,6 @@ std::vector<int> AllowedCpus() {
     if (CPU_ISSET_S(cpu, sizeof(mask), mask)) cpus.push_back(cpu);
   }
   return cpus;
-}
-
-std::string HostName() {
-  char name[HOST_NAME_MAX + 1] = {};
-  gethostname(name, HOST_NAME_MAX);
-  return name;
 }
 
 // A sum of fractions such as 1/3 may fall just short of the whole number that it is.

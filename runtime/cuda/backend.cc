@@ -18,6 +18,7 @@
 #include "runtime/cuda/kernels/movement.h"
 #include "runtime/cuda/kernels/status.h"
 #include "runtime/cuda/nccl_network.h"
+#include "runtime/cuda/pinned_memory.h"
 #include "runtime/cuda/routed_experts.h"
 #include "runtime/cuda/staged_communicator.h"
 #include "runtime/cuda/stopwatch.h"
@@ -153,6 +154,16 @@ class CudaBackend final : public Backend {
 
   void Synchronize() override { device_.Drain(device_.Use()); }
 
+  DeviceMemory AllocateOnHost(int64_t bytes) override { return pinned_.Allocate(bytes); }
+
+  std::unique_ptr<Request> StartUpload(const void* host, void* device, int64_t bytes) override {
+    return pinned_.StartUpload(host, device, bytes);
+  }
+
+  std::unique_ptr<Request> StartDownload(const void* device, void* host, int64_t bytes) override {
+    return pinned_.StartDownload(device, host, bytes);
+  }
+
   std::shared_ptr<Connections> Connect(World& world, std::span<const GroupUse> uses) override {
     if (place_.through_host || world.size() == 1) {
       std::shared_ptr<Connections> connections = Backend::Connect(world, uses);
@@ -191,6 +202,7 @@ class CudaBackend final : public Backend {
   const GpuPlace place_;
   Device device_;
   KernelQueue queue_{device_};
+  PinnedMemory pinned_{device_};
   Generator generator_{device_.ordinal(), [this] { return queue_.Use(); }};
   std::weak_ptr<NcclNetwork> network_;
   int64_t allocated_ = 0;

@@ -170,3 +170,21 @@ echo 'version: 1 pin { match: "w1" ranks: [2] } default_ranks: [0, 1]' >pins.tex
 run 0 1 plan model.onnxtxt --batch 4 --devices 3 --pins pins.textproto --explain 'Tanh*'
 lines 1 '^Stage 0: rank 2,' out
 lines 1 '^Tanh.*: Tanh (d0 d1) -> (d0 d1)' out
+
+# Offloading. The model has 12 weights, and each moment of each matrix takes 256 bytes.
+offloaded=(model.onnxtxt --batch 4 --cluster h100 --devices 1 --strategy data)
+for what in auto:0 none:0 optimizer:1024 Optimizer,optimizer:1024; do
+  run 0 1 plan "${offloaded[@]}" --offload "${what%:*}" --json
+  holds "$(number host_bytes) == ${what#*:}"
+done
+run 2 1 plan "${offloaded[@]}" --offload none,optimizer
+one_message 'auto and none go alone'
+run 2 1 plan "${offloaded[@]}" --offload optimiser
+one_message "'optimiser' is not one of .*optimizer"
+run 0 1 bench "${job[@]}" --offload optimizer --steps 1 --profile --trace host.json
+lines 1 '"args":{"name":"host"}' host.json
+run 0 2 check "${job[@]}" --offload optimizer,activations
+# No machine has the memory for this model's state, whatever limit the plan is given.
+echo '{"model_type": "gpt2", "n_embd": 1048576, "n_layer": 1, "n_head": 1024}' >huge.json
+run 3 1 bench huge.json --batch 1 --seq 8 --device cpu --offload optimizer --memory-limit 1000TB
+one_message 'the plan needs .* TB of host memory on .* free'

@@ -18,7 +18,7 @@ struct RandomPrograms {
 
 // The seed draws the model, the plan, the optimizer, the kind of device and whether the step
 // trains.
-inline RandomPrograms LowerRandomPlan(int ranks, int seed) {
+inline RandomPrograms LowerRandomPlan(int ranks, int seed, Offload offload = {}) {
   GraphBuilder builder;
   BuildRandomModel(builder, seed);
   const auto optimizer = static_cast<OptimizerKind>(seed / 3 % OptimizersByName().size());
@@ -26,20 +26,22 @@ inline RandomPrograms LowerRandomPlan(int ranks, int seed) {
       MakeStepGraph(builder.graph(), {.training = seed % 7 != 0, .optimizer = {optimizer}});
   Cluster cluster = *FindPreset(seed % 3 == 0 ? "cpu" : "h100");
   cluster.devices = ranks;
-  const Plan plan =
-      FindPlan({step, cluster, step.batch, {}, RandomSearchOptions(ranks, seed)}).plan;
+  SearchOptions options = RandomSearchOptions(ranks, seed);
+  options.offload = offload;
+  const Plan plan = FindPlan({step, cluster, step.batch, {}, options}).plan;
   return {step, cluster, Lower(step, plan, cluster, {}, RankRange(ranks))};
 }
 
 // The same for a model whose tokens travel.
-inline RandomPrograms LowerRandomExchanges(int ranks, int seed) {
+inline RandomPrograms LowerRandomExchanges(int ranks, int seed, Offload offload = {}) {
   GraphBuilder builder;
   BuildRoutedModel(builder, seed);
   const StepGraph step = MakeStepGraph(builder.graph(), {.training = seed % 9 != 0});
   Cluster cluster = *FindPreset(seed % 3 == 0 ? "cpu" : "h100");
   cluster.devices = ranks;
-  return {step, cluster,
-          Lower(step, RandomExchangePlan(step, cluster, seed), cluster, {}, RankRange(ranks))};
+  Plan plan = RandomExchangePlan(step, cluster, seed);
+  OffloadAll(step, offload, plan);
+  return {step, cluster, Lower(step, plan, cluster, {}, RankRange(ranks))};
 }
 
 }  // namespace partita

@@ -97,6 +97,19 @@ class Checkpointing : public testing::Test {
   std::string log_;
 };
 
+TEST_F(Checkpointing, ResumesBitForBitWhereverTheStateLay) {
+  run_.job.precision = DType::kBFloat16;
+  const Arrays expected = Unbroken(9, 2);
+  run_.planning.search.offload = Offload{.optimizer = true};
+  TrainTo(3, 2);
+  EXPECT_THAT(log_, HasSubstr("\n  host  "));
+  run_.planning.search.offload = Offload();
+  TrainTo(6, 2);
+  run_.planning.search.offload = Offload{.optimizer = true, .activations = true};
+  ExpectNear(TrainTo(9, 2), expected, 0);
+  EXPECT_EQ(result_.steps_taken, 3);
+}
+
 TEST_F(Checkpointing, ResumesBitForBitOnTheSamePlanInEveryPrecision) {
   for (const DType precision : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     run_.job.precision = precision;

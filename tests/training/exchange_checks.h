@@ -16,12 +16,14 @@ inline Scenario RoutedScenario(int seed, DType precision) {
   return scenario;
 }
 
-inline Outcome TrainUnderRandomExchanges(Scenario scenario, int ranks, int seed) {
+inline Outcome TrainUnderRandomExchanges(Scenario scenario, int ranks, int seed,
+                                         Offload offload = {}) {
   const Scratch scratch;
   const Job job = LoadJob(scenario.run.job, {.store_outputs = scenario.keep_outputs});
   const Cluster cluster = ChooseCluster({.cluster = "h100", .devices = ranks});
-  scenario.run.planning.plan_file =
-      scratch.Write("plan", PlanText(job, RandomExchangePlan(job.step, cluster, seed)));
+  Plan plan = RandomExchangePlan(job.step, cluster, seed);
+  OffloadAll(job.step, offload, plan);
+  scenario.run.planning.plan_file = scratch.Write("plan", PlanText(job, plan));
   return TrainOn(scenario, ranks);
 }
 

@@ -21,6 +21,7 @@ function blockName(block) {
 
 const operatorText = (op) => [
   op.name, op.type, op.cuts, op.splits.map(splitText), op.recomputed ? "recomputed" : "",
+  op.offloaded ? "offloaded" : "",
   op.weights.map((weight) => [
     weight.name, weight.trained ? "" : "frozen",
     weight.zero.map((level) => (level > 0 ? `ZeRO ${level}` : "")),
@@ -31,7 +32,7 @@ const collectiveText = ({ kind }) => [kind, kind.replaceAll("_", "-"), kind.repl
 
 // All but the names.
 const likeness = (block) => JSON.stringify(block.operators.map((op) =>
-  [op.type, op.cuts, op.splits, op.recomputed, op.weights.map((w) => [w.shape, w.trained, w.zero])]));
+  [op.type, op.cuts, op.splits, op.recomputed, op.offloaded, op.weights.map((w) => [w.shape, w.trained, w.zero])]));
 
 function operatorTable(block, mesh, query) {
   const weights = (op) => op.weights.map((weight) =>
@@ -97,6 +98,7 @@ function rowHeading(blocks) {
     unique(splits).sort().map((split) => chip(split, splitText(split))),
     zeroChips(main.flatMap((op) => op.weights.flatMap((weight) => weight.zero))),
     first.operators.some((op) => op.recomputed) && chip("recomputed", "recomputed"),
+    first.operators.some((op) => op.offloaded) && chip("offloaded", "offloaded"),
     span("traffic", kinds.join(", ")));
 }
 

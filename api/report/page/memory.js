@@ -13,6 +13,16 @@ const MEMORY_PARTS = [
 // A limit further off than this many peaks would leave the bars too short to read.
 const FURTHEST_LIMIT = 8;
 
+const HOST_COLUMNS = [
+  ["On the host", "number",
+    (stage) => element("strong", { className: overflowsHost(stage) ? "bad" : "" }, bytes(stage.hostBytes))],
+  ["Waiting for it", "number", (stage) => seconds(stage.hostSeconds)],
+];
+
+function overflowsHost(stage) {
+  return stage.hostLimitBytes !== null && stage.hostBytes > stage.hostLimitBytes;
+}
+
 function drawMemory({ stages }) {
   const parts = MEMORY_PARTS.filter(({ key }) => stages.some((stage) => stage.memory[key] > 0));
   const peak = largest(stages.map((stage) => stage.peakBytes));
@@ -33,5 +43,6 @@ function drawMemory({ stages }) {
     ["Limit", "number", (stage) => bytes(stage.limitBytes)],
     ...parts.map(({ key, label }) =>
       [label[0].toUpperCase() + label.slice(1), "number", (stage) => bytes(stage.memory[key])]),
+    ...(stages.some((stage) => stage.hostBytes > 0) ? HOST_COLUMNS : []),
   ], stages), legend(parts));
 }

@@ -10,8 +10,12 @@ function drawNotices(summary, stages) {
   const notice = (kind, text) => element("p", { className: `notice ${kind}` }, text);
   const excess = (stage) => stage.peakBytes - stage.limitBytes;
   const worst = stages.reduce((a, b) => (excess(b) > excess(a) ? b : a));
+  const crowded = stages.find(overflowsHost);
   fill(byId("notices"),
-    !summary.plan.fits &&
+    crowded !== undefined &&
+      notice("bad", `This plan does not fit: stage ${stages.indexOf(crowded)} needs ` +
+        `${bytes(crowded.hostBytes)} on the host for a device, and has ${bytes(crowded.hostLimitBytes)}.`),
+    !summary.plan.fits && excess(worst) > 0 &&
       notice("bad", `This plan does not fit: stage ${stages.indexOf(worst)} needs ` +
         `${bytes(worst.peakBytes)} on a device, and the limit is ${bytes(worst.limitBytes)}.`),
     summary.limitExceedsDevices &&

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -174,16 +174,31 @@ def accept(level: str, host: Host) -> Iterator[Wave]:
     yield Wave(stages, 240, "checks.log", RANKS_WIDTH)
 
 
+def calibrated(job: str, host: Host) -> Generator[Wave, None, list[str | Path]]:
+    """Returns the flag that names the cluster's file, if there is one."""
+    cluster = host.logs / "cluster.textproto"
+    cluster.unlink(missing_ok=True)
+    calibrate = ["partita", "calibrate", "--device", "cuda", "--precision", "bf16", "-o"]
+    yield Wave([Stage("calibration", job, [*calibrate, cluster])], 60, "checks.log")
+    return [f"--cluster={cluster}"] if cluster.exists() else []
+
+
 def full_race(job: str, host: Host) -> Iterator[Wave]:
     flags: list[str | Path] = ["--rounds", "1", "--steps", "2"]
     if host.has_gpu:
-        cluster, export = host.logs / "cluster.textproto", host.bundle / "shared/gpt2_124m.onnx"
-        cluster.unlink(missing_ok=True)
-        calibrate = ["partita", "calibrate", "--device", "cuda", "--precision", "bf16", "-o"]
-        yield Wave([Stage("calibration", job, [*calibrate, cluster])], 60, "checks.log")
-        flags = [f"--cluster={cluster}"] if cluster.exists() else []
+        export = host.bundle / "shared/gpt2_124m.onnx"
+        flags = yield from calibrated(job, host)
         flags += [f"--gpt2-onnx={export}"] * export.exists()
     yield Wave([race_stage(host, job, *flags)], NAMED_SECONDS, "race.md")
+
+
+def offload(host: Host) -> Iterator[Wave]:
+    small = "--offload optimizer,activations --captured"
+    jobs = [f"{small} --precision fp32", f"{small} --precision bf16 --microbatches 2"]
+    yield Wave([host.small_job("offload", job, {}) for job in jobs], 35, "training.log")
+    flags = (yield from calibrated("offload", host)) if host.has_gpu else ["--tiny"]
+    stage = Stage("offload", "Llama 8B", host.script("offload.py", *flags), shown=True)
+    yield Wave([stage], NAMED_SECONDS, "race.md")
 
 
 Part = Callable[[Host], Iterator[Wave]]
@@ -198,6 +213,7 @@ LONG: dict[str, Part] = {
     "losses": losses,
     "schedules": schedules,
     "sanitizer": sanitizer,
+    "offload": offload,
     **{level: partial(accept, level) for level in ("sharded", "pipelined", "bf16")},
     **{
         job: partial(full_race, job)

@@ -3,6 +3,7 @@
 #include <absl/strings/str_replace.h>
 #include <gtest/gtest.h>
 
+#include "cost_model/host_link.h"
 #include "io/file.h"
 #include "tests/support/refusal.h"
 
@@ -38,6 +39,17 @@ TEST(ClusterFile, OtherDevicesKeepWhatTheyDoNotChange) {
   Device weakest = cluster.WeakestOf(std::vector{0, 7});
   weakest.name = "small";
   EXPECT_EQ(weakest, cluster.DeviceOf(7));
+}
+
+TEST(ClusterFile, MayDescribeTheHost) {
+  const std::string gpu = "24e9 tiles_per_wave: 8 ";
+  EXPECT_FALSE(HasHost(Edited("24e9", gpu).device));
+  const Cluster cluster = Edited("24e9", gpu + "host_memory_bytes: 64e9 host_bandwidth: 20e9");
+  const Device device = cluster.WeakestOf(std::vector{0, 7});
+  EXPECT_TRUE(HasHost(device));
+  EXPECT_EQ(HostRoom(device, 1e9), 64e9);
+  EXPECT_DOUBLE_EQ(HostCopySeconds(device, 40e9, /*both_ways=*/true), 2 + device.kernel_seconds);
+  EXPECT_REFUSED(Edited("24e9", "24e9 host_bandwidth: -1"), "host_bandwidth must be a number");
 }
 
 TEST(ClusterFile, RefusesOtherVersions) {
@@ -107,6 +119,7 @@ TEST(Presets, TheA100sDifferOnlyInMemory) {
   const Device large = FindPreset("a100-80gb")->device;
   small.name = large.name;
   small.memory_bytes = large.memory_bytes;
+  small.host_memory_bytes = large.host_memory_bytes;
   small.memory_bandwidth = large.memory_bandwidth;
   EXPECT_EQ(small, large);
 }

@@ -54,11 +54,17 @@ class ArenaWatch {
         EXPECT_EQ(arriving_[OwnerOf(b, microbatch)] + leaving_[OwnerOf(b, microbatch)], 0)
             << "buffer " << b << " is written too early";
     }
-    const int change = ends ? -1 : std::holds_alternative<TrafficStep>(step.action) ? 1 : 0;
-    for (const BufferId b : step.reads)
-      leaving_[OwnerOf(b, microbatch)] += change * program_.buffers[b].bytes;
-    for (const BufferId b : step.writes)
-      arriving_[OwnerOf(b, microbatch)] += change * program_.buffers[b].bytes;
+    const bool starts = std::holds_alternative<TrafficStep>(step.action) ||
+                        std::holds_alternative<HostCopyStep>(step.action);
+    const int change = ends ? -1 : starts ? 1 : 0;
+    for (const BufferId b : step.reads) leaving_[OwnerOf(b, microbatch)] += change * WatchedOf(b);
+    for (const BufferId b : step.writes) arriving_[OwnerOf(b, microbatch)] += change * WatchedOf(b);
+  }
+
+  // The pieces of the host's state travel apart.
+  int64_t WatchedOf(BufferId b) const {
+    const Buffer& buffer = program_.buffers[b];
+    return buffer.space == MemorySpace::kHost && buffer.persistent ? 0 : buffer.bytes;
   }
 
   Owner OwnerOf(BufferId b, int microbatch) const {
@@ -67,8 +73,11 @@ class ArenaWatch {
 
   std::span<Owner> LinesOf(BufferId b, int microbatch) {
     const Buffer& buffer = program_.buffers[b];
-    const int64_t offset = buffer.OffsetFor(microbatch);
-    PARTITA_CHECK(offset % kArenaAlignment == 0 && offset + buffer.bytes <= program_.arena_bytes);
+    const bool on_host = buffer.space == MemorySpace::kHost;
+    int64_t offset = buffer.OffsetFor(microbatch);
+    PARTITA_CHECK(offset % kArenaAlignment == 0 &&
+                  offset + buffer.bytes <= (on_host ? program_.host_bytes : program_.arena_bytes));
+    if (on_host) offset += program_.arena_bytes;
     return std::span(owners_).subspan(offset / kArenaAlignment,
                                       (buffer.bytes + kArenaAlignment - 1) / kArenaAlignment);
   }
@@ -86,8 +95,9 @@ class ArenaWatch {
   // The bytes under way.
   std::map<Owner, int64_t> leaving_;
   std::map<Owner, int64_t> arriving_;
-  std::vector<Owner> owners_{static_cast<size_t>(program_.arena_bytes / kArenaAlignment),
-                             Owner(kNone, 0)};
+  std::vector<Owner> owners_{
+      static_cast<size_t>((program_.arena_bytes + program_.host_bytes) / kArenaAlignment),
+      Owner(kNone, 0)};
 };
 
 TEST(Arena, NeverOverlapsLiveBuffers) {
@@ -105,6 +115,19 @@ TEST(Arena, NeverOverlapsLiveBuffersOfRoundsOrOfPassesThatTakeTurns) {
   for (int seed = 0; seed < 50; ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     const auto [step, cluster, programs] = LowerRandomExchanges(2 + seed % 7, seed);
+    for (const Program& program : programs) {
+      ArenaWatch(program).Run();
+      ASSERT_FALSE(HasFailure()) << ToString(program, step);
+    }
+  }
+}
+
+TEST(Arena, NeverOverlapsLiveBuffersOnTheHostOrOnTheirWay) {
+  for (int seed = 0; seed < 90; ++seed) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    const auto [step, cluster, programs] =
+        seed % 4 == 0 ? LowerRandomExchanges(2 + seed % 5, seed, {true, true})
+                      : LowerRandomPlan(1 + seed % 5, seed, {true, true});
     for (const Program& program : programs) {
       ArenaWatch(program).Run();
       ASSERT_FALSE(HasFailure()) << ToString(program, step);

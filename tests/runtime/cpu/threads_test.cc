@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "runtime/comm/local_world.h"
+#include "runtime/machine.h"
 
 namespace partita {
 namespace {
@@ -104,6 +105,22 @@ TEST_F(SystemFilesTest, TheTightestVersion2CgroupCounts) {
   const CoreAllowance allowance = ReadCoreAllowance({0}, root_);
   EXPECT_EQ(allowance.quota, 2.5);
   EXPECT_EQ(allowance.node_cores, 3);
+}
+
+TEST_F(SystemFilesTest, AvailableMemoryIsWithinEachCgroupButForItsCaches) {
+  Write("proc/meminfo", "MemTotal: 9000 kB\nMemFree: 10 kB\nMemAvailable: 8000 kB");
+  EXPECT_EQ(AvailableMemoryBytes(root_), 8000 * 1024);
+  Write("proc/self/cgroup", "4:memory:/docker/a\n0::/pod/job");
+  Write("sys/fs/cgroup/pod/job/memory.max", "max");
+  Write("sys/fs/cgroup/pod/memory.max", "5000");
+  Write("sys/fs/cgroup/pod/memory.current", "3000");
+  Write("sys/fs/cgroup/pod/memory.stat", "anon 2500\ninactive_file 200\nactive_file 300");
+  Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712");
+  EXPECT_EQ(AvailableMemoryBytes(root_), 2500);
+  Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "2000");
+  Write("sys/fs/cgroup/memory/memory.usage_in_bytes", "900");
+  Write("sys/fs/cgroup/memory/memory.stat", "active_file 1\ntotal_active_file 100");
+  EXPECT_EQ(AvailableMemoryBytes(root_), 1200);
 }
 
 TEST_F(SystemFilesTest, AVersion1CgroupInAContainer) {

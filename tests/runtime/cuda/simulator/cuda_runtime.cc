@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "tests/runtime/cuda/simulator/copy_engines.h"
 #include "tests/runtime/cuda/simulator/node.h"
 
 using namespace partita::simulator;  // NOLINT(google-build-using-namespace)
@@ -82,12 +83,22 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaMallocHost(void** data, size_t bytes) {
   *data = memalign(256, bytes);
+  Pin(*data, bytes, Pinning::kPinned);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned flags) {
+  *data = memalign(256, bytes);
+  if (*data == nullptr) return cudaErrorMemoryAllocation;
+  Pin(*data, bytes, Pinning::kAfterKernels);
   return cudaSuccess;
 }
 
 // It waits for all kernels.
 cudaError_t cudaFreeHost(void* data) {
   would_have_hung |= held_up;
+  FinishAllCopies();
+  Unpin(data);
   std::free(data);
   return cudaSuccess;
 }

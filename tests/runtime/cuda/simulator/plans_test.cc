@@ -26,6 +26,13 @@ class CpuWithNccl final : public HostBackend {
   std::unique_ptr<Kernel> PrepareFill(double value, DType dtype, int64_t count) override {
     return cpu_->PrepareFill(value, dtype, count);
   }
+  DeviceMemory AllocateOnHost(int64_t bytes) override { return gpu_->AllocateOnHost(bytes); }
+  std::unique_ptr<Request> StartUpload(const void* host, void* device, int64_t bytes) override {
+    return gpu_->StartUpload(host, device, bytes);
+  }
+  std::unique_ptr<Request> StartDownload(const void* device, void* host, int64_t bytes) override {
+    return gpu_->StartDownload(device, host, bytes);
+  }
   std::shared_ptr<Connections> Connect(World& world, std::span<const GroupUse> uses) override {
     // A hang ends the process, and names the launch.
     world.set_timeout(std::chrono::seconds(30));
@@ -58,6 +65,29 @@ TEST(SimulatedPlans, RandomOnesNeverHangAndLearnWhatOneDeviceDoes) {
     UseNccl(scenario);
     scenario.run.planning.search = RandomSearchOptions(ranks, seed);
     EXPECT_TRUE(Agree(TrainOn(scenario, ranks), alone, 2e-5));
+  }
+}
+
+// A copy that was not awaited in time would leave NaNs, or bring what overwrote its source.
+TEST(SimulatedPlans, ThoseThatUseTheHostWaitForEveryCopy) {
+  for (int seed = 0; seed < 24; ++seed) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    const bool is_routed = seed % 3 == 0;
+    Scenario scenario([seed](GraphBuilder& builder) { BuildRandomModel(builder, 7000 + seed); });
+    if (is_routed) scenario = RoutedScenario(7000 + seed, DType::kFloat32);
+    scenario.run.job.precision = seed % 2 == 0 ? DType::kFloat32 : DType::kBFloat16;
+    scenario.run.job.optimizer = seed % 5 == 0 ? OptimizerKind::kMuon : OptimizerKind::kAdamW;
+    scenario.hyperparameters = {.learning_rate = {0.05}};
+    scenario.steps = 2;
+    UseNccl(scenario);
+    const int ranks = 2 + seed / 3 % 3;
+    const auto train = [&](Offload offload) {
+      if (is_routed) return TrainUnderRandomExchanges(scenario, ranks, seed, offload);
+      scenario.run.planning.search = RandomSearchOptions(ranks, seed);
+      scenario.run.planning.search.offload = offload;
+      return TrainOn(scenario, ranks);
+    };
+    EXPECT_TRUE(Agree(train({true, true}), train({}), 0));
   }
 }
 

@@ -31,6 +31,13 @@ pipelines() {
   plan_follows_the_cpu --strategy grid:dp=2,pp=2,zero=1 --microbatches 4 --interleave 2 --schedule 1f1b
 }
 
+the_host_holds_state_and_activations() {
+  local both=(--offload optimizer,activations)
+  plan_follows_the_cpu "${both[@]}" --strategy grid:dp=4,zero=1 --recompute blocks --microbatches 2
+  said '^  host  .*optimizer, [1-9].* activations'
+  plan_follows_the_cpu "${both[@]}" --strategy grid:dp=2,pp=2 --microbatches 4 --schedule zero-bubble
+}
+
 # A rank needs its context and three communicators, or two and a link.
 the_plan_counts_its_communicators() {
   for plan in grid:dp=2,tp=2 'grid:dp=2,pp=2 --microbatches 2 --interleave 2 --schedule gpipe'; do
@@ -91,8 +98,10 @@ tokens_travel_between_graphs() {
   field eval_loss metrics >expected_held_out
   plan_follows_the_cpu --strategy grid:dp=2,pp=2,ep=2,ep-overlap=1 --microbatches 4
   said 'graphs hold only the kernels between collectives'
+  plan_follows_the_cpu --strategy grid:dp=4,ep=4,ep-overlap=1 --microbatches 2 --offload optimizer,activations
 }
 
-cases one_stage pipelines the_plan_counts_its_communicators gradients_are_summed_in_float32 \
+cases one_stage pipelines the_host_holds_state_and_activations \
+  the_plan_counts_its_communicators gradients_are_summed_in_float32 \
   each_rank_sees_its_own_gpu_as_number_0 nccl_joins_ranks_on_one_gpu_that_pass_for_other_hosts \
   the_timeout_ends_a_blocked_host routed_experts_follow_the_cpu tokens_travel_between_graphs

@@ -1,12 +1,15 @@
 // Streams, events and graphs, with the rules of stream capture.
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <map>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "tests/runtime/cuda/simulator/copy_engines.h"
 #include "tests/runtime/cuda/simulator/node.h"
 
 using Clock = std::chrono::steady_clock;
@@ -29,6 +32,14 @@ struct CUgraphExec_st {
 };
 
 struct CUevent_st {
+  // The copies that its last record follows, which are known only once that has run.
+  struct Copies {
+    const CUstream_st* stream = nullptr;
+    int64_t begun = 0;
+  };
+
+  std::shared_ptr<Copies> copies = std::make_shared<Copies>();
+  int64_t kernels_followed = 0;
   bool timed = false;
   std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
   std::shared_ptr<CUgraph_st> capture;
@@ -38,7 +49,9 @@ struct CUevent_st {
 namespace {
 
 using partita::simulator::Enqueue;
+using partita::simulator::FinishCopies;
 using partita::simulator::held_up;
+using partita::simulator::Pinning;
 using partita::simulator::would_have_hung;
 
 thread_local int graph_launches = 0;
@@ -49,6 +62,10 @@ thread_local CUgraphNode_st added_node;
 // By handle. A switch uses its value up, so each launch must set it anew.
 thread_local std::vector<std::optional<unsigned>> switch_values;
 thread_local Clock::duration skipped_time = {};
+// Counts the work on streams other than NCCL's urgent ones, and how much of it each stream follows.
+thread_local int64_t kernels_launched = 0;
+thread_local std::map<cudaStream_t, int64_t> kernels_followed;
+thread_local std::set<cudaStream_t> urgent_streams;
 
 void Run(const std::function<void()>& work) {
   if (!held_up) work();
@@ -63,9 +80,7 @@ void EnqueueOrder(cudaStream_t stream, std::function<void()> work) {
   Run(work);
 }
 
-}  // namespace
-
-void partita::simulator::Enqueue(cudaStream_t stream, std::function<void()> work) {
+void EnqueueNode(cudaStream_t stream, std::function<void()> work) {
   if (stream->capture) {
     CUgraph_st& graph = *stream->capture;
     for (const size_t earlier : stream->follows) graph.loose_ends.erase(earlier);
@@ -73,6 +88,17 @@ void partita::simulator::Enqueue(cudaStream_t stream, std::function<void()> work
     graph.loose_ends.insert(graph.work.size());
   }
   EnqueueOrder(stream, std::move(work));
+}
+
+}  // namespace
+
+void partita::simulator::Enqueue(cudaStream_t stream, std::function<void()> work) {
+  if (!IsInBody(stream) && !urgent_streams.contains(stream))
+    kernels_followed[stream] = ++kernels_launched;
+  EnqueueNode(stream, [stream, work = std::move(work)] {
+    FinishCopies(stream);
+    work();
+  });
 }
 
 void partita::simulator::LetTimePass(double seconds) {
@@ -89,7 +115,15 @@ int partita::simulator::GraphLaunches() { return graph_launches; }
 
 cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  Enqueue(stream, [=] { std::memcpy(target, source, bytes); });
+  const Pinning pinning =
+      std::max(partita::simulator::PinningOf(target), partita::simulator::PinningOf(source));
+  if (pinning == Pinning::kAfterKernels && kernels_followed[stream] < kernels_launched)
+    return cudaErrorIllegalState;
+  if (pinning == Pinning::kNone) {
+    Enqueue(stream, [=] { std::memcpy(target, source, bytes); });
+  } else {
+    EnqueueNode(stream, [=] { partita::simulator::BeginCopy(stream, target, source, bytes); });
+  }
   return cudaSuccess;
 }
 
@@ -112,17 +146,24 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
   *stream = new CUstream_st;
+  kernels_followed[*stream] = kernels_launched;  // Those of back ends that came before.
+  if (priority < 0) urgent_streams.insert(*stream);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  FinishCopies(stream);
+  kernels_followed.erase(stream);
+  urgent_streams.erase(stream);
   delete stream;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   if (stream->capture) return cudaErrorStreamCaptureUnsupported;
-  return held_up ? cudaErrorNotReady : cudaSuccess;
+  if (held_up) return cudaErrorNotReady;
+  FinishCopies(stream);
+  return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
@@ -138,6 +179,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     stream->capture->forks.insert(stream);
     stream->follows.insert(event->follows.begin(), event->follows.end());
   }
+  kernels_followed[stream] = std::max(kernels_followed[stream], event->kernels_followed);
+  EnqueueOrder(stream, [copies = event->copies] { FinishCopies(copies->stream, copies->begun); });
   return cudaSuccess;
 }
 
@@ -152,7 +195,12 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   if (external && IsInBody(stream)) return cudaErrorInvalidValue;
   event->capture = external ? nullptr : stream->capture;
   event->follows = stream->follows;
-  EnqueueOrder(stream, [time = event->time] { *time = Clock::now() + skipped_time; });
+  event->kernels_followed = kernels_followed[stream];
+  event->copies = std::make_shared<CUevent_st::Copies>();
+  EnqueueOrder(stream, [stream, time = event->time, copies = event->copies] {
+    *time = Clock::now() + skipped_time;
+    *copies = {stream, partita::simulator::CopiesBegun()};
+  });
   return cudaSuccess;
 }
 
@@ -163,6 +211,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   if (event->capture) return cudaErrorCapturedEvent;
   would_have_hung |= held_up;
+  FinishCopies(event->copies->stream, event->copies->begun);
   return cudaSuccess;
 }
 
