@@ -255,7 +255,7 @@ class ConvertTest(Folder):
         self.configure("olmoe", output_router_logits=True, router_aux_loss_coef=0.5)
         notes = self.convert()
         experts = "model.layers.1.mlp.experts"
-        by_expert = {"name": experts, "endings": [".gate_proj.weight", ".up_proj.weight"]}
+        by_expert = {"name": f"{experts}.", "endings": [".gate_proj.weight", ".up_proj.weight"]}
         joined = {"name": f"{experts}.gate_up_proj", "dims": [[0], [1, 2], [3]]}
         forms = notes["parameters"][f"{experts}.gate_up_proj"]["forms"]
         self.assertEqual(forms, [by_expert | {"dims": [[2], [3]]}, joined])
@@ -268,6 +268,15 @@ class ConvertTest(Folder):
         self.assertEqual(parameters["model.embed_tokens.weight"]["start"], start)
         self.assertEqual(parameters["model.embed_tokens.weight"]["tied"], ["lm_head.weight"])
         self.assertEqual(parameters["model.norm.weight"]["start"], {"mean": 1, "deviation": 0})
+
+    def test_what_trains(self):
+        self.configure("pegasus")
+        self.assertNotIn(
+            "trained", self.convert()["parameters"]["model.decoder.embed_positions.weight"]
+        )
+        self.configure("ernie4_5_moe")
+        fixed = [name for name, notes in self.convert()["parameters"].items() if "trained" in notes]
+        self.assertEqual({name.split(".")[-1] for name in fixed}, {"e_score_correction_bias"})
 
     def test_the_check_finds_a_wrong_value_or_gradient(self):
         faults = {

@@ -166,7 +166,7 @@ def _form_by_expert(parameter: Tensor, pieces: list[_Piece]) -> Form | None:
     ]
     if dims is None or expected != [(piece.name, piece.view.storage_offset()) for piece in pieces]:
         return None
-    return {"name": start, "endings": endings, "dims": dims}
+    return {"name": f"{start}.", "endings": endings, "dims": dims}
 
 
 def _joined_dims(parameter: Tensor, piece: _Piece) -> list[list[int]] | None:

@@ -35,7 +35,8 @@ class Skeleton:
     balance_loss: float
 
     def is_trained(self, name: str) -> bool:
-        return isinstance(self.stored[name], nn.Parameter) and self.stored[name].requires_grad
+        """`from_pretrained` lets every parameter train, even one that its constructor froze."""
+        return isinstance(self.stored[name], nn.Parameter) and self.stored[name].is_floating_point()
 
     @property
     def text_config(self) -> Any:

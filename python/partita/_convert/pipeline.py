@@ -17,7 +17,7 @@ from partita._convert.places import longest_with_documents, longest_with_positio
 from partita._convert.sizes import LONGEST
 from partita._convert.tokens import unmerge_tokens
 from partita._convert.tracing import Habits, SequenceNeeded, Trace, describe, trace
-from partita._convert.values import TOP_INDICES, upstream
+from partita._convert.values import TOP_INDICES, reached_by_gradient, upstream
 from partita._convert.writer import write_graph
 from partita._errors import Error
 from partita._files import PathLike, staged
@@ -199,13 +199,14 @@ def _parameters(skeleton: Skeleton, folder: Path, traced: Trace, graph: ir.Graph
     layouts = traced.recording.layouts
     forms = find_forms(skeleton, folder, names, layouts)
     wide = getattr(skeleton.module, "_keep_in_fp32_modules_strict", None) or ()
+    trained = {x.attributes.get("name") for x in reached_by_gradient(traced.logits)}
     parameters = {}
     for name in names:
         start = skeleton.starts[name]
         if start is not None and "values" in start and name in layouts:
             start = {"values": layouts[name](skeleton.stored[name]).flatten().tolist()}
         notes = {
-            "trained": None if skeleton.is_trained(name) else False,
+            "trained": None if name in trained else False,
             "float32": any(re.search(x.replace("*", ".*"), name) for x in wide) or None,
             "start": start,
             "tied": skeleton.tied[name] or None,

@@ -64,6 +64,14 @@ def upstream(outputs: Iterable[Value]) -> list[Value]:
     return sorted(found, key=lambda value: value.order)
 
 
+def reached_by_gradient(output: Value) -> set[Value]:
+    reached = {output}
+    for value in reversed(upstream([output])):
+        if value in reached:
+            reached.update(x for x in value.operands if x.has_gradient)
+    return reached
+
+
 def formula(size: Size) -> Any:
     """An int or an expression of sympy, which can be compared without fixing the size."""
     if not isinstance(size, torch.SymInt):
