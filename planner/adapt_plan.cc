@@ -61,6 +61,7 @@ Plan CarriedByName(const Plan& plan, const StepGraph& from, const StepGraph& to)
         stage == plan.StageOf(model) ? plan.operators[model].strategy : Layout();
     adapted.operators.push_back(
         {chunk, Carried(strategy, from.KindOf(model), to.KindOf(id), known)});
+    if (known) adapted.operators.back().slices = plan.operators[model].slices;
     for (const TensorId t : op.inputs) {
       if (!to.IsParameter(t)) continue;
       const auto found = old_parameters.find(to.tensor(t).name);

@@ -7,6 +7,7 @@
 #include "planner/baselines/random_plan.h"
 #include "planner/search/contest.h"
 #include "planner/search/routed_outlines.h"
+#include "planner/search/tensor_overlap.h"
 
 namespace partita {
 namespace {
@@ -46,7 +47,8 @@ PlanResult Search(const PlanRequest& request) {
   if (name.kind == StrategyName::Kind::kAuto) return HoldContest(request);
   SearchSpace space(request);
   if (name.kind == StrategyName::Kind::kRandom) return PredictPlan(request, RandomPlan(space));
-  return ResultOf(WithMemorySpent(request, PlanGrid(space, GridOf(request, name)).assessment));
+  Assessment named = PlanGrid(space, GridOf(request, name)).assessment;
+  return ResultOf(WithMemorySpent(request, WithMoreOverlapSlices(request, std::move(named))));
 }
 
 }  // namespace

@@ -12,26 +12,26 @@ namespace {
 
 Grid ParseGrid(std::string_view text) {
   Grid grid;
-  int sp = 0, ep = 0, etp = 0, ep_overlap = 0;
+  int sp = 0, ep = 0, etp = 0, ep_overlap = 0, tp_overlap = 0;
   struct Key {
     int* value;
     int lowest;
     int highest;
   };
   std::map<std::string_view, Key> keys = {
-      {"dp", {&grid.dp, 1, kMaxDevices}}, {"tp", {&grid.tp, 1, kMaxDevices}},
-      {"pp", {&grid.pp, 1, kMaxDevices}}, {"cp", {&grid.cp, 1, kMaxDevices}},
-      {"zero", {&grid.zero, 0, 3}},       {"sp", {&sp, 0, 1}},
-      {"ep", {&ep, 1, kMaxDevices}},      {"etp", {&etp, 1, kMaxDevices}},
-      {"ep-overlap", {&ep_overlap, 0, 1}}};
+      {"dp", {&grid.dp, 1, kMaxDevices}},  {"tp", {&grid.tp, 1, kMaxDevices}},
+      {"pp", {&grid.pp, 1, kMaxDevices}},  {"cp", {&grid.cp, 1, kMaxDevices}},
+      {"zero", {&grid.zero, 0, 3}},        {"sp", {&sp, 0, 1}},
+      {"ep", {&ep, 1, kMaxDevices}},       {"etp", {&etp, 1, kMaxDevices}},
+      {"ep-overlap", {&ep_overlap, 0, 1}}, {"tp-overlap", {&tp_overlap, 0, 1}}};
   for (const std::string_view setting : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
     const std::pair<std::string_view, std::string_view> parts =
         absl::StrSplit(setting, absl::MaxSplits('=', 1));
     const auto key = keys.extract(absl::StripAsciiWhitespace(parts.first));
     if (key.empty()) {
       throw InputError(
-          "'{}' is unknown or given twice; a grid takes dp, tp, pp, cp, zero, sp, ep, etp and "
-          "ep-overlap",
+          "'{}' is unknown or given twice; a grid takes dp, tp, pp, cp, zero, sp, ep, etp, "
+          "ep-overlap and tp-overlap",
           setting);
     }
     const auto [value, lowest, highest] = key.mapped();
@@ -44,6 +44,7 @@ Grid ParseGrid(std::string_view text) {
   if (ep > 0) grid.ep = ep;
   if (etp > 0) grid.etp = etp;
   grid.ep_overlap = ep_overlap == 1;
+  grid.tp_overlap = tp_overlap == 1;
   return grid;
 }
 
@@ -77,6 +78,7 @@ std::string ToString(const StrategyName& name) {
   if (grid.zero > 0) text += fmt::format(",zero={}", grid.zero);
   if (grid.sp) text += ",sp=1";
   if (grid.ep_overlap) text += ",ep-overlap=1";
+  if (grid.tp_overlap) text += ",tp-overlap=1";
   return text;
 }
 

@@ -76,6 +76,9 @@ PlanningOptions PlanningOf(const Row& row) {
   search.strategy = ParseStrategy(fmt::format(
       "grid:dp={},tp={},pp={},cp={},zero={},sp={}", row.Count("dp"), row.Count("tp"),
       row.Count("pp"), row.Count("cp"), row.Text("zero"), row.Text("sequence_parallel")));
+  // NeMo hides that traffic wherever it has sequence parallelism.
+  Grid& grid = search.strategy.grid;
+  grid.tp_overlap = row.Text("source") == "dgxc" && grid.sp && grid.tp > 1;
   search.microbatches =
       std::max(row.Count("global_batch") / row.Count("dp") / row.Count("micro_batch"), 1);
   search.schedule = ScheduleKind::k1F1B;

@@ -63,6 +63,7 @@ MeshOption MakeOption(const StepGraph& step, const Grid& grid, const std::set<in
   }
   Restrictions restrictions = RestrictToRoles(step, axes, grid.sp, experts);
   restrictions.sharding = sharding;
+  restrictions.tp_overlap = grid.tp_overlap;
   return {Mesh(shape), std::make_shared<Restrictions>(std::move(restrictions))};
 }
 

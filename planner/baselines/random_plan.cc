@@ -88,6 +88,19 @@ void OffloadSome(const StepGraph& step, Offload what, Dice& dice, Plan& plan) {
   }
 }
 
+// Most operators follow their block, so that runs of them share slices.
+void ChooseSlices(const StepGraph& step, Dice& dice, Plan& plan) {
+  constexpr std::array kOverlaps = {0, 0, 1, 2, 3};
+  constexpr std::array kSlices = {1, 1, 1, 1, 2, 3};
+  plan.tp_overlap = kOverlaps[dice.Below(kOverlaps.size())];
+  int of_block = 1;
+  for (size_t op = 0; op < step.operators.size(); ++op) {
+    if (op == 0 || step.operators[op].block != step.operators[op - 1].block)
+      of_block = kSlices[dice.Below(kSlices.size())];
+    plan.operators[op].slices = dice.Below(8) > 0 ? of_block : kSlices[dice.Below(kSlices.size())];
+  }
+}
+
 }  // namespace
 
 Plan RandomPlan(const SearchSpace& space) {
@@ -125,6 +138,7 @@ Plan RandomPlan(const SearchSpace& space) {
     constexpr std::array kCapacities = {0.25, 0.5, 1.0, 2.0};
     plan.exchange = {kCapacities[dice.Below(kCapacities.size())], dice.Below(2) == 1};
   }
+  ChooseSlices(step, dice, plan);
   if (options.offload) OffloadSome(step, *options.offload, dice, plan);
   return plan;
 }

@@ -13,6 +13,7 @@
 #include "planner/explain/experts.h"
 #include "planner/explain/host.h"
 #include "planner/explain/lead.h"
+#include "planner/explain/slices.h"
 #include "planner/pins/pins.h"
 #include "program/lower/head_choice.h"
 
@@ -44,6 +45,8 @@ std::string DescribeStage(const PlanRequest& request, const PlanResult& result, 
     text += fmt::format("  axis {}  {} ways: {}\n", axis, mesh.shape()[axis],
                         fmt::join(facts.axis_uses[axis], "; "));
   }
+  for (const std::string& line : DescribeSlices(request.step, result.plan, s))
+    text += fmt::format("  slices  {}\n", line);
   const RankPrediction& rank = result.prediction.ranks[s];
   std::vector<std::string> memory;
   for (int kind = 0; kind < kMemoryKinds; ++kind)

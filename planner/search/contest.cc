@@ -9,6 +9,7 @@
 #include "planner/search/auto_search.h"
 #include "planner/search/routed_outlines.h"
 #include "planner/search/smallest.h"
+#include "planner/search/tensor_overlap.h"
 
 namespace partita {
 namespace {
@@ -30,7 +31,8 @@ void AddOneStageIfMisled(SearchSpace& space, double promised, std::vector<Assess
   for (const Assessment& entrant : entrants) best = std::min(best, SecondsOf(entrant));
   if (best <= kMisleading * promised || best == kInfeasible) return;
   std::vector<Candidate> candidates = SearchOneStage(space, best);
-  if (!candidates.empty()) entrants.push_back(Realize(space, std::move(candidates[0])));
+  if (candidates.empty()) return;
+  entrants.push_back(WithTrafficHidden(space.request(), Realize(space, std::move(candidates[0]))));
 }
 
 // The fastest entrant, once it has spent its spare memory. Capacity costs a little
@@ -81,6 +83,7 @@ PlanResult HoldContest(const PlanRequest& request) {
     entrants.push_back(std::move(grid.assessment));
     table_seconds = std::min(table_seconds, grid.table_seconds);
   }
+  AddEntrantsThatHideTraffic(space, entrants);
   if (favours_pipeline) AddOneStageIfMisled(space, table_seconds, entrants);
   if (std::ranges::none_of(entrants, &Assessment::fits))
     entrants.push_back(SmallestThatFits(space));

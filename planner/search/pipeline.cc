@@ -9,6 +9,7 @@
 #include "ops_info/experts_description.h"
 #include "planner/search/parallel.h"
 #include "planner/search/scatter_crossings.h"
+#include "planner/search/tensor_overlap.h"
 #include "program/lower/schedule.h"
 
 namespace partita {
@@ -302,7 +303,9 @@ std::optional<PipelineSolver::Solved> PipelineSolver::Solve(const std::vector<Op
     solved.seconds = std::max(solved.seconds, solution.seconds + cuts);
     solved.fits &= fits;
     solved.bytes.push_back(solution.bytes + RoomForExchanges(s, mesh));
-    solved.meshes.push_back(outline_.stages[s].meshes[mesh]);
+    const MeshOption& option = solved.meshes.emplace_back(outline_.stages[s].meshes[mesh]);
+    if (option.restrictions && option.restrictions->tp_overlap.value_or(false))
+      solved.plan.tp_overlap = kFewestOverlapSlices;
   }
   solved.plan.devices = DeviceManager(std::move(stages));
   ScatterCrossings(request.step, request.cluster, solved.plan);

@@ -8,6 +8,7 @@
 #include "ops_info/op_info.h"
 #include "ops_info/op_names.h"
 #include "ops_info/step/update_kind.h"
+#include "planner/stage/overlap_price.h"
 
 namespace partita {
 namespace {
@@ -279,9 +280,15 @@ CostTable MeshTables::EdgeTable(const TableKey& key) {
   const EdgeEnd& of_operator = key.to.variable.kind == Variable::Kind::kShared ? from : to;
   CostTable table{from.values.size() * to.values.size()};
   table.seconds = resharder_.Seconds(tensor.type, from.values, to.values);
+  const double cover = setting_.overlap_cover_seconds;
+  const std::vector<double> saved = cover > 0 && MayOverlap(catalog_, key)
+                                        ? SavedUnderProducts(resharder_, tensor.type, from.values,
+                                                             to.values, table.seconds, cover)
+                                        : std::vector<double>();
   AddPartedKernels(tensor.type, from.values, to.values,
                    tensor.is_logits ? 1 : of_operator.fused.value, table.seconds);
   table.redo_seconds = table.seconds;
+  for (size_t i = 0; i < saved.size(); ++i) table.seconds[i] -= saved[i];
   if (!from.gradients.empty() && !to.gradients.empty()) AddGradientTraffic(key, from, to, table);
   if (tensor.is_logits) {
     table.bytes = WholeLogitBytes(tensor.type, from, to);
@@ -353,6 +360,15 @@ void MeshTables::AddGradientTraffic(const TableKey& key, const EdgeEnd& from, co
       table.hidden_seconds[i * columns + j] = hidden;
       table.seconds[i * columns + j] -= hidden;
     }
+  }
+  if (setting_.overlap_cover_seconds == 0 || !MayOverlap(catalog_, key)) return;
+  // Slices hide it in another way, and each product has two gradients.
+  const std::vector<double> saved =
+      SavedUnderProducts(resharder_, tensor.type, to.gradients, from.gradients, traffic,
+                         2 * setting_.overlap_cover_seconds);
+  for (size_t e = 0; e < table.entries; ++e) {
+    const double hidden = table.hidden_seconds.empty() ? 0 : table.hidden_seconds[e];
+    table.seconds[e] -= std::max(saved[e % columns * rows + e / columns] - hidden, 0.0);
   }
 }
 

@@ -10,6 +10,7 @@
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
 #include "ops_info/step/update_kind.h"
+#include "planner/stage/overlap_price.h"
 #include "planner/stage/routed_meshes.h"
 #include "program/lower/head_choice.h"
 
@@ -273,10 +274,14 @@ MeshTables& SearchSpace::TablesFor(const std::vector<int>& ranks, const MeshOpti
     std::vector<double> covers = cover_shares_;
     for (double& cover : covers) cover *= seconds;
     const ExchangeSetting exchange{share_beside_experts_ * seconds, modes_[0] == BlockMode::kWhole};
+    // Experts stay whole, so in a routed model only the simulator can say what slices hide.
+    const bool overlaps = request_.cluster.overlaps && routed_.empty() &&
+                          (!option.restrictions || option.restrictions->tp_overlap.value_or(true));
     tables = std::make_unique<MeshTables>(
         pieces_, fusion_, *resharder, option.restrictions,
         MeshTables::Setting{request_.lowering.fuse, microbatches > 1, std::move(covers), exchange,
-                            !routed_.empty()});
+                            !routed_.empty(),
+                            overlaps ? OverlapCoverSeconds(pieces_, *resharder) : 0});
   }
   return *tables;
 }

@@ -1,6 +1,7 @@
 #include "program/lower/gradient_lowering.h"
 
 #include <algorithm>
+#include <iterator>
 #include <ranges>
 #include <utility>
 
@@ -40,7 +41,8 @@ GradientLowering::GradientLowering(const StageContext& context, ReshardLowering&
       values_(values),
       parameters_(parameters),
       head_(head),
-      is_last_(is_last) {
+      is_last_(is_last),
+      slicer_(values.slicer()) {
   for (const auto& [parameter, layouts] : context.layouts().parameters) {
     for (const auto [op, index] : context.step.uses[parameter].readers) {
       if (context.plan.StageOf(op) != context.stage_index) continue;
@@ -50,14 +52,19 @@ GradientLowering::GradientLowering(const StageContext& context, ReshardLowering&
   }
 }
 
+GradientLowering::SumKey GradientLowering::KeyOf(TensorId t) const {
+  return {t, slicer_.SliceOf(context_.step.types[t])};
+}
+
 void GradientLowering::Contribute(TensorId t, Held part) {
   const StepGraph& step = context_.step;
   const Layout layout = step.IsParameter(t)
                             ? context_.layouts().parameters.at(t).use
                             : SharedLayout(step, context_.plan, context_.stage_index, t);
-  Sum& sum = sums_[t];
+  const FactoredType type = slicer_.Narrowed(step.types[t]);
+  Sum& sum = sums_[KeyOf(t)];
   AddArrived(t, sum);
-  sum.arriving = reshard_.Start({reshard_.MakeJob(step.types[t], part, layout)});
+  sum.arriving = reshard_.Start({reshard_.MakeJob(type, part, layout)});
   ++sum.parts;
   // Parts that add up unreduced leave for the producer as soon as the last is in, so that the
   // reduction runs beside that reader's weight gradient.
@@ -70,7 +77,7 @@ void GradientLowering::Contribute(TensorId t, Held part) {
   const Layout wanted = step.KindOf(producer).factors().OutputLayout(
       context_.plan.operators[producer].strategy, index);
   const Held whole = *std::exchange(sum.so_far, std::nullopt);
-  sum.arriving = reshard_.Start({reshard_.MakeJob(step.types[t], whole, wanted.WithoutPartial())});
+  sum.arriving = reshard_.Start({reshard_.MakeJob(type, whole, wanted.WithoutPartial())});
 }
 
 // Says so only of a tensor that one chunk makes and reads.
@@ -100,11 +107,16 @@ void GradientLowering::AddArrived(TensorId t, Sum& sum) {
   sum.so_far = part;
 }
 
-Held GradientLowering::Take(TensorId t, Layout layout) {
-  Sum sum = std::move(sums_.at(t));
-  sums_.erase(t);
+Held GradientLowering::FinishSum(TensorId t) {
+  Sum sum = std::move(sums_.at(KeyOf(t)));
+  sums_.erase(KeyOf(t));
   AddArrived(t, sum);
-  return reshard_.Run(context_.step.types[t], *sum.so_far, layout);
+  return *sum.so_far;
+}
+
+Held GradientLowering::Take(TensorId t, Layout layout) {
+  const Held sum = KeyOf(t).second.IsWhole() ? JoinSums(t, kNone).value() : FinishSumOfSlice(t);
+  return reshard_.Run(slicer_.Narrowed(context_.step.types[t]), sum, layout);
 }
 
 // After a chunk's last part, deposits those that are not in the sum over micro-batches yet.
@@ -112,9 +124,9 @@ void GradientLowering::CountPartOf(TensorId parameter, int chunk) {
   std::map<int, int>& due = parts_due_.at(parameter);
   if (--due.at(chunk) > 0) return;
   due.erase(chunk);
-  if (sums_.contains(parameter)) {
+  if (sums_.contains(KeyOf(parameter))) {
     const DType own = context_.step.types[parameter].dtype;
-    const DType dtype = sums_.at(parameter).is_wide ? AccumulatorOf(own) : own;
+    const DType dtype = sums_.at(KeyOf(parameter)).is_wide ? AccumulatorOf(own) : own;
     const Held gradient = Take(parameter, context_.layouts().parameters.at(parameter).use);
     parameters_.Deposit(parameter, gradient, dtype);
   }
@@ -135,10 +147,16 @@ Held GradientLowering::TakeOfOutput(OperatorId op, int output) {
   const Layout layout = step.KindOf(op).factors().OutputLayout(strategy, output).WithoutPartial();
   const Held gradient = Take(t, layout);
   if (!context_.options.store_everything) return gradient;
-  builder_.Expose(gradient.buffer);
+  Held whole = gradient;
+  if (!slicer_.slice().IsWhole()) {
+    slicer_.Insert(step.types[t], gradient, being_stored_[t]);
+    if (!slicer_.IsLast()) return gradient;
+    whole = being_stored_[t];
+  }
+  builder_.Expose(whole.buffer);
   if (reshard_.IsFirstReplica(layout)) {
     builder_.Store({t, true, step.types[t].dtype, ShardOf(step.types[t], layout, reshard_.site())},
-                   gradient.buffer);
+                   whole.buffer);
   }
   return gradient;
 }
@@ -196,8 +214,13 @@ void GradientLowering::EmitNodes(OperatorId id, bool for_weights, Locals& locals
     const Copies& made = locals[kind.root[gradient]];
     const Layout layout =
         made.empty() ? kind.factors().InputLayout(plan.strategy, i) : made[0].layout;
-    Contribute(op.inputs[i], ObtainLocal(kind, gradient, layout, locals));
-    if (for_weights) CountPartOf(op.inputs[i], plan.chunk);
+    const Held part = ObtainLocal(kind, gradient, layout, locals);
+    if (KeyOf(op.inputs[i]).second == slicer_.slice()) {
+      Contribute(op.inputs[i], part);
+    } else {
+      AddOverSlices(id, i, part);
+    }
+    if (for_weights && slicer_.IsLast()) CountPartOf(op.inputs[i], plan.chunk);
   }
 }
 
@@ -208,7 +231,9 @@ void GradientLowering::EmitOperator(OperatorId op, bool put_off) {
   Locals locals = Gather(op);
   EmitNodes(op, /*for_weights=*/false, locals);
   if (put_off) {
-    put_off_.emplace_back([this, op, locals]() mutable { EmitNodes(op, true, locals); });
+    put_off_.emplace_back([this, op, locals, slice = slicer_.slice()]() mutable {
+      slicer_.In(slice, [&] { EmitNodes(op, /*for_weights=*/true, locals); });
+    });
   } else {
     EmitNodes(op, /*for_weights=*/true, locals);
   }
@@ -217,9 +242,9 @@ void GradientLowering::EmitOperator(OperatorId op, bool put_off) {
 // A part in the tensor's accumulator type stays so if it can begin a parameter's sum as it lies.
 void GradientLowering::ContributeWide(TensorId t, Held part) {
   const StepGraph& step = context_.step;
-  if (step.IsParameter(t) && !sums_.contains(t) &&
+  if (step.IsParameter(t) && !sums_.contains(KeyOf(t)) &&
       part.layout == context_.layouts().parameters.at(t).use) {
-    sums_[t] = {.so_far = part, .parts = 1, .is_wide = true};
+    sums_[KeyOf(t)] = {.so_far = part, .parts = 1, .is_wide = true};
   } else {
     const DType dtype = step.types[t].dtype;
     Contribute(t, {builder_.CastTo({part.buffer, AccumulatorOf(dtype)}, dtype), part.layout});
@@ -299,21 +324,28 @@ void GradientLowering::Emit(const std::vector<OperatorId>& chunk, bool put_off,
   const std::vector<std::vector<OperatorId>> blocks = BlocksBackward(step, chunk);
   for (const auto& block : blocks) values_.ExpectParameters(ParameterReads(block));
   putting_off_ = put_off;
+  // To save memory, a slice is computed again only when its own gradients need it.
+  const auto runs_again_first = [&](OperatorId op) {
+    const bool ran_forward = !head_.Covers(op) && !head_.IsFollowedBy(op);
+    return ran_forward && recompute_of(op) == Recompute::kWhole && !slicer_.SavesMemory(op);
+  };
+  // Putting off would keep alive what recomputation is there to drop.
+  const auto emit = [&](OperatorId op) {
+    if (head_.RunsAt(op)) {
+      EmitHead();
+      after_head();
+    } else if (!head_.Covers(op) && HasGradient(step.KindOf(op))) {
+      EmitOperator(op, put_off && recompute_of(op) == Recompute::kNone);
+    }
+  };
   for (const auto& block : blocks) {
     values_.EnterBlock(step.operators[block[0]].block);
-    for (const OperatorId op : block) {
-      const bool ran_forward = !head_.Covers(op) && !head_.IsFollowedBy(op);
-      if (ran_forward && recompute_of(op) == Recompute::kWhole) values_.Compute(op);
-    }
-    // Putting off would keep alive what recomputation is there to drop.
-    for (const OperatorId op : block | std::views::reverse) {
-      if (head_.RunsAt(op)) {
-        EmitHead();
-        after_head();
-      } else if (!head_.Covers(op) && HasGradient(step.KindOf(op))) {
-        EmitOperator(op, put_off && recompute_of(op) == Recompute::kNone);
-      }
-    }
+    std::vector<OperatorId> again;
+    std::ranges::copy_if(block, std::back_inserter(again), runs_again_first);
+    values_.Walk(again, [&](OperatorId op) { values_.Compute(op); });
+    const std::vector<OperatorId> reversed(block.rbegin(), block.rend());
+    for (const Slicer::Run& run : slicer_.RunsOf(reversed, /*backward=*/true))
+      slicer_.ForEach(slicer_.SlicingOf(run[0]), [&] { std::ranges::for_each(run, emit); });
   }
   putting_off_ = false;
   values_.EndPass();

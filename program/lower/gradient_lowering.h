@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "program/lower/head_lowering.h"
@@ -17,7 +18,7 @@ class GradientLowering {
   GradientLowering(const StageContext& context, ReshardLowering& reshard, ValueLowering& values,
                    ParameterLowering& parameters, HeadLowering& head, bool is_last);
 
-  // Adds a part to a computed tensor's gradient.
+  // Adds a part to a computed tensor's gradient, or inside a slice to that slice of it.
   void Contribute(TensorId tensor, Held part);
   // The sum of all parts.
   Held Take(TensorId tensor, Layout layout);
@@ -37,6 +38,14 @@ class GradientLowering {
     int parts = 0;
     bool is_wide = false;  // It began in the tensor's accumulator type, and stays so.
   };
+  using SumKey = std::pair<TensorId, Slice>;
+
+  SumKey KeyOf(TensorId tensor) const;
+  Held FinishSum(TensorId tensor);
+  // These are in gradient_slices.cc.
+  std::optional<Held> JoinSums(TensorId tensor, int but_slicing);
+  Held FinishSumOfSlice(TensorId tensor);
+  void AddOverSlices(OperatorId op, int input, Held part);
 
   void EmitOperator(OperatorId op, bool put_off);
   void EmitHead();
@@ -58,7 +67,11 @@ class GradientLowering {
   ParameterLowering& parameters_;
   HeadLowering& head_;
   const bool is_last_;
-  std::map<TensorId, Sum> sums_;
+  Slicer& slicer_;
+  std::map<SumKey, Sum> sums_;
+  std::map<TensorId, Held> being_cut_;     // Whole sums, of which each slice takes its part.
+  std::map<TensorId, Held> being_stored_;  // Whole gradients, to which each slice adds its part.
+  std::map<std::pair<OperatorId, int>, BufferId> over_slices_;  // Wide sums, by input.
   // For each parameter and chunk, the parts that are still to come.
   std::map<TensorId, std::map<int, int>> parts_due_;
   bool putting_off_ = false;

@@ -11,10 +11,12 @@
 #include "program/lower/offload_rules.h"
 #include "program/lower/once_steps.h"
 #include "program/lower/schedule.h"
+#include "program/lower/traffic_hiding.h"
 #include "program/lower/turns.h"
 #include "program/passes/arena.h"
 #include "program/passes/fusion/fusion.h"
 #include "program/passes/host/state.h"
+#include "program/plan/slices.h"
 
 namespace partita {
 namespace {
@@ -58,6 +60,7 @@ class PlanLowering {
       totals.Reduce(plan_.ranks);
     }
     if (options_.fuse) Fuse(program, builder.exposed());
+    if (place) HideTraffic(step_, FindOverlapping(step_, plan_, place->stage), cluster_, program);
     if (place) OffloadActivations(OffloadRulesOf(step_, plan_, schedules_[place->stage]), program);
     StreamHostState(program);
     ReuseInputs(program);

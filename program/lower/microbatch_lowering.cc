@@ -189,15 +189,19 @@ class MicrobatchLowering {
       for (int i = 0; i < std::ssize(step_.operators[op].inputs); ++i) reads.push_back({op, i});
     }
     values_.ExpectParameters(reads);
-    for (const OperatorId op : ops) {
+    const auto compute = [&](OperatorId op) {
       builder_.SetOperator(op);
-      if (variant_ == 0) parameters_.BeforeFirstForward(op);
-      values_.EnterBlock(step_.operators[op].block);
-      if (WaitsForBackward(op)) continue;
+      if (values_.slicer().slice().index == 0) {
+        if (variant_ == 0) parameters_.BeforeFirstForward(op);
+        values_.EnterBlock(step_.operators[op].block);
+      }
+      if (WaitsForBackward(op)) return;
       if (head_.RunsAt(op)) head_.Emit();
       if (!head_.Covers(op)) values_.Compute(op);
-      Report(op);
-    }
+    };
+    values_.Walk(ops, compute, [&](OperatorId op) {
+      if (!WaitsForBackward(op)) Report(op);
+    });
     values_.EndPass();
     UpdateStates(chunk);
     const Departures sends = Send(chunk, /*backward=*/false);

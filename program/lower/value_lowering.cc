@@ -30,15 +30,17 @@ ValueLowering::ValueLowering(const StageContext& context, ReshardLowering& resha
       builder_(context.builder),
       reshard_(reshard),
       parameters_(parameters),
-      exchanges_(context, reshard.site(), std::bind_front(&ValueLowering::CallOf, this)) {}
+      exchanges_(context, reshard.site(), std::bind_front(&ValueLowering::CallOf, this)),
+      slicer_(context, reshard) {}
 
 Held ValueLowering::Obtain(const FactoredType& type, Copies& copies, Layout layout) {
   const auto found = std::ranges::find(copies, layout, &Held::layout);
   if (found != copies.end()) return *found;
-  return copies.emplace_back(reshard_.Run(type, copies[0], layout));
+  return copies.emplace_back(reshard_.Run(slicer_.Narrowed(type), copies[0], layout));
 }
 
 Held ValueLowering::Obtain(TensorId t, Layout layout) {
+  if (!slicer_.slice().IsWhole()) return ObtainInSlice(t, layout);
   const StepGraph& step = context_.step;
   const Tensor& tensor = step.tensor(t);
   Copies& copies = values_[t];
@@ -47,14 +49,27 @@ Held ValueLowering::Obtain(TensorId t, Layout layout) {
     copies.push_back({tensor.kind == TensorKind::kConstant ? builder_.Constant(tensor.value, shard)
                                                            : builder_.Load(t, tensor.dtype, shard),
                       layout});
-  } else if (copies.empty() && step.IsParameter(t)) {
-    copies = {Gathered(t)};
-  } else if (copies.empty()) {
-    const OperatorId producer = step.uses[t].producer.op;
-    PARTITA_CHECK(context_.plan.operators[producer].recompute != Recompute::kNone);
-    Compute(producer);
   }
-  return Obtain(step.types[t], copies, layout);
+  return Obtain(step.types[t], WholeCopiesOf(t), layout);
+}
+
+Copies& ValueLowering::WholeCopiesOf(TensorId t) {
+  Copies& copies = values_[t];
+  if (!copies.empty()) return copies;
+  if (context_.step.IsParameter(t)) {
+    copies = {Gathered(t)};
+  } else if (slicer_.SlicingOf(context_.step.uses[t].producer.op) != kNone) {
+    copies = {JoinSlices(t)};
+  } else {
+    ComputeAgain(t);
+  }
+  return copies;
+}
+
+void ValueLowering::ComputeAgain(TensorId t) {
+  const OperatorId producer = context_.step.uses[t].producer.op;
+  PARTITA_CHECK(context_.plan.operators[producer].recompute != Recompute::kNone);
+  Compute(producer);
 }
 
 Held ValueLowering::ObtainShared(TensorId t) {
@@ -68,7 +83,7 @@ std::vector<BufferId> ValueLowering::ObtainInputs(OperatorId id) {
   const Layout strategy = context_.plan.operators[id].strategy;
   std::vector<BufferId> inputs;
   for (int i = 0; i < std::ssize(op.inputs); ++i)
-    inputs.push_back(Obtain(op.inputs[i], factors.InputLayout(strategy, i)).buffer);
+    inputs.push_back(ObtainForAllSlices(id, i, factors.InputLayout(strategy, i)).buffer);
   return inputs;
 }
 
@@ -76,6 +91,8 @@ void ValueLowering::Compute(OperatorId id) {
   const Operator& op = context_.step.operators[id];
   const OperatorKind& kind = context_.step.KindOf(id);
   const Layout strategy = context_.plan.operators[id].strategy;
+  const Slice slice = slicer_.slice();
+  PARTITA_CHECK(slice.slicing == slicer_.SlicingOf(id));
   std::vector<BufferId> inputs = ObtainInputs(id);
   builder_.SetOperator(id);
   // An exchange keeps its private output to itself.
@@ -85,7 +102,8 @@ void ValueLowering::Compute(OperatorId id) {
                             : EmitNode(kind, 0, strategy, std::move(inputs));
   for (size_t i = 0; i < outputs.size(); ++i) {
     const TensorId t = op.outputs[i];
-    Copies& copies = values_[t] = {outputs[i]};
+    Copies& copies = slice.IsWhole() ? values_[t] : made_in_slices_[t][slice];
+    copies = {outputs[i]};
     if (!context_.layouts().shared.contains(t)) continue;
     ObtainShared(t);
     std::ranges::reverse(copies);
@@ -131,12 +149,13 @@ bool ValueLowering::SomeRankSkips(const OperatorKind& kind, NodeId n, Layout str
 
 std::vector<Held> ValueLowering::EmitNode(const OperatorKind& kind, NodeId n, Layout strategy,
                                           std::vector<BufferId> inputs) {
-  const std::shared_ptr<const Call> call = CallOf(kind, n, strategy);
+  const std::shared_ptr<const Call> whole = CallOf(kind, n, strategy);
+  const std::shared_ptr<const Call> call = slicer_.Narrowed(whole, kind, n, strategy);
   const NodeFactors& factors = kind.factoring.nodes[n];
   const OpInfo& info = InfoOf(call->op);
   if (info.IsView()) return {{inputs[0], factors.OutputLayout(strategy, 0)}};
 
-  if (SomeRankSkips(kind, n, strategy, *call)) {
+  if (SomeRankSkips(kind, n, strategy, *whole)) {
     for (const BufferId input : inputs) builder_.Expose(input);
   }
   std::vector<Held> results;
@@ -169,6 +188,7 @@ void ValueLowering::DropRecomputed(const std::vector<OperatorId>& chunk) {
           [&](const auto& reader) { return plans[reader.op].recompute == Recompute::kNone; });
       if (held != values_.end() && all_recomputed && held->second.size() > 1)
         held->second.resize(1);
+      if (all_recomputed) KeepFirstCopyOfSlices(t);
     }
     for (const TensorId t : step.operators[id].outputs) {
       const bool stays_in_block =
@@ -176,7 +196,10 @@ void ValueLowering::DropRecomputed(const std::vector<OperatorId>& chunk) {
             return step.operators[reader.op].block == step.operators[id].block &&
                    plans[reader.op].chunk == plans[id].chunk;
           });
-      if (stays_in_block) values_.erase(t);
+      if (!stays_in_block) continue;
+      values_.erase(t);
+      made_in_slices_.erase(t);
+      resharded_cuts_.erase(t);
     }
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -10,6 +11,7 @@
 #include "program/lower/exchange_lowering.h"
 #include "program/lower/parameter_lowering.h"
 #include "program/lower/reshard_lowering.h"
+#include "program/lower/slicer.h"
 #include "program/lower/stage_context.h"
 
 namespace partita {
@@ -18,13 +20,15 @@ namespace partita {
 using Copies = std::vector<Held>;
 
 // The values of one micro-batch on one rank. It emits what it takes to have one in a layout:
-// loading, gathering, resharding or computing it again.
+// loading, gathering, resharding or computing it again. Inside a slice of the sequence, it takes
+// and gives that slice of each tensor that has a sequence.
 class ValueLowering {
  public:
   ValueLowering(const StageContext& context, ReshardLowering& reshard,
                 ParameterLowering& parameters);
 
   ExchangeLowering& exchanges() { return exchanges_; }
+  Slicer& slicer() { return slicer_; }
 
   Held Obtain(TensorId tensor, Layout layout);
   Held Obtain(const FactoredType& type, Copies& copies, Layout layout);
@@ -36,6 +40,10 @@ class ValueLowering {
   std::vector<BufferId> ObtainInputs(OperatorId op);
   // Emits an operator's forward pass.
   void Compute(OperatorId op);
+  // Calls `visit` for each operator in each of its slices, in the order of a forward pass, and
+  // `after` once an operator's last slice is done.
+  void Walk(const std::vector<OperatorId>& ops, const std::function<void(OperatorId)>& visit,
+            const std::function<void(OperatorId)>& after = nullptr);
   // Emits one node of a kind, under its own strategy.
   std::vector<Held> EmitNode(const OperatorKind& kind, NodeId n, Layout strategy,
                              std::vector<BufferId> inputs);
@@ -51,6 +59,17 @@ class ValueLowering {
 
  private:
   using Gathering = std::pair<TensorId, int>;  // A parameter, for a block.
+  using SlicedCopies = std::unordered_map<TensorId, std::map<Slice, Copies>>;
+
+  Copies& WholeCopiesOf(TensorId tensor);
+  void ComputeAgain(TensorId tensor);
+  // These are in value_slices.cc.
+  Held ObtainInSlice(TensorId tensor, Layout layout);
+  Held ObtainForAllSlices(OperatorId op, int input, Layout layout);
+  Copies& SliceCopiesOf(TensorId tensor);
+  Held JoinSlices(TensorId tensor);
+  void SendOnTo(OperatorId next);
+  void KeepFirstCopyOfSlices(TensorId tensor);
 
   Held Gathered(TensorId parameter);
   void StartGather(Gathering gathering);
@@ -63,7 +82,13 @@ class ValueLowering {
   ReshardLowering& reshard_;
   ParameterLowering& parameters_;
   ExchangeLowering exchanges_;
+  Slicer slicer_;
   std::unordered_map<TensorId, Copies> values_;
+  // A tensor stays in the slices that made it until something needs it in another form.
+  SlicedCopies made_in_slices_;
+  SlicedCopies resharded_cuts_;  // Of tensors that are held whole.
+  // What the first slice read without a sequence, by operator and input.
+  std::map<std::pair<OperatorId, int>, Held> for_later_slices_;
   std::map<std::tuple<const OperatorKind*, NodeId, Layout>, std::shared_ptr<const Call>> calls_;
   std::unordered_map<const Call*, bool> skipped_somewhere_;
 

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <set>
 
+#include "program/plan/slices.h"
+
 namespace partita {
 namespace {
 
@@ -50,6 +52,8 @@ void CheckOperator(const StepGraph& step, const Plan& plan, OperatorId id) {
   const Operator& op = step.operators[id];
   if (plan.operators[id].strategy.PartialAxes() != 0)
     throw InputError("the strategy of '{}' cannot be partial", op.name);
+  if (const int slices = plan.operators[id].slices; slices < 1 || slices > kMostSlices)
+    throw InputError("'{}' needs from 1 to {} slices, not {}", op.name, kMostSlices, slices);
   for (const TensorId t : op.inputs) {
     const OperatorId producer = step.uses[t].producer.op;
     if (producer != kNone && plan.operators[producer].chunk > plan.operators[id].chunk) {
@@ -92,6 +96,8 @@ void CheckUpdate(const StepGraph& step, const Plan& plan, const StateUpdate& upd
 void CheckPlan(const StepGraph& step, const Plan& plan) {
   CheckBatch(step, plan);
   CheckExchange(plan.exchange);
+  if (plan.tp_overlap < 0 || plan.tp_overlap > kMostSlices)
+    throw InputError("its tp_overlap must be from 0 to {}, not {}", kMostSlices, plan.tp_overlap);
   CheckStages(plan);
   for (OperatorId op = 0; op < std::ssize(step.operators); ++op) CheckOperator(step, plan, op);
   for (int stage = 0; stage < std::ssize(plan.layouts); ++stage) CheckLayouts(step, plan, stage);

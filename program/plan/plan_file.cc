@@ -88,6 +88,7 @@ class PlanReader {
     ReadOperators();
     if (stored_.exchange_capacity() != 0) plan_.exchange.capacity = stored_.exchange_capacity();
     plan_.exchange.overlaps = stored_.exchange_overlap();
+    plan_.tp_overlap = stored_.tp_overlap();
     CheckPlan(step_, plan_);
     return std::move(plan_);
   }
@@ -162,6 +163,7 @@ class PlanReader {
           {op.chunk(), ParseLayout(op.strategy(), mesh, step_.KindOf(id).factors().names, name),
            static_cast<Recompute>(recompute - kRecomputeNames.begin())});
       plan_.operators.back().offload = op.offload();
+      if (op.slices() != 0) plan_.operators.back().slices = op.slices();
     }
     if (!by_name.empty()) {
       throw InputError("it names the operator '{}', which this job lacks", by_name.begin()->first);
@@ -213,7 +215,9 @@ std::string PrintPlan(const Plan& plan, const StepGraph& step, const PlanSubject
                              plan.devices.stages()[plan.StageOf(id)].mesh,
                              step.KindOf(id).factors().names));
     op.set_recompute(kRecomputeNames[static_cast<int>(plan.operators[id].recompute)]);
+    if (plan.operators[id].slices > 1) op.set_slices(plan.operators[id].slices);
   }
+  stored.set_tp_overlap(plan.tp_overlap);
   if (HasExchange(step, plan)) {
     stored.set_exchange_capacity(plan.exchange.capacity);
     stored.set_exchange_overlap(plan.exchange.overlaps);

@@ -152,8 +152,11 @@ TEST_F(Lora, EveryPlanTrainsTheSameAdaptersAndNothingElse) {
     const Outcome alone = TrainAlone(scenario_);
     for (const auto& [name, values] : alone.weights)
       EXPECT_EQ(AllNear(alone.Fall(name), 0), !name.starts_with("base_model.")) << name;
-    for (const auto& [ranks, strategy] :
-         {std::pair(2, "fsdp"), {2, "grid:tp=2"}, {4, "grid:pp=2,tp=2,sp=1"}, {3, "random:1"}}) {
+    for (const auto& [ranks, strategy] : {std::pair(2, "fsdp"),
+                                          {2, "grid:tp=2"},
+                                          {4, "grid:pp=2,tp=2,sp=1"},
+                                          {2, "grid:tp=2,sp=1,tp-overlap=1"},
+                                          {3, "random:1"}}) {
       Scenario planned = scenario_;
       planned.run.planning.search.strategy = ParseStrategy(strategy);
       EXPECT_TRUE(Agree(TrainOn(planned, ranks), alone, 1e-8)) << strategy;

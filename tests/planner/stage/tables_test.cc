@@ -12,6 +12,7 @@
 #include "planner/baselines/grid.h"
 #include "planner/search/candidate.h"
 #include "planner/search/cut_search.h"
+#include "program/plan/slices.h"
 #include "tests/planner/models.h"
 
 namespace partita {
@@ -22,9 +23,10 @@ constexpr int64_t kBatch = 256;
 
 // How the strategies and layouts of a plan's stages come about.
 enum class Choices : uint8_t {
-  kGrid,       // Megatron's, where nearly all kernels fuse.
-  kSearched,   // The tables' own best on a random mesh, which seeks out whatever they underprice.
-  kDisturbed,  // The same around a few random ones, whose traffic parts fused kernels.
+  kGrid,         // Megatron's, where nearly all kernels fuse.
+  kSearched,     // The tables' own best on a random mesh, which seeks out whatever they underprice.
+  kDisturbed,    // The same around a few random ones, whose traffic parts fused kernels.
+  kOverlapping,  // Grids whose tensor-parallel traffic runs under products.
 };
 
 StepGraph StepOfConfig(const std::string& name, int64_t sequence) {
@@ -93,8 +95,13 @@ class RandomJob {
 
     const PipelineSolver::Solved solved = SolveOutline(space, outline, kInfeasible).value().solved;
     EXPECT_LE(PipelineSolver(space, outline).LeastSeconds(), solved.seconds);
-    const Prediction prediction = Assess(request, solved.plan).prediction;
-    return solved.seconds / prediction.step_seconds - 1;
+    double simulated = Assess(request, solved.plan).prediction.step_seconds;
+    // Unless it is forbidden, the tables count on hiding that traffic where it pays.
+    Plan other = solved.plan;
+    other.tp_overlap = other.tp_overlap == 0 ? 2 : 0;
+    if (choices != Choices::kGrid && space.routed().empty() && IsTensorParallel(step, other, 0))
+      simulated = std::min(simulated, Assess(request, other).prediction.step_seconds);
+    return solved.seconds / simulated - 1;
   }
 
  private:
@@ -107,6 +114,11 @@ class RandomJob {
 
   std::vector<MeshOption> MeshesFor(const SearchSpace& space, int ranks, Choices choices) {
     const StepGraph& step = space.step();
+    if (choices == Choices::kOverlapping) {
+      const int tp = std::min(ranks, OneOf({2, 4, 8}));
+      return GridMeshes(
+          step, {.dp = ranks / tp, .tp = tp, .zero = 1, .sp = Below(4) > 0, .tp_overlap = true});
+    }
     if (choices == Choices::kGrid) {
       const int tp = std::min(ranks, OneOf({1, 1, 2, 4}));
       Grid grid{.dp = ranks / tp, .tp = tp, .zero = Below(4), .sp = Below(2) == 0};
@@ -159,6 +171,9 @@ void ExpectNearTheSimulator(Choices choices, const std::vector<StepGraph>& model
 TEST(Tables, PriceGridsAsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kGrid); }
 TEST(Tables, PriceTheirOwnBestAsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kSearched); }
 TEST(Tables, PricePoorPlansAsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kDisturbed); }
+TEST(Tables, PriceHiddenTensorTrafficAsTheSimulatorDoes) {
+  ExpectNearTheSimulator(Choices::kOverlapping);
+}
 
 TEST(Tables, PriceGridsOfExpertsAsTheSimulatorDoes) {
   ExpectNearTheSimulator(Choices::kGrid, RoutedModels());

@@ -83,6 +83,8 @@ TEST_F(StoredPlan, IsRefusedIfItIsNotLegal) {
   EXPECT_REFUSED(Open("[2, 0]", "[2, 3]"), "rank 3, outside 0 to 2");
   EXPECT_REFUSED(Open("mesh: [2]", "mesh: [3]"), "multiply to its 2 ranks");
   EXPECT_REFUSED(Open("microbatches: 2", "microbatches: 5"), "from 1 to 4 micro-batches");
+  EXPECT_REFUSED(Open("recompute:", "slices: 257 recompute:"), "from 1 to 256 slices, not 257");
+  EXPECT_REFUSED(Open("microbatches:", "tp_overlap: -1 microbatches:"), "tp_overlap must be from");
   EXPECT_REFUSED(Open("(a)", "(+)"), "cannot be partial. Correct it, or plan again");
   EXPECT_REFUSED(Open("ranks: [1]", "ranks: [1] mesh: [1]"), "stage 1's mesh");
   EXPECT_REFUSED(Open("[0, 1]", "[0, 1, 1]"), "chunk 2 has no operator");

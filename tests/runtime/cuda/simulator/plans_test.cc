@@ -12,6 +12,7 @@
 #include "tests/training/exchange_checks.h"
 #include "tests/training/random_model.h"
 #include "tests/training/scenario.h"
+#include "tests/training/slice_checks.h"
 
 namespace partita {
 namespace {
@@ -156,6 +157,22 @@ TEST(SimulatedPlans, TokensTravelBetweenGraphs) {
     scenario.run.job.fuse = false;  // Each formula would be compiled.
     const Outcome outcome = TrainUnderRandomExchanges(scenario, 2 + seed, seed);
     EXPECT_TRUE(Agree(outcome, alone, 2e-5));
+  }
+}
+
+// On the GPU's own kernels and streams, with traffic under way beside them.
+TEST(SimulatedPlans, SlicesOfTheSequenceFollowTheCpu) {
+  Scenario scenario = DecoderScenario(11, DType::kFloat32);
+  const Outcome on_cpu = TrainAlone(scenario);
+  scenario.run.job.fuse = false;  // Each formula would be compiled.
+  scenario.run.planning.search = {.microbatches = 1, .recompute = RecomputePolicy::kBlocks};
+  for (const auto& [strategy, slices] :
+       {std::pair("grid:tp=2,sp=1,tp-overlap=1", 1), {"fsdp", 3}}) {
+    std::atomic<int> gpus = 0;
+    scenario.run.device.make_backend = [&] {
+      return std::unique_ptr<Backend>(PartitaMakeCudaBackend({.ordinal = gpus++}));
+    };
+    EXPECT_TRUE(Agree(TrainInSlices(scenario, 2, strategy, slices), on_cpu, 2e-5)) << strategy;
   }
 }
 

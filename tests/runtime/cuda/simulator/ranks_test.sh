@@ -22,6 +22,7 @@ one_stage() {
   for strategy in data fsdp grid:dp=2,tp=2,zero=1,sp=1; do
     plan_follows_the_cpu --strategy "$strategy"
   done
+  plan_follows_the_cpu --strategy grid:dp=2,tp=2,sp=1,tp-overlap=1 --microbatches 2
 }
 
 pipelines() {

@@ -1,0 +1,41 @@
+#include "planner/explain/slices.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "program/plan/slices.h"
+
+namespace partita {
+
+std::vector<std::string> DescribeSlices(const StepGraph& step, const Plan& plan, int stage) {
+  const StageSlices slices = FindSlices(step, plan, stage);
+  std::map<int, std::set<int>> blocks;  // By their count of slices.
+  int for_traffic = 0;
+  for (size_t op = 0; op < plan.operators.size(); ++op) {
+    if (slices.of_operator[op] == kNone) continue;
+    const int count = slices.slicings[slices.of_operator[op]].count;
+    if (plan.operators[op].slices > 1) {
+      blocks[count].insert(step.operators[op].block);
+    } else {
+      for_traffic = std::max(for_traffic, count);
+    }
+  }
+  std::vector<std::string> lines;
+  lines.reserve(blocks.size() + 1);
+  for (const auto& [count, own] : blocks) {
+    lines.push_back(fmt::format("{} for the token-wise part of {} block{}, to save memory", count,
+                                own.size(), own.size() == 1 ? "" : "s"));
+  }
+  if (for_traffic > 0) {
+    lines.push_back(
+        fmt::format("{} for tensor-parallel traffic, which runs under products", for_traffic));
+  } else if (blocks.empty() && plan.tp_overlap > 0 && IsTensorParallel(step, plan, stage)) {
+    lines.emplace_back("none, but tensor-parallel traffic runs under the weights' gradients");
+  }
+  return lines;
+}
+
+}  // namespace partita

@@ -1,0 +1,99 @@
+#include "planner/stage/overlap_price.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <tuple>
+
+#include "cost_model/kernel_cost.h"
+#include "ops_info/op_info.h"
+#include "program/plan/slices.h"
+
+namespace partita {
+namespace {
+
+// A block gathers its input and reduces its output.
+constexpr int kCollectivesInBlock = 2;
+// Next to attention, the first and the last slice have little to run under.
+constexpr double kMostHiddenShare = 0.85;
+// For each collective: the launches that slices add, and what smaller products lose of their speed.
+constexpr int kMoreKernels = 6;
+constexpr double kLostShareOfProducts = 0.03;
+
+}  // namespace
+
+double OverlapCoverSeconds(const PieceCatalog& catalog, const Resharder& resharder) {
+  const StepGraph& step = catalog.step();
+  std::map<int, int> counts;  // By kind.
+  std::set<int> blocks;
+  for (OperatorId op = 0; op < std::ssize(step.operators); ++op) {
+    const OperatorClass& own = catalog.operator_class(catalog.ClassOfOperator(op));
+    if (own.head_part != HeadPart::kNone) continue;
+    ++counts[own.kind];
+    blocks.insert(step.operators[op].block);
+  }
+  const Mesh alone;
+  double seconds = 0;
+  for (const auto& [id, count] : counts) {
+    const OperatorKind& kind = *step.kinds[id];
+    if (InfoOf(kind.node().op).Family() != KernelFamily::kProduct) continue;
+    seconds += count * LeastWorkSeconds(resharder.links().device, kind.node().op,
+                                        LocalTypes(kind, 0, {}, {alone, 0, resharder.site().rows}));
+  }
+  return seconds / resharder.links().mesh.size() / std::max<size_t>(blocks.size(), 1) /
+         kCollectivesInBlock;
+}
+
+bool MayOverlap(const PieceCatalog& catalog, const TableKey& edge) {
+  const auto is_sliced = [&](Variable variable) {
+    if (variable.kind != Variable::Kind::kStrategy) return true;
+    const OperatorClass& own = catalog.operator_class(variable.of);
+    return own.head_part == HeadPart::kNone &&
+           TokenWiseFactorOf(*catalog.step().kinds[own.kind]) != kNone;
+  };
+  const TensorClass& tensor = catalog.tensor_class(edge.tensor_class);
+  return !tensor.is_parameter && SequenceFactorOf(tensor.type) != kNone &&
+         is_sliced(edge.from.variable) && is_sliced(edge.to.variable);
+}
+
+std::vector<double> SavedUnderProducts(const Resharder& resharder, const FactoredType& type,
+                                       const std::vector<Layout>& from,
+                                       const std::vector<Layout>& to,
+                                       const std::vector<double>& seconds, double cover) {
+  const MeshLinks& links = resharder.links();
+  const double hidden_share = 1 - HidingCost(resharder.cluster());
+  const double loss = kMoreKernels * links.device.kernel_seconds + kLostShareOfProducts * cover;
+  std::vector<double> saved(seconds.size());
+  if (hidden_share * cover <= loss) return saved;
+  const auto bytes_of = [&](const std::vector<Layout>& layouts) {
+    std::vector<int64_t> bytes;
+    bytes.reserve(layouts.size());
+    for (const Layout layout : layouts) bytes.push_back(LocalBytes(type, layout, resharder.site()));
+    return bytes;
+  };
+  const std::vector<int64_t> before = bytes_of(from), after = bytes_of(to);
+  // Two collectives of half the size take longer than one.
+  std::map<std::tuple<TrafficKind, AxisSet, int64_t>, double> penalties;
+  for (size_t i = 0; i < from.size(); ++i) {
+    for (size_t j = 0; j < to.size(); ++j) {
+      const size_t entry = i * to.size() + j;
+      const AxisSet whole = to[j].ReplicatedAxes(links.mesh);
+      const AxisSet summed = from[i].PartialAxes() & ~to[j].PartialAxes();
+      const AxisSet axes = summed | (from[i].SplitAxes() & whole);
+      if (axes == 0 || seconds[entry] <= loss) continue;
+      const TrafficKind kind =
+          (summed & whole) != 0 ? TrafficKind::kAllReduce : TrafficKind::kAllGather;
+      const int64_t bytes = std::max(before[i], after[j]);
+      const auto [penalty, is_new] = penalties.try_emplace({kind, axes, bytes});
+      const auto traffic = [&](double share) {
+        return TrafficSeconds(resharder.cluster(), kind, links.spreads[axes], share * bytes);
+      };
+      if (is_new) penalty->second = 2 * traffic(0.5) - traffic(1);
+      const double hidden = std::min(kMostHiddenShare * (seconds[entry] + penalty->second), cover);
+      saved[entry] = std::max(hidden_share * hidden - penalty->second - loss, 0.0);
+    }
+  }
+  return saved;
+}
+
+}  // namespace partita

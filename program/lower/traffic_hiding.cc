@@ -1,0 +1,230 @@
+#include "program/lower/traffic_hiding.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <map>
+#include <set>
+#include <unordered_map>
+#include <utility>
+
+#include "cost_model/kernel_cost.h"
+#include "program/simulate/step_work.h"
+
+namespace partita {
+namespace {
+
+// A step that moves holds its buffers for longer. Two blocks let a feed-forward layer's weight
+// gradients serve the attention before it, which has few of its own.
+constexpr int kMostBlocksLate = 2;
+constexpr int kMostBlocksEarly = 1;
+
+// The times of steps, as the simulator has them.
+class StepTimes {
+ public:
+  StepTimes(const Program& program, const Cluster& cluster) : program_(program), cluster_(cluster) {
+    for (const std::vector<int>& ranks : program.groups)
+      spreads_.push_back(SpreadOf(cluster, ranks));
+  }
+
+  bool LeavesNode(const TrafficStep& traffic) const { return spreads_[traffic.group].nodes > 1; }
+
+  double SecondsOf(const TrafficStep& traffic) const {
+    return TrafficSeconds(cluster_, traffic.kind, spreads_[traffic.group], traffic.Bytes());
+  }
+
+  double SecondsOf(const Step& local) {
+    const auto price = [&] {
+      const Device& device = cluster_.DeviceOf(program_.rank);
+      const auto [op, dtype, work] = WorkOf(program_, local, device);
+      return WorkSeconds(device, op, dtype, work);
+    };
+    const auto* kernel = std::get_if<KernelStep>(&local.action);
+    if (kernel == nullptr) return price();
+    const auto [entry, is_new] = of_call_.try_emplace(kernel->call.get());
+    if (is_new) entry->second = price();
+    return entry->second;
+  }
+
+ private:
+  const Program& program_;
+  const Cluster& cluster_;
+  std::vector<Spread> spreads_;
+  std::unordered_map<const Call*, double> of_call_;
+};
+
+bool IsLocal(const Step& step) {
+  return !step.in_rounds && (std::holds_alternative<KernelStep>(step.action) ||
+                             std::holds_alternative<CopyStep>(step.action) ||
+                             std::holds_alternative<FillStep>(step.action));
+}
+
+// Nothing may come between the steps of one launch, or of further rounds.
+bool NeedsAllBeforeIt(const Step& step) {
+  const auto* traffic = std::get_if<TrafficStep>(&step.action);
+  return (traffic != nullptr && traffic->with_next) || step.op == kNone ||
+         std::holds_alternative<RoundsStep>(step.action);
+}
+
+// Goes through the steps that stay in order. Each runs as soon as what it needs has run, and all
+// else is kept for a time when the device would be idle.
+class Reordering {
+ public:
+  Reordering(const StepGraph& graph, const std::vector<bool>& overlapping, StepTimes& times,
+             std::vector<Step> steps)
+      : times_(times), steps_(std::move(steps)), nodes_(steps_.size()) {
+    FindDependences();
+    for (int s = 0; s < std::ssize(steps_); ++s) {
+      const Step& step = steps_[s];
+      Entry& node = nodes_[s];
+      if (step.op != kNone) node.block = graph.operators[step.op].block;
+      const Step& cause = node.start != kNone ? steps_[node.start] : step;
+      const auto* traffic = std::get_if<TrafficStep>(&cause.action);
+      const bool is_plain_wait =
+          node.start != kNone && traffic->exchange == kNone && !cause.once && !cause.in_rounds;
+      node.moves = cause.op != kNone && overlapping[cause.op] && (IsLocal(step) || is_plain_wait);
+      if (node.moves && node.missing == 0) ready_.insert(s);
+    }
+  }
+
+  std::vector<Step> Run() && {
+    const int count = steps_.size();
+    int oldest = 0;
+    for (at_ = 0; at_ < count; ++at_) {
+      if (nodes_[at_].moves) continue;
+      for (; oldest < at_ && (nodes_[oldest].done || IsOverdue(oldest)); ++oldest) Need(oldest);
+      Need(at_);
+    }
+    for (; oldest < count; ++oldest) Need(oldest);
+    std::vector<Step> ordered;
+    ordered.reserve(count);
+    for (const int s : order_) ordered.push_back(std::move(steps_[s]));
+    return ordered;
+  }
+
+ private:
+  struct Entry {
+    std::vector<int> before;
+    std::vector<int> after;
+    int missing = 0;    // Of `before`.
+    int start = kNone;  // Of a wait's traffic, if that is in this segment.
+    int block = 0;
+    bool moves = false;
+    bool needed = false;
+    bool done = false;
+    double end = 0;  // Of the traffic that it starts.
+  };
+
+  void FindDependences() {
+    struct Uses {
+      int writer = kNone;
+      std::vector<int> readers;  // Since then.
+    };
+    std::unordered_map<BufferId, Uses> uses;
+    std::map<int, int> starts;
+    for (int s = 0; s < std::ssize(steps_); ++s) {
+      const Step& step = steps_[s];
+      const auto follow = [&](int earlier) {
+        if (earlier == kNone || earlier == s) return;
+        nodes_[s].before.push_back(earlier);
+        nodes_[earlier].after.push_back(s);
+        ++nodes_[s].missing;
+      };
+      if (const auto* traffic = std::get_if<TrafficStep>(&step.action))
+        starts[traffic->request] = s;
+      const auto* wait = std::get_if<WaitStep>(&step.action);
+      if (wait != nullptr && starts.contains(wait->request)) {
+        nodes_[s].start = starts[wait->request];
+        follow(nodes_[s].start);
+      }
+      for (const BufferId b : step.reads) {
+        follow(uses[b].writer);
+        uses[b].readers.push_back(s);
+      }
+      for (const BufferId b : step.writes) {
+        const Uses last = std::exchange(uses[b], {s});
+        follow(last.writer);
+        for (const int reader : last.readers) follow(reader);
+      }
+    }
+  }
+
+  int BlocksApart(int a, int b) const { return std::abs(nodes_[a].block - nodes_[b].block); }
+
+  bool IsOverdue(int s) const {
+    return NeedsAllBeforeIt(steps_[at_]) || BlocksApart(s, at_) > kMostBlocksLate;
+  }
+
+  double ReadyAt(int s) const { return nodes_[s].start == kNone ? 0 : nodes_[nodes_[s].start].end; }
+
+  // Runs a step, after all that it needs.
+  void Need(int wanted) {
+    if (nodes_[wanted].done) return;
+    std::vector<int> needed = {wanted};
+    for (size_t next = 0; next < needed.size(); ++next) {
+      for (const int s : nodes_[needed[next]].before) {
+        if (!nodes_[s].done && !std::exchange(nodes_[s].needed, true)) needed.push_back(s);
+      }
+    }
+    std::ranges::sort(needed);
+    for (const int s : needed) {
+      if (nodes_[s].moves) FillTimeBefore(s);
+      if (!nodes_[s].done) Emit(s);
+    }
+  }
+
+  // Traffic that ends sooner is worth waiting for, as it may bring work.
+  void FillTimeBefore(int wait) {
+    while (now_ < ReadyAt(wait)) {
+      int best = wait;
+      for (const int s : ready_) {
+        if (s > at_ && BlocksApart(s, wait) > kMostBlocksEarly) break;
+        if (ReadyAt(s) < ReadyAt(best)) best = s;
+        if (ReadyAt(s) <= now_) break;
+      }
+      Emit(best);
+    }
+  }
+
+  void Emit(int s) {
+    Entry& node = nodes_[s];
+    PARTITA_CHECK(node.missing == 0 && !node.done);
+    node.done = true;
+    order_.push_back(s);
+    ready_.erase(s);
+    for (const int later : node.after) {
+      if (--nodes_[later].missing == 0 && nodes_[later].moves) ready_.insert(later);
+    }
+    const Step& step = steps_[s];
+    now_ = std::max(now_, ReadyAt(s)) + (IsLocal(step) ? times_.SecondsOf(step) : 0);
+    const auto* traffic = std::get_if<TrafficStep>(&step.action);
+    if (traffic == nullptr || step.in_rounds) return;
+    double& busy_until = busy_until_[times_.LeavesNode(*traffic) ? 1 : 0];
+    last_begin_ = std::max({now_, busy_until, last_begin_});
+    node.end = busy_until = last_begin_ + times_.SecondsOf(*traffic);
+  }
+
+  StepTimes& times_;
+  std::vector<Step> steps_;
+  std::vector<Entry> nodes_;
+  std::set<int> ready_;  // Those that move, and lack nothing but perhaps the end of their traffic.
+  std::vector<int> order_;
+  int at_ = 0;
+  double now_ = 0;
+  double last_begin_ = 0;
+  std::array<double, 2> busy_until_{};
+};
+
+}  // namespace
+
+void HideTraffic(const StepGraph& step, const std::vector<bool>& overlapping,
+                 const Cluster& cluster, Program& program) {
+  if (std::ranges::count(overlapping, true) == 0) return;
+  StepTimes times(program, cluster);
+  for (Segment& segment : program.segments) {
+    if (segment.phase == Phase::kForward || segment.phase == Phase::kBackward)
+      segment.steps = Reordering(step, overlapping, times, std::move(segment.steps)).Run();
+  }
+}
+
+}  // namespace partita
