@@ -39,6 +39,10 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
                    .tokens = job.batch * job.step.TokensInRow(),
                    .product_flops = ProductFlops(job.step) * job.batch / job.step.batch};
 
+  // A CPU's measured memory is its process's, which has both arenas.
+  if (ranks.is_first() && !session.backend().FreeBytes())
+    result.predicted_peak_bytes += prediction.HostBytes();
+
   const int64_t steps = options.steps;
   const int64_t total = 1 + steps * (options.profile ? 2 : 1) + (traces ? 1 : 0);
   // Drawing a batch of images would take the host longer than a GPU takes to train on it.

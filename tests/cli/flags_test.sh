@@ -184,7 +184,7 @@ one_message "'optimiser' is not one of .*optimizer"
 run 0 1 bench "${job[@]}" --offload optimizer --steps 1 --profile --trace host.json
 lines 1 '"args":{"name":"host"}' host.json
 run 0 2 check "${job[@]}" --offload optimizer,activations
-# No machine has the memory for this model's state, whatever limit the plan is given.
+# No machine has the memory for this model's state.
 echo '{"model_type": "gpt2", "n_embd": 1048576, "n_layer": 1, "n_head": 1024}' >huge.json
-run 3 1 bench huge.json --batch 1 --seq 8 --device cpu --offload optimizer --memory-limit 1000TB
+run 3 1 bench huge.json --batch 1 --seq 8 --device cpu --strategy data --offload optimizer
 one_message 'the plan needs .* TB of host memory on .* free'

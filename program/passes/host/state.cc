@@ -20,6 +20,8 @@ namespace {
 
 // A small model's pieces are smaller, so that staging takes only a part of what the host saves.
 constexpr int64_t kLeastPieces = 64;
+// Beyond half a terabyte they grow, so that even a plan that is far too large is quick to lower.
+constexpr int64_t kMostPieces = 8192;
 // Pieces begin at multiples of this, where kernels begin a vector anyway.
 constexpr int64_t kGrain = 64;
 constexpr DType kStateType = DType::kFloat32;
@@ -60,13 +62,16 @@ Call Resized(const Call& call, const Shape& sizes) {
   return WholeCall(call.op, std::move(types));
 }
 
+int64_t PieceElements(int64_t state_bytes) {
+  const int64_t elements = state_bytes / SizeOf(kStateType);
+  const int64_t usual = std::clamp(elements / kLeastPieces, kGrain, kMostPieceElements);
+  return RoundUp(std::max(usual, elements / kMostPieces), kGrain);
+}
+
 class StateStreamer {
  public:
   StateStreamer(Segment& update, int64_t state_bytes, Program& program)
-      : update_(update),
-        program_(program),
-        piece_elements_(std::clamp(RoundUp(state_bytes / SizeOf(kStateType) / kLeastPieces, kGrain),
-                                   kGrain, kMostPieceElements)) {}
+      : update_(update), program_(program), piece_elements_(PieceElements(state_bytes)) {}
 
   void Run() {
     StageWholeBuffers();

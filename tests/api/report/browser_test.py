@@ -162,6 +162,11 @@ class ReportTest(unittest.TestCase):
         [colour] = self.browser.of_each("body", "getComputedStyle(e).backgroundColor")
         self.assertLess(max(json.loads(f"[{colour[4:-1]}]")), 64)
 
+    def test_what_is_on_the_host_has_its_columns(self):
+        self.show(*PIPELINE, "--offload", "optimizer,activations")
+        self.assertIn("On the host", self.browser.texts("#memory th"))
+        self.assertIn("offloaded", self.browser.texts("#blocks .chip"))
+
     def test_a_plan_that_does_not_fit(self):
         self.show(*PIPELINE, "--memory-limit", "1MB", width=360)
         self.assertRegex(self.text("#notices"), "does not fit: stage . needs .* limit is 1 MB")

@@ -47,6 +47,15 @@ TEST(HostState, LeavesOnlyBoundedPiecesOnTheDeviceAndKeepsBothLinksBusy) {
   EXPECT_EQ(moved.host_seconds, moved.traffic_seconds);
 }
 
+TEST(HostState, OfAnySizeTakesABoundedCountOfSteps) {
+  const StepGraph step = Layers(8, 1 << 18);
+  Plan plan = Place(step, {});
+  OffloadAll(step, {.optimizer = true}, plan);
+  const Program program = Lower(step, plan, *FindPreset("h100"), {}, {0})[0];
+  EXPECT_GT(program.host_bytes, 1e13);
+  EXPECT_LT(program.segments.back().steps.size(), 50'000);
+}
+
 TEST(HostActivations, HideUnderLongBlocksAndLeaveAFewOnTheDevice) {
   constexpr int64_t kRows = 1 << 19, kWidth = 1 << 15, kBytes = 2 * kRows * kWidth;
   const StepGraph step = Layers(kRows, kWidth);

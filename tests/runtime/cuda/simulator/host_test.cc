@@ -5,6 +5,8 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "api/calibration/host_timing.h"
+#include "runtime/comm/local_world.h"
 #include "runtime/cuda/entry.h"
 
 namespace partita {
@@ -55,6 +57,13 @@ TEST_F(HostCopies, FailIfTheyCouldOvertakeAKernel) {
   EXPECT_EQ(cudaMemcpyAsync(host_.get(), device_.get(), kBytes, cudaMemcpyDeviceToHost, stream),
             cudaErrorIllegalState);
   cudaStreamDestroy(stream);
+}
+
+TEST_F(HostCopies, AreCalibrated) {
+  const std::unique_ptr<World> world = MakeSoloWorld();
+  const HostRates rates = TimeHostLink(Ranks(*world), *backend_);
+  EXPECT_GT(rates.one_way, 0);
+  EXPECT_GT(rates.both_ways, 0);
 }
 
 TEST_F(HostCopies, RunAnewInEachLaunchOfAGraph) {

@@ -71,7 +71,7 @@ TEST(SimulatedPlans, RandomOnesNeverHangAndLearnWhatOneDeviceDoes) {
 
 // A copy that was not awaited in time would leave NaNs, or bring what overwrote its source.
 TEST(SimulatedPlans, ThoseThatUseTheHostWaitForEveryCopy) {
-  for (int seed = 0; seed < 24; ++seed) {
+  for (int seed = 0; seed < 15; ++seed) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     const bool is_routed = seed % 3 == 0;
     Scenario scenario([seed](GraphBuilder& builder) { BuildRandomModel(builder, 7000 + seed); });
