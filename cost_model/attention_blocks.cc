@@ -13,6 +13,8 @@ constexpr int64_t kWidthStep = 8;
 constexpr int64_t kRowStep = 16;  // Of keys too. So many rows of 8 16-bit elements are 256 bytes.
 constexpr int64_t kWidestDnnHead = 256;
 constexpr int64_t kWidestTiledHead = 128;
+// To give the same bits in every run, cuDNN's gradient stores all scores, in 16 bits.
+constexpr double kMostStoredScores = 0x1p31;
 
 // The most holds enough rows to fill a GPU. Below it, the workspace stays in proportion to the
 // call.
@@ -71,9 +73,11 @@ bool SuitsFusedKernels(const AttentionDescription& sizes, int64_t widest) {
 }
 
 // docs/cuda-libraries.md gives the reason for each.
-bool DnnLacksForm(const AttentionForm& form) {
-  return form.drops() || form.has_documents || form.cap != 0 ||
-         (form.mask.window > 0 && form.has_bias);
+bool DnnLacksForm(const AttentionDescription& call) {
+  const double scores = 1.0 * call.batch * call.query_heads() * call.queries * call.keys;
+  return call.drops() || call.has_documents || call.cap != 0 ||
+         (call.mask.window > 0 && call.has_bias) ||
+         (call.backward && call.is_repeatable && scores > kMostStoredScores);
 }
 
 }  // namespace

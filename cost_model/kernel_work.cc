@@ -37,11 +37,10 @@ double BytesPerScore(const AttentionDescription& sizes) {
   return sizes.backward ? 4 * sizeof(float) + 5 * size : 2 * sizeof(float) + 2 * size;
 }
 
-// The keys of the average block. Where queries are split, these are the last rank's.
+// The keys of the average block.
 double MeanKeys(const AttentionBlocks& blocks) {
   constexpr int64_t kMostSamples = 64;
   const AttentionDescription& sizes = blocks.sizes;
-  const int64_t first_query = std::max<int64_t>(sizes.keys - sizes.queries, 0);
   const int64_t run = CeilDiv(blocks.Blocks(), kMostSamples);
   double pairs = 0;
   for (int64_t first = 0; first < blocks.Blocks(); first += run) {
@@ -49,7 +48,7 @@ double MeanKeys(const AttentionBlocks& blocks) {
     const AttentionBlocks::Range last =
         blocks.QueriesOf(std::min(first + run, blocks.Blocks()) - 1);
     const int64_t queries = last.begin + last.size - blocks.QueriesOf(first).begin;
-    pairs += 1.0 * queries * blocks.KeysOf(last, first_query).size;
+    pairs += 1.0 * queries * blocks.KeysOf(last, sizes.priced_first_query).size;
   }
   return pairs / sizes.queries;
 }

@@ -6,6 +6,7 @@
 #include "cost_model/exchange_cost.h"
 #include "cost_model/kernel_cost.h"
 #include "cost_model/resharding.h"
+#include "cost_model/split_attention_cost.h"
 #include "ops_info/op_info.h"
 
 namespace partita {
@@ -44,9 +45,18 @@ OperatorCost CostOf(const OperatorKind& kind, Layout strategy, Resharder& reshar
       held[node.outputs[i]] = {kind.factoring.nodes[n].OutputLayout(own, i)};
     }
     if (tokens_travel) continue;
-    const OpTypes types = LocalTypes(kind, n, own, resharder.site());
-    const double seconds =
-        price ? price(n, types) : KernelSeconds(resharder.links().device, node.op, types);
+    const auto kernel_seconds = [&](const OpTypes& types) {
+      return price ? price(n, types) : KernelSeconds(resharder.links().device, node.op, types);
+    };
+    double seconds = 0;
+    if (const auto split = SplitAttention::Of(kind, n, own, resharder)) {
+      const SplitAttentionCost pass = PriceSplitAttention(*split, resharder, kernel_seconds);
+      seconds = pass.compute_seconds;
+      (n == 0 ? cost.forward_traffic_seconds : cost.inner_traffic_seconds) += pass.traffic_seconds;
+      cost.inner_sent_bytes += pass.sent_bytes;
+    } else {
+      seconds = kernel_seconds(LocalTypes(kind, n, own, resharder.site()));
+    }
     (n == 0 ? cost.forward_seconds : cost.backward_seconds) += seconds;
     if (kind.for_weights[n]) cost.weight_seconds += seconds;
   }
@@ -82,8 +92,8 @@ std::vector<StrategyCost> ListStrategyCosts(const OperatorKind& kind, const Clus
         CutsOfInputs(kind, choice.strategy, choice.device_matrix),
         cost.forward_seconds + cost.backward_seconds,
         OperandBytes(LocalTypes(kind, 0, choice.strategy, resharder.site())),
-        cost.inner_traffic_seconds + cost.exchange.forward_seconds + cost.exchange.backward_seconds,
-        cost.exchange.sent_bytes};
+        cost.forward_traffic_seconds + cost.inner_traffic_seconds + cost.exchange.forward_seconds + cost.exchange.backward_seconds,
+        cost.inner_sent_bytes + cost.exchange.sent_bytes};
     const auto reshard = [&](const FactoredType& type, Layout from, Layout to) {
       for (const Move& move : resharder.Path(type, from, to)) {
         entry.traffic_seconds += resharder.Seconds(type, move);

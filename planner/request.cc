@@ -23,14 +23,14 @@ Grid ParseGrid(std::string_view text) {
       {"pp", {&grid.pp, 1, kMaxDevices}},  {"cp", {&grid.cp, 1, kMaxDevices}},
       {"zero", {&grid.zero, 0, 3}},        {"sp", {&sp, 0, 1}},
       {"ep", {&ep, 1, kMaxDevices}},       {"etp", {&etp, 1, kMaxDevices}},
-      {"ep-overlap", {&ep_overlap, 0, 1}}, {"tp-overlap", {&tp_overlap, 0, 1}}};
+      {"ep-overlap", {&ep_overlap, 0, 1}}, {"tp-overlap", {&tp_overlap, 0, 1}}, {"ulysses", {&grid.ulysses, 1, kMaxDevices}}};
   for (const std::string_view setting : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
     const std::pair<std::string_view, std::string_view> parts =
         absl::StrSplit(setting, absl::MaxSplits('=', 1));
     const auto key = keys.extract(absl::StripAsciiWhitespace(parts.first));
     if (key.empty()) {
       throw InputError(
-          "'{}' is unknown or given twice; a grid takes dp, tp, pp, cp, zero, sp, ep, etp, "
+          "'{}' is unknown or given twice; a grid takes dp, tp, pp, cp, ulysses, zero, sp, ep, etp, "
           "ep-overlap and tp-overlap",
           setting);
     }
@@ -73,6 +73,7 @@ std::string ToString(const StrategyName& name) {
   const Grid& grid = name.grid;
   std::string text = fmt::format("grid:dp={},tp={},pp={}", grid.dp, grid.tp, grid.pp);
   if (grid.cp > 1) text += fmt::format(",cp={}", grid.cp);
+  if (grid.ulysses > 1) text += fmt::format(",ulysses={}", grid.ulysses);
   if (grid.ep) text += fmt::format(",ep={}", *grid.ep);
   if (grid.etp) text += fmt::format(",etp={}", *grid.etp);
   if (grid.zero > 0) text += fmt::format(",zero={}", grid.zero);

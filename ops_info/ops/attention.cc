@@ -91,7 +91,7 @@ Signature ForwardSignature(const OpTypes& types, AttentionPass pass) {
 // Documents count as one, since a plan is made without the data.
 Work AttentionWork(const OpTypes& types, AttentionPass pass) {
   const AttentionDescription attention(pass, types);
-  const double share = attention.mask.ShareSeen(attention.queries, attention.keys);
+  const double share = attention.ShareSeen();
   const double per_head = attention.key_products() + 1.0 * attention.value_products() *
                                                          attention.value_width /
                                                          std::max<int64_t>(attention.width, 1);

@@ -8,6 +8,7 @@
 #include "ops_info/experts_description.h"
 #include "ops_info/op_info.h"
 #include "ops_info/op_names.h"
+#include "ops_info/step/key_pairing.h"
 
 namespace partita {
 namespace {
@@ -244,6 +245,7 @@ OperatorKind MakeKind(const Node& node, const KindKey& key) {
   TraceUses(key, kind);
   kind.couples_rows = GradientCouplesRows(kind);
   if (node.op == ops::kExperts) PairTokensWithExperts(kind);
+  if (node.op == ops::kAttention) PairKeysWithQueries(kind);
   return kind;
 }
 

@@ -8,6 +8,7 @@
 #include <regex>
 
 #include "graph/error.h"
+#include "ops_info/step/key_pairing.h"
 
 namespace partita {
 namespace {
@@ -63,6 +64,8 @@ class CutResolver {
     const std::vector<int64_t> shares = Share(cut, extents);
     for (size_t i = 0; i < in_dim.size(); ++i) {
       const int f = in_dim[i];
+      // Queries see all the keys, so it is as true to call those whole.
+      if (cut == 1 && (input == 1 || input == 2) && f == PairedSequenceOf(kind_, 0)) continue;
       if (!set_by_[f].empty() && cuts_[f] != shares[i]) {
         const bool reduced = factors.outputs[0][f] == kNone;
         throw InputError("{} and {} are one {} factor, '{}', but are cut into {} and {}",

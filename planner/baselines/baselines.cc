@@ -49,7 +49,7 @@ std::vector<Grid> VariantsOf(const SearchSpace& space, const RankedGrids& grids,
     if (grid.sp) variants.emplace_back(grid).sp = false;
     for (const int zero : {0, 2, 3}) {
       grid.zero = zero;
-      if (grid.dp * grid.cp > 1 && !is_data(grid)) variants.push_back(grid);
+      if (grid.dp * grid.sequence_ranks() > 1 && !is_data(grid)) variants.push_back(grid);
     }
   }
   variants.emplace_back(data).zero = 2;
@@ -79,7 +79,7 @@ std::vector<SolvedBaseline> BaselinesOnAllRanks(SearchSpace& space) {
   std::vector<Grid> variants =
       VariantsOf(space, grids, GridOf(request, {StrategyName::Kind::kData}));
   std::erase_if(variants, [&](const Grid& grid) {
-    return grid.dp * grid.tp * grid.pp * grid.cp != request.cluster.devices ||
+    return grid.dp * grid.tp * grid.pp * grid.sequence_ranks() != request.cluster.devices ||
            (grid.pp == 1 && !has_data);
   });
   for (const RankedGrids& ranked :

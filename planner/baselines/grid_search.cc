@@ -6,6 +6,7 @@
 #include "planner/baselines/expert_grids.h"
 #include "planner/baselines/grid.h"
 #include "planner/search/cut_search.h"
+#include "planner/stage/head_axes.h"
 
 namespace partita {
 namespace {
@@ -21,7 +22,7 @@ std::vector<Outline> OutlinesOf(SearchSpace& space, const Grid& grid) {
   std::map<int, std::vector<MeshOption>> meshes;
   for (const int size : sizes) {
     Grid own = grid;
-    own.dp = size / (grid.tp * grid.cp);
+    own.dp = size / (grid.tp * grid.sequence_ranks());
     if (!meshes.contains(size)) meshes[size] = GridMeshes(request.step, own);
   }
   std::vector<Outline> outlines;
@@ -50,16 +51,23 @@ Grid GridOf(const PlanRequest& request, const StrategyName& name) {
             .zero = name.kind == StrategyName::Kind::kFsdp ? 3 : 0};
   }
   const Grid& grid = name.grid;
-  const double product = 1.0 * grid.dp * grid.tp * grid.pp * grid.cp;
+  const double product = 1.0 * grid.dp * grid.tp * grid.pp * grid.cp * grid.ulysses;
   if (product != ranks) {
-    throw InputError("`strategy={}` needs dp x tp x pp x cp = {} ranks, but there are {}",
-                     ToString(name), product, ranks);
+    throw InputError("`strategy={}` needs dp x tp x pp x cp{} = {} ranks, but there are {}",
+                     ToString(name), grid.ulysses > 1 ? " x ulysses" : "", product, ranks);
   }
   if (stages && *stages != grid.pp)
     throw InputError("`stages={}` contradicts the grid's pp={}", *stages, grid.pp);
-  if (grid.cp > 1 && !HasRole(request.step, Role::kSequence)) {
-    throw InputError("`strategy={}`: the model's inputs have no sequence for cp to split",
-                     ToString(name));
+  if (grid.sequence_ranks() > 1 && !HasRole(request.step, Role::kSequence)) {
+    throw InputError("`strategy={}`: the model's inputs have no sequence for {} to split",
+                     ToString(name), grid.cp > 1 ? "cp" : "ulysses");
+  }
+  const auto has_heads = [](const auto& kind) { return !HeadFactorsOf(*kind).empty(); };
+  if (grid.ulysses > 1 && std::ranges::none_of(request.step.kinds, has_heads)) {
+    throw InputError(
+        "`strategy={}`: the model has no fused attention with several heads for ulysses to split, "
+        "so use cp",
+        ToString(name));
   }
   if ((grid.ep > 1 || grid.etp > 1 || grid.ep_overlap) && !HasRole(request.step, Role::kExperts)) {
     throw InputError(

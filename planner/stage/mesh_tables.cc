@@ -9,6 +9,7 @@
 #include "ops_info/op_names.h"
 #include "ops_info/step/update_kind.h"
 #include "planner/stage/overlap_price.h"
+#include "planner/stage/head_axes.h"
 
 namespace partita {
 namespace {
@@ -89,6 +90,8 @@ std::vector<Layout> MeshTables::ListStrategies(const OperatorClass& own) const {
     uses.push_back(allowed ? *allowed : FreeUses(extents, own.pinned ? 0 : mesh().shape()[axis]));
   }
   std::vector<Layout> strategies = CombineUses(uses);
+  for (Layout& strategy : strategies)
+    strategy = WithHeadAxesInside(kind, strategy, restrictions_->inner_axes);
   if (own.pinned) {
     // Only the inputs' factors may be cut: the pin says nothing of others.
     const MeshStrategy pinned = ResolveCuts(kind, *own.pinned, std::nullopt);
@@ -200,9 +203,10 @@ std::vector<Cost> MeshTables::MakeTable(const TableKey& key) {
     const Variable variable = key.from.variable;
     const bool is_head = catalog_.operator_class(variable.of).head_part == HeadPart::kProduct;
     for (const OperatorCost& cost : CostsOf(variable)) {
+      const double forward = cost.forward_seconds + cost.forward_traffic_seconds;
       table.push_back(
-          {.seconds = cost.forward_seconds + cost.backward_seconds + cost.inner_traffic_seconds,
-           .redo_seconds = cost.forward_seconds,
+          {.seconds = forward + cost.backward_seconds + cost.inner_traffic_seconds,
+           .redo_seconds = forward,
            .weight_seconds = cost.weight_seconds,
            .bytes = is_head ? PriceOfHead(LayoutsOf(variable)[table.size()]).bytes : 0});
       if (setting_.counts_put_off &&

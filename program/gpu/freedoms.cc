@@ -5,9 +5,12 @@
 namespace partita {
 
 void Grant(const Freedoms& freedoms, Call& call) {
-  if (InfoOf(call.op).Family() == KernelFamily::kOther) return;
+  const KernelFamily family = InfoOf(call.op).Family();
+  if (family == KernelFamily::kOther) return;
   if (freedoms.tf32) call.attributes.Set("tf32", 1);
-  if (freedoms.may_vary) call.attributes.Set("may_vary", 1);
+  // The price of attention depends on a refusal too: see AttentionDescription::is_repeatable.
+  if (freedoms.may_vary || family == KernelFamily::kAttention)
+    call.attributes.Set("may_vary", freedoms.may_vary ? 1 : 0);
 }
 
 }  // namespace partita

@@ -52,7 +52,7 @@ int64_t DnnAttentionWorkspaceBytes(const Call& call) {
   const int64_t queries = RoundUp(sizes.queries, kTile);
   const int64_t keys = RoundUp(sizes.keys, kTile);
   // dq is made from the scores' stored gradients, or else summed in float32: twice over on Ampere.
-  const bool stores_scores = sizes.trains_bias || !call.attributes.Flag("may_vary");
+  const bool stores_scores = sizes.trains_bias || sizes.is_repeatable;
   const int64_t for_dq = stores_scores ? keys * kHalfBytes : 2 * sizes.width * sizeof(float);
   int64_t bytes = queries * (for_dq + sizeof(float));
   // Each query head gets a dk and a dv of its own.

@@ -154,6 +154,7 @@ std::vector<Held> ValueLowering::EmitNode(const OperatorKind& kind, NodeId n, La
   const NodeFactors& factors = kind.factoring.nodes[n];
   const OpInfo& info = InfoOf(call->op);
   if (info.IsView()) return {{inputs[0], factors.OutputLayout(strategy, 0)}};
+  if (auto outputs = split_attention_.Emit(kind, n, strategy, *call, inputs)) return *outputs;
 
   if (SomeRankSkips(kind, n, strategy, *whole)) {
     for (const BufferId input : inputs) builder_.Expose(input);

@@ -12,6 +12,7 @@
 #include "program/lower/parameter_lowering.h"
 #include "program/lower/reshard_lowering.h"
 #include "program/lower/slicer.h"
+#include "program/lower/split_attention_lowering.h"
 #include "program/lower/stage_context.h"
 
 namespace partita {
@@ -83,6 +84,7 @@ class ValueLowering {
   ParameterLowering& parameters_;
   ExchangeLowering exchanges_;
   Slicer slicer_;
+  SplitAttentionLowering split_attention_{context_, reshard_};
   std::unordered_map<TensorId, Copies> values_;
   // A tensor stays in the slices that made it until something needs it in another form.
   SlicedCopies made_in_slices_;
