@@ -92,7 +92,7 @@ class Converter {
     }
     FixPresumedParameters(graph);
     if (!options_.fuse_attention) model_.reach = ReachOf(Optimize(graph));
-    model_.graph = Optimize(std::move(graph), options_.fuse_attention);
+    model_.graph = Optimize(std::move(graph), options_.fuse_attention, !options_.as_exported);
     if (options_.fuse_attention) model_.reach = ReachOf(model_.graph);
     NameOutputs();
   }

@@ -45,9 +45,7 @@ Value OneHeadPerGroup(Rewriter& rewriter, Value x, int64_t group) {
   return Reshape(Expand(source, grouped), fewer);
 }
 
-}  // namespace
-
-Replacement SimplifyAttention(Rewriter& rewriter, const Site& site) {
+Replacement Simplify(Rewriter& rewriter, const Site& site, bool finds_windows) {
   if (site.op != "Attention") return {};
   AttentionOptions options = AttentionOptionsOf(site.attributes, site.inputs);
   const Scaled query = WithoutScale(rewriter, site.inputs[0], kMaxDepth);
@@ -68,11 +66,23 @@ Replacement SimplifyAttention(Rewriter& rewriter, const Site& site) {
   }
 
   const std::optional<AttentionMask> mask =
-      SimplifyMask({options.causal, options.bias}, query.base.dim(1), value.dim(1));
+      SimplifyMask({options.causal, options.bias, options.window}, query.base.dim(1), value.dim(1),
+                   finds_windows);
   if (!mask) return {};
   options.causal = mask->causal;
   options.bias = mask->bias;
+  options.window = mask->window;
   return {Attention(query.base, key.base, value, options)};
+}
+
+}  // namespace
+
+Replacement SimplifyAttention(Rewriter& rewriter, const Site& site) {
+  return Simplify(rewriter, site, /*finds_windows=*/true);
+}
+
+Replacement SimplifyAttentionButWindows(Rewriter& rewriter, const Site& site) {
+  return Simplify(rewriter, site, /*finds_windows=*/false);
 }
 
 Replacement UnfuseAttention(Rewriter& rewriter, const Site& site) {

@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kMaxInspectedElements = int64_t{1} << 22;
 constexpr int kMaxDepth = 8;
 
-enum class Pattern : uint8_t { kAllVisible, kCausal, kOther };
+enum class Pattern : uint8_t { kAllVisible, kCausal, kWindow, kOther };
 
 // A key is visible where `value` equals `visible`.
 struct Condition {
@@ -207,20 +207,27 @@ class MaskReader {
     return only_masks ? Value() : term;
   }
 
-  Value RestOf(Value term, bool alone, bool& causal) const {
+  Value RestOf(Value term, bool alone, bool finds_windows, AttentionMask& simpler) const {
     if (IsScalar(term, 0)) return {};
     const std::optional<MaskTerm> mask = AsMaskTerm(term);
-    if (!mask) return RestOfConstant(term, alone, causal);
+    if (!mask) return RestOfConstant(term, alone, simpler.causal);
     const auto& [conditions, fill] = *mask;
     std::vector<Pattern> patterns;
     patterns.reserve(conditions.size());
     for (const Condition& condition : conditions) patterns.push_back(PatternOf(condition));
+    const bool is_causal = simpler.causal || std::ranges::count(patterns, Pattern::kCausal) > 0;
+    for (size_t i = 0; i < conditions.size() && finds_windows && is_causal; ++i) {
+      if (patterns[i] == Pattern::kOther && WindowOf(conditions[i])) patterns[i] = Pattern::kWindow;
+    }
     const bool takes_causal = std::isinf(*ScalarOf(fill)) ||
                               (alone && std::ranges::count(patterns, Pattern::kOther) == 0);
     std::vector<Condition> kept;
     for (size_t i = 0; i < conditions.size(); ++i) {
       if (patterns[i] == Pattern::kCausal && takes_causal) {
-        causal = true;
+        simpler.causal = true;
+      } else if (patterns[i] == Pattern::kWindow && takes_causal) {
+        const int64_t window = *WindowOf(conditions[i]);
+        simpler.window = simpler.window > 0 ? std::min(simpler.window, window) : window;
       } else if (patterns[i] != Pattern::kAllVisible) {
         kept.push_back(conditions[i]);
       }
@@ -256,16 +263,17 @@ class MaskReader {
 
 }  // namespace
 
-std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t queries,
-                                          int64_t keys) {
+std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t queries, int64_t keys,
+                                          bool finds_windows) {
   if (!mask.bias) return std::nullopt;
   std::vector<Value> terms;
   ListTerms(mask.bias, kMaxDepth, terms);
   const MaskReader reader(queries, keys);
-  AttentionMask simpler{mask.causal, Unexpanded(mask.bias)};
+  AttentionMask simpler{mask.causal, Unexpanded(mask.bias), mask.window};
   bool terms_changed = false;
   for (Value& term : terms) {
-    const Value rest = reader.RestOf(term, terms.size() == 1, simpler.causal);
+    const Value rest =
+        reader.RestOf(term, terms.size() == 1, finds_windows && queries == keys, simpler);
     terms_changed |= rest.id() != term.id();
     term = rest;
   }

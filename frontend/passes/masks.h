@@ -13,12 +13,14 @@ inline constexpr double kMaskedScore = -1e4;
 
 struct AttentionMask {
   bool causal = false;
-  Value bias;  // May be empty. Its last two dimensions broadcast to [queries, keys].
+  Value bias;          // May be empty. Its last two dimensions broadcast to [queries, keys].
+  int64_t window = 0;  // As in AttentionOptions.
 };
 
-// An equivalent mask with less in its bias, if there is one. A large causal mask is recognised
-// from the positions that it compares, without being built.
-std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t queries, int64_t keys);
+// An equivalent mask with less in its bias, if there is one. A large causal mask or window is
+// recognised from the positions that it compares, without being built.
+std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t queries, int64_t keys,
+                                          bool finds_windows);
 
 // What a causal attention's own settings can take over from its bias.
 struct PlaceMask {

@@ -54,13 +54,14 @@ std::vector<Rule> SimplifyingRules() {
           DropIdentities, ShortenRearrangements, FoldTransposesIntoMatMul};
 }
 
-Graph Recognize(const Graph& graph) {
-  return Rewrite(Pruned(graph), {RecognizeActivations, RecognizeNorms, RecognizeRotary,
-                                 RecognizeAttention, SimplifyAttention});
+Graph Recognize(const Graph& graph, bool finds_windows) {
+  return Rewrite(Pruned(graph),
+                 {RecognizeActivations, RecognizeNorms, RecognizeRotary, RecognizeAttention,
+                  finds_windows ? SimplifyAttention : SimplifyAttentionButWindows});
 }
 
-Graph Optimize(Graph graph, bool fuse_attention) {
-  graph = Recognize(graph);
+Graph Optimize(Graph graph, bool fuse_attention, bool finds_windows) {
+  graph = Recognize(graph, finds_windows);
   if (!fuse_attention) graph = Rewrite(std::move(graph), {UnfuseAttention});
   // Only now are the constants that remain known to be needed.
   graph = Rewrite(std::move(graph), {FoldLargeConstants, MoveTransposes});

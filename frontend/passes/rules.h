@@ -44,8 +44,10 @@ Replacement RecognizeRotaryAngles(Rewriter& rewriter, const Site& site);
 // attention.cc: the two products and what lies between them become Attention with a bias.
 Replacement RecognizeAttention(Rewriter& rewriter, const Site& site);
 
-// attention_operands.cc: takes scales, repeated heads and causal masks into Attention's settings.
+// attention_operands.cc: takes scales, repeated heads, causal masks and windows into Attention's
+// settings.
 Replacement SimplifyAttention(Rewriter& rewriter, const Site& site);
+Replacement SimplifyAttentionButWindows(Rewriter& rewriter, const Site& site);
 Replacement UnfuseAttention(Rewriter& rewriter, const Site& site);
 
 }  // namespace partita::frontend

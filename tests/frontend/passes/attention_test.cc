@@ -124,6 +124,37 @@ TEST_F(AttentionTest, AHugeCausalMaskIsNeverBuilt) {
   }
 }
 
+TEST_F(AttentionTest, ABandOfPositionsIsAWindow) {
+  length_ = 260;
+  batch_ = 1;
+  const Value band = Binary("And", Causal(), Binary("Less", Queries() - 7, Keys()));
+  const Graph traced = Attend(Softmax(Scores() + Bias(band, kLowest), -1));
+  const Graph graph = OptimizedAndChecked(traced);
+  EXPECT_EQ(Settings(graph).Int("window"), 7);
+  EXPECT_FALSE(Settings(graph).Flag("has_bias"));
+  EXPECT_TRUE(Settings(frontend::Optimize(traced, true, /*finds_windows=*/false)).Flag("has_bias"));
+}
+
+TEST_F(AttentionTest, AHugeWindowIsNeverBuilt) {
+  length_ = 100'000;
+  const Value too_early = Binary("LessOrEqual", Keys(), Queries() - 4096);
+  const Value mask = Binary("And", Binary("And", Causal(), Unary("Not", too_early)), Padding());
+  const Graph graph = frontend::Optimize(Attend(GuardedSoftmax(Scores() + Bias(mask, -kInfinity))));
+  EXPECT_EQ(Settings(graph).Int("window"), 4096);
+  for (const Tensor& tensor : graph.tensors) {
+    EXPECT_LE(NumElements(tensor.shape), 3 * length_ * 4 * 6) << tensor.name;
+  }
+}
+
+TEST_F(AttentionTest, ABandThatWidensIsNoWindow) {
+  length_ = 260;
+  batch_ = 1;
+  const Value band = Binary("And", Causal(), Binary("LessOrEqual", Queries() / 2, Keys()));
+  const Graph graph = OptimizedAndChecked(Attend(Softmax(Scores() + Bias(band, -kInfinity), -1)));
+  EXPECT_FALSE(Settings(graph).Has("window"));
+  EXPECT_TRUE(Settings(graph).Flag("has_bias"));
+}
+
 TEST_F(AttentionTest, AWindowOrAShiftedDiagonalIsNotJustCausal) {
   length_ = 260;
   batch_ = 1;
