@@ -87,13 +87,14 @@ std::vector<StrategyCost> ListStrategyCosts(const OperatorKind& kind, const Clus
       shared.emplace(cluster, MeshLinks::Of(cluster, {ranks, choice.device_matrix}), rows);
     Resharder& resharder = *shared;
     const OperatorCost cost = CostOf(kind, choice.strategy, resharder);
-    StrategyCost& entry = listed[place] = {
-        choice,
-        CutsOfInputs(kind, choice.strategy, choice.device_matrix),
-        cost.forward_seconds + cost.backward_seconds,
-        OperandBytes(LocalTypes(kind, 0, choice.strategy, resharder.site())),
-        cost.forward_traffic_seconds + cost.inner_traffic_seconds + cost.exchange.forward_seconds + cost.exchange.backward_seconds,
-        cost.inner_sent_bytes + cost.exchange.sent_bytes};
+    StrategyCost& entry =
+        listed[place] = {choice,
+                         CutsOfInputs(kind, choice.strategy, choice.device_matrix),
+                         cost.forward_seconds + cost.backward_seconds,
+                         OperandBytes(LocalTypes(kind, 0, choice.strategy, resharder.site())),
+                         cost.forward_traffic_seconds + cost.inner_traffic_seconds +
+                             cost.exchange.forward_seconds + cost.exchange.backward_seconds,
+                         cost.inner_sent_bytes + cost.exchange.sent_bytes};
     const auto reshard = [&](const FactoredType& type, Layout from, Layout to) {
       for (const Move& move : resharder.Path(type, from, to)) {
         entry.traffic_seconds += resharder.Seconds(type, move);

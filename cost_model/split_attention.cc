@@ -55,15 +55,16 @@ int SlicesOf(const SplitAttention& split, int wanted) {
   const AttentionDescription& sizes = split.sizes;
   // Their results must not outweigh the keys by much.
   const double affordable = 4.0 * split.members / sizes.group;
-  const unsigned slices = std::min<double>(std::min(wanted, kMostKeySlices) / split.head_rounds, affordable);
+  const unsigned slices =
+      std::min<double>(std::min(wanted, kMostKeySlices) / split.head_rounds, affordable);
   if (slices < 2 || split.blocks % split.members != 0) return 1;
   return std::gcd<int64_t>(std::bit_floor(slices), sizes.queries);
 }
 
 }  // namespace
 
-std::optional<SplitAttention> SplitAttention::Of(const OperatorKind& kind, NodeId n, Layout strategy,
-                                                 const Resharder& resharder) {
+std::optional<SplitAttention> SplitAttention::Of(const OperatorKind& kind, NodeId n,
+                                                 Layout strategy, const Resharder& resharder) {
   const int factor = PairedSequenceOf(kind, n);
   if (factor == kNone || strategy.AxesOf(factor).empty()) return std::nullopt;
   const Node& node = kind.graph.nodes[n];
@@ -92,9 +93,10 @@ std::optional<SplitAttention> SplitAttention::Of(const OperatorKind& kind, NodeI
   const int wanted = WantedRounds(split, resharder);
   const Shard queries = ShardOf(kind.InputType(0), factors.InputLayout(strategy, 0), site);
   const double head_parts = sizes.trains_bias ? 1 : HeadPartsOf(queries, sizes.key_heads);
-  split.head_rounds =
-      std::clamp<double>(std::min(head_parts, MostHeadRounds(split, resharder.links().device)), 1, wanted);
-  if (split.swaps && takes_any_keys && sizes.mask.window == 0) split.slices = SlicesOf(split, wanted);
+  split.head_rounds = std::clamp<double>(
+      std::min(head_parts, MostHeadRounds(split, resharder.links().device)), 1, wanted);
+  if (split.swaps && takes_any_keys && sizes.mask.window == 0)
+    split.slices = SlicesOf(split, wanted);
   if (split.slices > 1) split.keys = Keys::kSlices;
   return split;
 }

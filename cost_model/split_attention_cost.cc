@@ -69,7 +69,8 @@ class SplitPricer {
   // Of one round.
   double KeySeconds(TrafficKind kind, double growth) {
     if (split_.keys == Keys::kNearby)
-      return Collective(TrafficKind::kAllToAll, split_.axis_set, keys_ - own_keys_, split_.rounds());
+      return Collective(TrafficKind::kAllToAll, split_.axis_set, keys_ - own_keys_,
+                        split_.rounds());
     double seconds = 0;
     double bytes = growth * keys_;
     for (const int axis : split_.axes) {
@@ -116,8 +117,9 @@ class SplitPricer {
 
 }  // namespace
 
-SplitAttentionCost PriceSplitAttention(const SplitAttention& split, const Resharder& resharder,
-                                       const std::function<double(const OpTypes&)>& kernel_seconds) {
+SplitAttentionCost PriceSplitAttention(
+    const SplitAttention& split, const Resharder& resharder,
+    const std::function<double(const OpTypes&)>& kernel_seconds) {
   return SplitPricer(split, resharder).Price(kernel_seconds);
 }
 

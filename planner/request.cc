@@ -18,19 +18,25 @@ Grid ParseGrid(std::string_view text) {
     int lowest;
     int highest;
   };
-  std::map<std::string_view, Key> keys = {
-      {"dp", {&grid.dp, 1, kMaxDevices}},  {"tp", {&grid.tp, 1, kMaxDevices}},
-      {"pp", {&grid.pp, 1, kMaxDevices}},  {"cp", {&grid.cp, 1, kMaxDevices}},
-      {"zero", {&grid.zero, 0, 3}},        {"sp", {&sp, 0, 1}},
-      {"ep", {&ep, 1, kMaxDevices}},       {"etp", {&etp, 1, kMaxDevices}},
-      {"ep-overlap", {&ep_overlap, 0, 1}}, {"tp-overlap", {&tp_overlap, 0, 1}}, {"ulysses", {&grid.ulysses, 1, kMaxDevices}}};
+  std::map<std::string_view, Key> keys = {{"dp", {&grid.dp, 1, kMaxDevices}},
+                                          {"tp", {&grid.tp, 1, kMaxDevices}},
+                                          {"pp", {&grid.pp, 1, kMaxDevices}},
+                                          {"cp", {&grid.cp, 1, kMaxDevices}},
+                                          {"zero", {&grid.zero, 0, 3}},
+                                          {"sp", {&sp, 0, 1}},
+                                          {"ep", {&ep, 1, kMaxDevices}},
+                                          {"etp", {&etp, 1, kMaxDevices}},
+                                          {"ep-overlap", {&ep_overlap, 0, 1}},
+                                          {"tp-overlap", {&tp_overlap, 0, 1}},
+                                          {"ulysses", {&grid.ulysses, 1, kMaxDevices}}};
   for (const std::string_view setting : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
     const std::pair<std::string_view, std::string_view> parts =
         absl::StrSplit(setting, absl::MaxSplits('=', 1));
     const auto key = keys.extract(absl::StripAsciiWhitespace(parts.first));
     if (key.empty()) {
       throw InputError(
-          "'{}' is unknown or given twice; a grid takes dp, tp, pp, cp, ulysses, zero, sp, ep, etp, "
+          "'{}' is unknown or given twice; a grid takes dp, tp, pp, cp, ulysses, zero, sp, ep, "
+          "etp, "
           "ep-overlap and tp-overlap",
           setting);
     }

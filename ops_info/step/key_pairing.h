@@ -11,7 +11,8 @@ namespace partita {
 inline constexpr int kTokensDim = 1;
 inline constexpr int kHeadsDim = 2;
 
-// For a kind of Attention. It changes nothing unless the keys' sequence is factored as the queries'.
+// For a kind of Attention. It changes nothing unless the keys' sequence is factored as the
+// queries'.
 void PairKeysWithQueries(OperatorKind& kind);
 
 // The factor of a kind's node that is so paired, or kNone.

@@ -30,7 +30,8 @@ struct Parameters {
 
   double BytesOnRank(const Grid& grid) const {
     const auto [ep, etp] = ExpertSizesOf(grid);
-    return (of_experts / ep / etp + of_others / grid.tp + state / grid.dp / grid.tp / grid.sequence_ranks()) /
+    return (of_experts / ep / etp + of_others / grid.tp +
+            state / grid.dp / grid.tp / grid.sequence_ranks()) /
            grid.pp;
   }
 

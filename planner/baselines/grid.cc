@@ -45,7 +45,9 @@ std::set<int> StridesOf(const Grid& grid, int outer_tp = 1, int outer_ulysses = 
   const auto [ep, etp] = ExpertSizesOf(grid);
   const int heads = grid.tp * grid.ulysses;
   const int row = heads * grid.cp;
-  return {1, grid.tp / outer_tp, grid.tp, heads / outer_ulysses, heads, row, row * grid.dp, etp, etp * ep};
+  return {
+      1,       grid.tp / outer_tp, grid.tp, heads / outer_ulysses, heads, row, row * grid.dp, etp,
+      etp * ep};
 }
 
 bool AreNested(const std::set<int>& strides) {
@@ -72,9 +74,9 @@ MeshOption MakeOption(const StepGraph& step, const Grid& grid, const std::set<in
   AxisSet ulysses = 0;
   for (auto outer = strides.rbegin(); *outer > 1; ++outer) {
     const int stride = *std::next(outer);
-    const Role role = stride < grid.tp             ? Role::kModel
+    const Role role = stride < grid.tp                           ? Role::kModel
                       : stride < grid.tp * grid.sequence_ranks() ? Role::kSequence
-                                                   : Role::kBatch;
+                                                                 : Role::kBatch;
     (role == Role::kModel ? sharding.axes_for_experts : sharding.axes) |= Only(shape.size());
     if (role == Role::kSequence && stride < grid.tp * grid.ulysses) ulysses |= Only(shape.size());
     shape.push_back(*outer / stride);
@@ -112,7 +114,8 @@ std::string ObstacleToMesh(const Grid& grid) {
   }
   if (std::ssize(strides) - 1 <= kMaxAxes) return "";
   return fmt::format(
-      "its mesh would have {} axes, over the limit of {}. Make etp equal to tp, or leave a size out",
+      "its mesh would have {} axes, over the limit of {}. Make etp equal to tp, or leave a size "
+      "out",
       strides.size() - 1, kMaxAxes);
 }
 

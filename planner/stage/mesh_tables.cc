@@ -8,8 +8,8 @@
 #include "ops_info/op_info.h"
 #include "ops_info/op_names.h"
 #include "ops_info/step/update_kind.h"
-#include "planner/stage/overlap_price.h"
 #include "planner/stage/head_axes.h"
+#include "planner/stage/overlap_price.h"
 
 namespace partita {
 namespace {

@@ -50,8 +50,8 @@ class LocalArrays {
 
  private:
   // `op` must outlive this.
-  LocalArray Run(std::string_view op, Attributes attributes, const std::vector<LocalArray>& operands,
-                 DType result);
+  LocalArray Run(std::string_view op, Attributes attributes,
+                 const std::vector<LocalArray>& operands, DType result);
 
   ProgramBuilder& builder_;
   std::map<std::pair<double, DType>, Array> scalars_;

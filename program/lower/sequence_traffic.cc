@@ -77,7 +77,8 @@ std::function<void()> SequenceTraffic::Exchange(const std::vector<Parcel>& sent,
   // Memory is predicted from the first member, which under a window has no one before it.
   const BufferId source = builder_.NewBuffer(traffic.Bytes());
   const BufferId target = builder_.NewBuffer(traffic.Bytes());
-  const auto copy = [this, words_of](const std::vector<Parcel>& parcels, BufferId packed, bool packs) {
+  const auto copy = [this, words_of](const std::vector<Parcel>& parcels, BufferId packed,
+                                     bool packs) {
     int64_t words = 0;
     for (const Parcel& parcel : parcels) {
       const LocalArray& array = parcel.array;
@@ -128,7 +129,8 @@ SequenceTransfer SequenceTraffic::Reshard(const std::vector<LocalArray>& from, M
   std::vector<LocalArray> results;
   for (const LocalArray& array : from) {
     const Shape& shape = array.shape;
-    results.push_back(arrays_.New(WithTokens(array, gathers ? length : own().size / split_.slices)));
+    results.push_back(
+        arrays_.New(WithTokens(array, gathers ? length : own().size / split_.slices)));
     jobs.push_back({InBlocks(array.dtype, shape[0], blocks, length / blocks * shape[2] * shape[3]),
                     {arrays_.Dense(array).buffer, path[0].from},
                     path,
@@ -160,7 +162,8 @@ SequenceTransfer SequenceTraffic::FetchNearby(const std::vector<LocalArray>& hel
   return {[] {},
           [this, end = Exchange(sent, received), held, nearby] {
             for (size_t i = 0; i < held.size(); ++i) {
-              if (own().begin < split_.reach()) builder_.Fill({nearby[i].buffer, nearby[i].dtype}, 0);
+              if (own().begin < split_.reach())
+                builder_.Fill({nearby[i].buffer, nearby[i].dtype}, 0);
               arrays_.Copy(held[i], TokensIn(nearby[i], first_nearby(), Shared(place_, place_)));
             }
             end();
@@ -205,8 +208,9 @@ SequenceTransfer SequenceTraffic::FetchKeys(const std::vector<LocalArray>& held)
 }
 
 SequenceTransfer SequenceTraffic::ReturnGradients(const std::vector<LocalArray>& gradients) {
-  return split_.keys == SplitAttention::Keys::kNearby ? ReturnNearby(gradients)
-                                                      : Reshard(gradients, MoveKind::kReduceScatter);
+  return split_.keys == SplitAttention::Keys::kNearby
+             ? ReturnNearby(gradients)
+             : Reshard(gradients, MoveKind::kReduceScatter);
 }
 
 }  // namespace partita

@@ -50,7 +50,8 @@ class SequenceTraffic {
   KeyRange Shared(int holder, int reader) const;
 
   // One all-to-all, of parcels in the order of their places. It returns what ends it.
-  std::function<void()> Exchange(const std::vector<Parcel>& sent, const std::vector<Parcel>& received);
+  std::function<void()> Exchange(const std::vector<Parcel>& sent,
+                                 const std::vector<Parcel>& received);
   SequenceTransfer Reshard(const std::vector<LocalArray>& from, MoveKind kind);
   SequenceTransfer FetchNearby(const std::vector<LocalArray>& held);
   SequenceTransfer ReturnNearby(const std::vector<LocalArray>& gradients);

@@ -237,7 +237,8 @@ class SplitAttentionLowering::Pass {
   void EndQueryRuns(const HeadRun& heads) {
     const auto results_of = [&](const QueryRun& run) {
       std::vector<TensorType> types;
-      for (const LocalArray& place : PlacesOf(heads, 0, 0)) types.push_back(WithTokens(place, run.size()));
+      for (const LocalArray& place : PlacesOf(heads, 0, 0))
+        types.push_back(WithTokens(place, run.size()));
       return Join(run.results, types);
     };
     if (split_.swaps) {
@@ -381,7 +382,8 @@ std::optional<std::vector<Held>> SplitAttentionLowering::Emit(const OperatorKind
   if (PairedSequenceOf(kind, n) == kNone) return std::nullopt;
   std::unique_ptr<Shared>& shared = shared_[&call];
   if (!shared) {
-    std::optional<SplitAttention> split = SplitAttention::Of(kind, n, strategy, reshard_.resharder());
+    std::optional<SplitAttention> split =
+        SplitAttention::Of(kind, n, strategy, reshard_.resharder());
     if (!split) return std::nullopt;
     shared = std::make_unique<Shared>(std::move(*split), context_, reshard_);
   }
@@ -390,7 +392,8 @@ std::optional<std::vector<Held>> SplitAttentionLowering::Emit(const OperatorKind
   std::vector<Held> outputs;
   for (const LocalArray& output :
        Pass(*shared, call, inputs, context_.builder, reshard_.overlaps()).Run()) {
-    outputs.push_back({output.buffer, kind.factoring.nodes[n].OutputLayout(strategy, outputs.size())});
+    outputs.push_back(
+        {output.buffer, kind.factoring.nodes[n].OutputLayout(strategy, outputs.size())});
   }
   return outputs;
 }

@@ -60,17 +60,19 @@ template <typename Options>
 Options OptionsOf(fe::graph::Graph& graph, const DnnAttentionShape& shape) {
   Options options;
   options.set_attn_scale(shape.scale);
-  if (shape.window > 0) {
-    // The left bound counts the query's own key.
+  if (shape.causal_offset) {
+    // Later queries of a row end at the last key that they are given, which cuDNN calls a causal
+    // mask from the bottom right. It takes no bias there.
+    const int offset = *shape.causal_offset;
+    const bool from_bottom =
+        offset > 0 && offset + shape.q.extents[2] == shape.k.extents[2] && !shape.bias;
     options
-        .set_diagonal_alignment(shape.causal_offset == 0 ? fe::DiagonalAlignment_t::TOP_LEFT
-                                                         : fe::DiagonalAlignment_t::BOTTOM_RIGHT)
-        .set_diagonal_band_left_bound(shape.window)
-        .set_diagonal_band_right_bound(0);
-  } else if (shape.causal_offset) {
-    options.set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT)
-        .set_diagonal_band_right_bound(*shape.causal_offset);
+        .set_diagonal_alignment(from_bottom ? fe::DiagonalAlignment_t::BOTTOM_RIGHT
+                                            : fe::DiagonalAlignment_t::TOP_LEFT)
+        .set_diagonal_band_right_bound(from_bottom ? 0 : offset);
   }
+  // The left bound counts the query's own key.
+  if (shape.window > 0) options.set_diagonal_band_left_bound(shape.window);
   if (shape.bias) options.set_bias(Input(graph, kBias, *shape.bias));
   if (shape.has_lengths) {
     const View lengths = Vector(shape.q.extents[0]);

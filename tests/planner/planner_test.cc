@@ -88,7 +88,7 @@ TEST(Grid, SplitsTheSequenceThroughAttention) {
   const StepGraph step = Transformer({});
   EXPECT_EQ(
       CutsOfOperator(step, PlanWith(RequestFor(step, "h100", 4), "grid:cp=4").plan, "Attention"),
-      "(1,4,1,1),(1,1,1,1),(1,1,1,1)");
+      "(1,4,1,1),(1,4,1,1),(1,4,1,1)");
 }
 
 TEST(Grid, EachZeroStageHoldsLess) {

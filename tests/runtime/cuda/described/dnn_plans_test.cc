@@ -120,7 +120,8 @@ TEST_P(DnnPlans, ARefusalHasItsReason) {
 TEST_P(DnnPlans, AttentionCompilesWithinItsPredictedWorkspace) {
   for (const Call& call :
        {kPacked.ToCall(false), kPacked.ToCall(true), kGrouped.ToCall(true), kBiased.ToCall(true),
-        kWindowed.ToCall(false), SplitCall(kWindowed.ToCall(true), kQueryFactor, 3)[1]}) {
+        kWindowed.ToCall(false), SplitCall(kWindowed.ToCall(true), kQueryFactor, 3)[1],
+        SplitCall(kGrouped.ToCall(true), kQueryFactor, 3)[1]}) {
     DnnAttention attention(target_, AttentionCall(call).ForDnn());
     attention.Build();
     ASSERT_EQ(attention.refusal(), "") << Describe(call);

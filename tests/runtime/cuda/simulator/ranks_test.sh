@@ -25,6 +25,12 @@ one_stage() {
   plan_follows_the_cpu --strategy grid:dp=2,tp=2,sp=1,tp-overlap=1 --microbatches 2
 }
 
+split_sequences() {
+  for strategy in grid:cp=4 grid:cp=2,ulysses=2,zero=3 grid:cp=2,tp=2,sp=1; do
+    plan_follows_the_cpu --strategy "$strategy" --microbatches 2
+  done
+}
+
 pipelines() {
   for schedule in 1f1b gpipe zero-bubble; do
     plan_follows_the_cpu --strategy grid:pp=4 --microbatches 8 --schedule "$schedule"
@@ -85,7 +91,7 @@ the_timeout_ends_a_blocked_host() {
 routed_experts_follow_the_cpu() {
   routed_model
   on_the_cpu
-  for strategy in grid:dp=4,ep=4 grid:dp=2,tp=2,ep=2,etp=2; do
+  for strategy in grid:dp=4,ep=4 grid:dp=2,tp=2,ep=2,etp=2 grid:cp=2,ulysses=2,ep=4; do
     train 0 4 --device cuda --timeout 60 --strategy "$strategy"
     follows_the_cpu 1e-4
   done
@@ -102,7 +108,7 @@ tokens_travel_between_graphs() {
   plan_follows_the_cpu --strategy grid:dp=4,ep=4,ep-overlap=1 --microbatches 2 --offload optimizer,activations
 }
 
-cases one_stage pipelines the_host_holds_state_and_activations \
+cases one_stage split_sequences pipelines the_host_holds_state_and_activations \
   the_plan_counts_its_communicators gradients_are_summed_in_float32 \
   each_rank_sees_its_own_gpu_as_number_0 nccl_joins_ranks_on_one_gpu_that_pass_for_other_hosts \
   the_timeout_ends_a_blocked_host routed_experts_follow_the_cpu tokens_travel_between_graphs
