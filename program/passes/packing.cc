@@ -4,12 +4,16 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <span>
 
 namespace partita {
 namespace {
 
-// Packing by size is tighter, but takes quadratic time.
-constexpr size_t kMostPackedBySize = 4000;
+// Packing by size is tighter, but slower. Many blocks get it only if the gaps are worth it.
+constexpr size_t kFewBlocks = 4000;
+constexpr size_t kMostPackedBySize = 64'000;
+constexpr double kToleratedWaste = 1.02;
+constexpr size_t kBlocksInPeriod = 1000;
 
 template <typename Key>
 std::vector<size_t> Ordered(const std::vector<Block>& blocks, const Key& key) {
@@ -84,20 +88,52 @@ int64_t PackInTime(std::vector<Block>& blocks) {
   return heap.size();
 }
 
+// What no packing can go below.
+int64_t MostLiveBytes(const std::vector<Block>& blocks) {
+  std::map<int, int64_t> changes;
+  for (const Block& block : blocks) {
+    changes[block.first] += block.bytes;
+    changes[block.last + 1] -= block.bytes;
+  }
+  int64_t live = 0, most = 0;
+  for (const auto& [time, change] : changes) most = std::max(most, live += change);
+  return most;
+}
+
+// The lowest gap for a block. Each period lists the blocks that are needed in it, by offset.
+int64_t LowestGap(const Block& block, std::span<const std::vector<Block>> periods) {
+  std::vector<size_t> passed(periods.size());
+  int64_t offset = 0;
+  for (size_t p = 0, content = 0; content < periods.size(); p = (p + 1) % periods.size()) {
+    const int64_t before = offset;
+    size_t next = passed[p];
+    for (; next < periods[p].size(); ++next) {
+      const Block& other = periods[p][next];
+      if (other.offset >= offset + block.bytes) break;
+      if (other.last >= block.first && other.first <= block.last)
+        offset = std::max(offset, other.offset + other.bytes);
+    }
+    passed[p] = next;
+    content = offset == before ? content + 1 : 1;
+  }
+  return offset;
+}
+
 // The largest first, each in the lowest gap among those that it meets.
 int64_t PackBySize(std::vector<Block>& blocks) {
-  std::vector<Block> placed;  // By offset.
+  int64_t end = 1;
+  for (const Block& block : blocks) end = std::max<int64_t>(end, block.last + 1);
+  std::vector<std::vector<Block>> periods(blocks.size() / kBlocksInPeriod + 1);
+  const auto period_of = [&](int time) { return time * std::ssize(periods) / end; };
   int64_t size = 0;
   for (const size_t b :
        Ordered(blocks, [](const Block& x) { return std::pair(-x.bytes, x.first - x.last); })) {
     Block& block = blocks[b];
-    block.offset = 0;
-    for (const Block& other : placed) {
-      if (other.last < block.first || other.first > block.last) continue;
-      if (other.offset >= block.offset + block.bytes) break;
-      block.offset = std::max(block.offset, other.offset + other.bytes);
-    }
-    placed.insert(std::ranges::upper_bound(placed, block.offset, {}, &Block::offset), block);
+    const std::span own(periods.begin() + period_of(block.first),
+                        periods.begin() + period_of(block.last) + 1);
+    block.offset = LowestGap(block, own);
+    for (std::vector<Block>& placed : own)
+      placed.insert(std::ranges::upper_bound(placed, block.offset, {}, &Block::offset), block);
     size = std::max(size, block.offset + block.bytes);
   }
   return size;
@@ -107,7 +143,10 @@ int64_t PackBySize(std::vector<Block>& blocks) {
 
 int64_t PackBlocks(std::vector<Block>& blocks) {
   const int64_t in_time = PackInTime(blocks);
-  if (blocks.size() > kMostPackedBySize) return in_time;
+  if (blocks.size() > kMostPackedBySize ||
+      (blocks.size() > kFewBlocks && in_time <= kToleratedWaste * MostLiveBytes(blocks))) {
+    return in_time;
+  }
   std::vector<Block> other = blocks;
   const int64_t by_size = PackBySize(other);
   if (by_size < in_time) blocks = std::move(other);

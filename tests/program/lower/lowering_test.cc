@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <map>
+#include <random>
 
 #include "ops_info/ops/functions.h"
 #include "planner/planner.h"
 #include "program/passes/arena.h"
+#include "program/passes/packing.h"
 #include "program/program_text.h"
 #include "tests/program/random_programs.h"
 #include "tests/training/placement.h"
@@ -107,6 +109,27 @@ TEST(Arena, NeverOverlapsLiveBuffers) {
     for (const Program& program : programs) {
       ArenaWatch(program).Run();
       ASSERT_FALSE(HasFailure()) << ToString(program, step);
+    }
+  }
+}
+
+// As over slices of a long row: many small buffers, some of which outlive the few large ones.
+TEST(Arena, PacksManyBuffersTightly) {
+  constexpr int kSteps = 6000;
+  std::mt19937_64 engine(1);
+  std::vector<Block> blocks;
+  std::vector<int64_t> live(2 * kSteps);
+  for (int step = 0; step < kSteps; ++step) {
+    const int64_t bytes = step % 200 == 0 ? 4000 + step : 1 + engine() % 100;
+    const int last = step + engine() % (step % 30 == 1 ? kSteps : 40);
+    blocks.push_back({bytes, step, last});
+    for (int time = step; time <= last; ++time) live[time] += bytes;
+  }
+  EXPECT_LT(PackBlocks(blocks), 1.1 * std::ranges::max(live));
+  for (size_t a = 0; a < blocks.size(); ++a) {
+    for (size_t b = a + 1; b < blocks.size() && blocks[b].first <= blocks[a].last; ++b) {
+      ASSERT_TRUE(blocks[a].offset + blocks[a].bytes <= blocks[b].offset ||
+                  blocks[b].offset + blocks[b].bytes <= blocks[a].offset);
     }
   }
 }
