@@ -91,6 +91,7 @@ class Locator {
     for (const StoredRows& piece : pieces) {
       shape[0] = piece.total;
       runs.push_back({Floats(piece.name, shape), piece.first, piece.count});
+      if (piece.count < piece.total) located_.in_pieces[piece.name] = runs.back().tensor;
     }
     return StackedRows(std::move(runs)).read;
   }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "frontend/model.h"
+#include "frontend/same_values.h"
 #include "io/safetensors.h"
 
 namespace partita {
@@ -16,6 +17,7 @@ struct LocatedWeights {
   // By parameter: the tensor of one that is stored as it is, and the index of any form.
   std::map<std::string, std::string> tensors;
   std::map<std::string, size_t> forms;
+  std::map<std::string, LazyTensor> in_pieces;  // The tensors of which parameters take rows.
 };
 
 // `arrays` are those of the file at `path`. Its config, which need not exist, is read only if they

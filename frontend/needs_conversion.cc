@@ -26,7 +26,6 @@ NeedsConversion::NeedsConversion(std::string_view reason, std::string folder,
     : InputError("{}; run `python -m partita convert {}`{}", reason, AsArgument(folder),
                  is_for_sequence && sequence ? fmt::format(" with `seq={}`", *sequence) : ""),
       folder_(std::move(folder)),
-      sequence_(sequence),
-      is_for_sequence_(is_for_sequence) {}
+      sequence_(sequence) {}
 
 }  // namespace partita

@@ -12,20 +12,17 @@ namespace partita {
 // A Hugging Face folder that partita does not build itself, and that has no graph for this job.
 class NeedsConversion : public InputError {
  public:
-  // `reason` starts with the file that it is about.
+  // `reason` starts with the file that it is about. If it is the sequence, the remedy names that.
   NeedsConversion(std::string_view reason, std::string folder,
                   std::optional<int64_t> sequence = std::nullopt, bool is_for_sequence = false);
 
   const std::string& folder() const { return folder_; }
   // The job's, if its settings or its data tell.
   std::optional<int64_t> sequence() const { return sequence_; }
-  // Whether the folder's graph is only for other lengths, so the next must be for this one.
-  bool is_for_sequence() const { return is_for_sequence_; }
 
  private:
   std::string folder_;
   std::optional<int64_t> sequence_;
-  bool is_for_sequence_;
 };
 
 }  // namespace partita

@@ -51,8 +51,9 @@ struct StoredForms {
   std::set<std::string> never_half;       // Parameters that are saved in float32 at the least.
   std::map<std::string, DType> integers;  // Tables that files hold in such a type.
   StoredArrays carried;  // The folder's tensors that are no parameter, but belong in a save.
-  std::vector<std::string>
-      code_files;  // The folder's own code, which a converted graph is held to.
+  // Those of which parameters take rows. A save copies any other rows from here.
+  std::map<std::string, LazyTensor> in_pieces;
+  std::vector<std::string> code_files;  // The folder's own, which a converted graph is held to.
 };
 
 // Null if the parameter is stored as it is.

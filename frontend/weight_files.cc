@@ -57,16 +57,22 @@ struct Patchwork {
   int64_t rows = 0;
   std::map<int64_t, Rows> runs;  // By where they start in it.
 
-  SavedTensor Joined() const {
+  // No logit depends on the rows between those. They are the folder's own, or else zeros.
+  SavedTensor Joined(const StoredForms& stored) const {
+    LazyTensor rest{runs.begin()->second.tensor.shape,
+                    [](const Shard& shard) { return Array(DType::kFloat32, shard.LocalShape()); }};
+    rest.shape[0] = rows;
+    if (stored.in_pieces.contains(name)) rest = stored.in_pieces.at(name);
     std::vector<Rows> in_order;
     int64_t covered = 0;
     for (const auto& [first, run] : runs) {
-      if (first != covered) break;
+      if (first < covered)
+        throw InputError("'{}' cannot be saved, as two parameters hold its row {}", name, first);
+      in_order.push_back({rest, covered, first - covered});
       in_order.push_back(run);
-      covered += run.count;
+      covered = first + run.count;
     }
-    if (covered != rows)
-      throw InputError("'{}' cannot be saved, as no parameter holds its row {}", name, covered);
+    in_order.push_back({rest, covered, rows - covered});
     return {name, dtype, StackedRows(std::move(in_order))};
   }
 };
@@ -140,7 +146,7 @@ std::vector<SavedTensor> ParametersToSave(const Model& model, DType dtype,
     for (const std::string& name : form.TensorNames(parameter.shape))
       tensors.push_back({name, whole.dtype, TensorInForm(form, index++, whole.values)});
   }
-  for (const Patchwork& tensor : patchworks) tensors.push_back(tensor.Joined());
+  for (const Patchwork& tensor : patchworks) tensors.push_back(tensor.Joined(*model.stored_forms));
   return tensors;
 }
 

@@ -48,7 +48,8 @@ Value AddParameter(GraphBuilder& builder, const ParameterNote& note) {
 Graph Lower(const GraphFile& file, const Shape& tokens, const ModelOptions& options) {
   GraphBuilder builder;
   std::vector<frontend::Rule> rules = frontend::SimplifyingRules();
-  rules.insert(rules.end(), {frontend::RecognizeRotary, frontend::RecognizeRotaryAngles});
+  rules.insert(rules.end(), {frontend::RecognizeRotary, frontend::RecognizeTurnedHalves,
+                             frontend::RecognizeTurnedPairs, frontend::RecognizeRotaryAngles});
   frontend::Rewriter rewriter(builder, rules);
   frontend::LoweringState state{builder, rewriter, options};
   state.tokens = tokens;
@@ -86,7 +87,7 @@ void FixPositions(Graph& graph) {
 
 // Attention that the model wrote out has its masks in its bias, whose size is quadratic.
 void TakeOverMasks(Value starts, int64_t length, AttentionOptions& options) {
-  const frontend::PlaceMask places = frontend::AsPlaceMask(options.bias, starts, length);
+  const frontend::PlaceMask places = frontend::AsPlaceMask(options.bias, length);
   if (!options.causal && !places.causal) return;
   options.causal = true;
   options.bias = places.bias;

@@ -72,9 +72,16 @@ void PreferFoundForms(const LocatedWeights& located, Model& model) {
 }
 
 // transformers may need them, as it does a vision tower, though no logit depends on them.
-void CarryUnused(const std::string& config_path, StoredArrays& unused, Model& model) {
+void CarryUnused(const std::string& config_path, const LocatedWeights& located,
+                 StoredArrays& unused, Model& model) {
   const Config config(config_path);
   StoredForms stored = *model.stored_forms;
+  stored.in_pieces = located.in_pieces;
+  for (const auto& [name, tensor] : stored.in_pieces) {
+    Shard row = Shard::Whole(tensor.shape);
+    row.dims[0] = {{tensor.shape[0], 0, 1}};
+    tensor.read(row);  // It opens the file, which a save may replace.
+  }
   for (const auto& [name, array] : unused) {
     if (!PredictsFurtherTokens(config, name)) stored.carried[name] = array;
   }
@@ -153,7 +160,7 @@ void AttachFolderWeights(const std::string& config_path, const TensorNames& name
     // A model that is built here has untied what differs.
     if (is_converted) RequireTiesHold(model, arrays, located);
     StoredArrays unused = Unused(std::move(arrays), model, located);
-    if (is_converted) CarryUnused(config_path, unused, model);
+    if (is_converted) CarryUnused(config_path, located, unused, model);
     if (!unused.empty()) {
       model.warnings.push_back(fmt::format(
           "{}: the model that {} describes does not use {}; those are neither trained nor saved",

@@ -6,6 +6,7 @@
 #include <limits>
 #include <vector>
 
+#include "frontend/model.h"
 #include "frontend/passes/constants.h"
 #include "frontend/passes/match.h"
 #include "ops_info/ops/functions.h"
@@ -89,15 +90,16 @@ std::optional<MaskTerm> AsMaskTerm(Value term) {
 }
 
 // Whether it shows a key only from the start of the query's document on.
-bool FollowsDocuments(const Condition& condition, Value starts) {
+bool FollowsDocuments(const Condition& condition) {
   const std::optional<Site> site = ProducerOf(condition.value, "LessOrEqual");
-  if (!starts || !site || !condition.visible) return false;
-  const int64_t length = starts.dim(1);
-  const std::optional<Site> column = ProducerOf(site->inputs[0], "Reshape");
-  return column && column->inputs[0].id() == starts.id() &&
-         site->inputs[0].shape() == Shape{starts.dim(0), 1, length, 1} &&
-         IsVectorAlong(site->inputs[1], 0, length) &&
-         site->inputs[1].tensor().value.ToInts() == Ascending(length);
+  const std::optional<Site> column = site ? ProducerOf(site->inputs[0], "Reshape") : std::nullopt;
+  if (!column || !condition.visible) return false;
+  const Value starts = column->inputs[0];
+  return starts.tensor().kind == TensorKind::kInput &&
+         starts.tensor().name == kDocumentStartsInput && starts.rank() == 2 &&
+         site->inputs[0].shape() == Shape{starts.dim(0), 1, starts.dim(1), 1} &&
+         IsVectorAlong(site->inputs[1], 0, starts.dim(1)) &&
+         site->inputs[1].tensor().value.ToInts() == Ascending(starts.dim(1));
 }
 
 class MaskReader {
@@ -287,11 +289,11 @@ std::optional<AttentionMask> SimplifyMask(const AttentionMask& mask, int64_t que
   return simpler;
 }
 
-PlaceMask AsPlaceMask(Value bias, Value starts, int64_t length) {
+PlaceMask AsPlaceMask(Value bias, int64_t length) {
   const MaskReader reader(length, length);
   PlaceMask places;
   const auto take = [&](const Condition& condition) {
-    if (FollowsDocuments(condition, starts)) return places.has_documents = true;
+    if (FollowsDocuments(condition)) return places.has_documents = true;
     if (reader.PatternOf(condition) == Pattern::kCausal) return places.causal = true;
     const std::optional<int64_t> window = reader.WindowOf(condition);
     if (window) places.window = places.window == 0 ? *window : std::min(places.window, *window);
@@ -319,6 +321,14 @@ bool NeverHidesAll(Value condition, bool visible) {
   if (condition.rank() < 2) return false;
   const int64_t keys = condition.dim(-1);
   const MaskReader reader(condition.dim(-2), keys);
+  // A query is in its own document, so only the other conditions can hide its own key.
+  std::vector<Condition> others;
+  ListConditions({condition, visible}, kMaxDepth, others);
+  if (std::erase_if(others, FollowsDocuments) > 0) {
+    return std::ranges::all_of(others, [&](const Condition& other) {
+      return reader.PatternOf(other) == Pattern::kCausal || reader.WindowOf(other).has_value();
+    });
+  }
   if (reader.OfComparison({Bare(condition), visible}) == Pattern::kCausal) return true;
   const std::optional<Array> array = EvaluateConstant(condition, kMaxInspectedElements);
   if (!array) return false;

@@ -31,8 +31,8 @@ struct PlaceMask {
 };
 
 // For self-attention in which every query sees some key, so a finite score hides one as well as an
-// infinite one does. `starts` is empty, or as AttentionOptions::document_starts.
-PlaceMask AsPlaceMask(Value bias, Value starts, int64_t length);
+// infinite one does. The documents are those of the input kDocumentStartsInput.
+PlaceMask AsPlaceMask(Value bias, int64_t length);
 
 // Whether the bias masks every key after a query's own, whatever else it does.
 bool HidesLaterKeys(Value bias);

@@ -38,6 +38,10 @@ Replacement RecognizeNorms(Rewriter& rewriter, const Site& site);
 
 // rotary.cc
 Replacement RecognizeRotary(Rewriter& rewriter, const Site& site);
+// The same embedding where a model turns each half by itself, or pairs of neighbours. Only
+// converted graphs take these two, as stored plans of exports name the parts.
+Replacement RecognizeTurnedHalves(Rewriter& rewriter, const Site& site);
+Replacement RecognizeTurnedPairs(Rewriter& rewriter, const Site& site);
 // rotary_angles.cc: a Rotary whose tables are waves of the input kPositionsInput is a RotaryAt.
 Replacement RecognizeRotaryAngles(Rewriter& rewriter, const Site& site);
 

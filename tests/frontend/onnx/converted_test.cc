@@ -385,6 +385,75 @@ TEST_F(ConvertedTest, MasksThatPlacesDecideAreNotStored) {
   }
 }
 
+TEST_F(ConvertedTest, OtherSpellingsOfRotaryKeepTheirValues) {
+  const std::string halves = R"(
+      ac = Mul(a, cos)
+      bs = Mul(sin, b)
+      as = Mul(a, sin)
+      bc = Mul(b, cos)
+      first = Sub(ac, bs)
+      second = Add(bc, as)
+      y = Concat<axis = -1>(first, second))";
+  const std::string alternate =
+      "a = Slice(x, zero, four, last, two) b = Slice(x, one, four, last, two)";
+  const std::string pairs = R"(
+      minus = Neg(b)
+      left = Unsqueeze(minus, last)
+      right = Unsqueeze(a, last)
+      stacked = Concat<axis = -1>(left, right)
+      turned = Reshape(stacked, heads)
+      cosines = local.Twice(cos, last, heads)
+      sines = local.Twice(sin, last, heads)
+      xc = Mul(x, cosines)
+      ts = Mul(turned, sines)
+      y = Add(xc, ts))";
+  for (const std::string& turn : {"a, b = Split<axis = -1, num_outputs = 2>(x)" + halves,
+                                  alternate + halves, alternate + pairs}) {
+    const std::string graph = fmt::format(R"(
+      turning (int64[B, S] input_ids, int64[B, S] position_ids, float[5, 8] w)
+          => (float[B, S, 8] logits)
+          <float[2] frequencies = {{1, 0.1}}, float gain = {{1.5}}, int64[1] zero = {{0}},
+           int64[1] one = {{1}}, int64[1] two = {{2}}, int64[1] four = {{4}}, int64[1] last = {{-1}},
+           int64[4] heads = {{0, 0, -1, 4}}, int64[4] column = {{0, 0, 1, 1}},
+           int64[3] flat = {{0, 0, 8}}> {{
+        rows = Gather(w, input_ids)
+        x = Reshape(rows, heads)
+        places = Cast<to = 1>(position_ids)
+        each = Reshape(places, column)
+        angles = Mul(each, frequencies)
+        plain_cos = Cos(angles)
+        plain_sin = Sin(angles)
+        cos = Mul(plain_cos, gain)
+        sin = Mul(plain_sin, gain)
+        {}
+        logits = Reshape(y, flat)
+      }}
+      <domain: "local", opset_import: ["": 23]>
+      Twice (x, last, shape) => (y) {{
+        tall = Unsqueeze(x, last)
+        both = Concat<axis = -1>(tall, tall)
+        y = Reshape(both, shape)
+      }})",
+                                          turn);
+    Convert(kOtherConfig, graph, {{"w", Json::object()}});
+    Model converted = Load({.documents = true});
+    EXPECT_EQ(CountOps(converted.graph)["RotaryAt"], 1) << turn;
+    converted.weights = [](const std::string&, const Shard&) { return Counting({5, 8}); };
+    const Array numbers = Array::FromInts({2, 5}, {3, 1, 4, 1, 0, 2, 2, 0, 4, 3});
+    const std::map<std::string, Array> inputs = {
+        {"input_ids", numbers}, {kPositionsInput, numbers}, {kDocumentStartsInput, numbers}};
+
+    // As an export, it stays in its parts.
+    onnx::ModelProto parts = ParseModel(graph, 23);
+    AddCountingTensor(parts, "w", {5, 8});
+    const Model exported = Load({}, scratch_.Write("parts.onnx", parts.SerializeAsString()));
+    EXPECT_EQ(CountOps(exported.graph)["Cos"], 1);
+    EXPECT_THAT(FirstOutput(converted, inputs),
+                Pointwise(DoubleNear(1e-4), FirstOutput(exported, inputs)))
+        << turn;
+  }
+}
+
 TEST_F(ConvertedTest, AnglesStayInFloat32) {
   Convert(kOtherConfig, R"(
     waves (int64[B, S] input_ids, int64[B, S] position_ids, float[5, 2] w) => (float[B, S, 2] logits)
@@ -418,13 +487,13 @@ TEST_F(ConvertedTest, ReadsAndSavesWeightsAsTheFolderHasThem) {
     })",
           Json::parse(R"({"model.w": {"tied": ["head"]}, "order": {},
               "joined": {"forms": [{"pieces": [["a", 1], ["b", 5]]}]},
-              "top": {"forms": [{"name": "c", "rows": [4, 6]}]},
-              "bottom": {"forms": [{"name": "c", "rows": [0, 6]}]},
+              "top": {"forms": [{"name": "c", "rows": [5, 8]}]},
+              "bottom": {"forms": [{"name": "c", "rows": [0, 8]}]},
               "turned": {"forms": [{"name": "d", "dims": [[1], [0]]}]}})"));
   std::map<std::string, Array> tensors = {{"w", Counting({6, 2})},
                                           {"a", Counting({1, 2}, 20)},
                                           {"b", Counting({5, 2}, 22)},
-                                          {"c", Counting({6, 2}, 40)},
+                                          {"c", Counting({8, 2}, 40)},
                                           {"d", Counting({2, 6}, 60)},
                                           {"order", Array::FromInts({6}, {5, 4, 3, 2, 1, 0})},
                                           {"tower", Counting({3}).CastTo(DType::kBFloat16)}};
@@ -435,7 +504,7 @@ TEST_F(ConvertedTest, ReadsAndSavesWeightsAsTheFolderHasThem) {
   const Shard strided{{{{2, 0, 2}, {3, 0, 2}}, {{2, 1, 1}}}};
   EXPECT_THAT(model.weights("joined", strided).ToDoubles(), ElementsAre(21, 23, 27, 29));
   EXPECT_THAT(model.weights("turned", strided).ToDoubles(), ElementsAre(66, 67, 69, 70));
-  EXPECT_THAT(model.weights("top", Shard::Whole({2, 2})).ToDoubles(), ElementsAre(48, 49, 50, 51));
+  EXPECT_THAT(model.weights("top", Shard::Whole({2, 2})).ToDoubles(), ElementsAre(50, 51, 52, 53));
   EXPECT_EQ(FirstOutput(model, {{"input_ids", Array(DType::kInt64, {2, 5})}})[0],
             10 + 30 + 46 + 65);
   ExpectSaved(model, tensors);
