@@ -251,6 +251,11 @@ class ConvertTest(Folder):
         self.assertEqual((notes["sequences"], notes["causal"]), ([5, 5], True))
         self.assertIn("other logits in a packed row", notes["documents"])
 
+    def test_rows_of_one_token(self):
+        module = self.configure("arcee")
+        self.assertEqual(self.convert(1)["sequences"], [1, 1])
+        self.assert_same_logits(module, 1)
+
     def test_experts_and_their_stored_forms(self):
         self.configure("olmoe", output_router_logits=True, router_aux_loss_coef=0.5)
         notes = self.convert()

@@ -26,7 +26,7 @@ _SIZES = {
     r"hidden_size|d_model|n_embd|emb_dim|embedding_(dim|size)|word_embed_proj_dim|lru_width": 48,
     r"\w*(intermediate_size\w*|ffn_dim|ffn_hidden_size|dim_ff|dff|n_inner|d_inner|d_ff)": 24,
     r"\w*(lora_rank|state_size|d_state|per_layer_input)": 8,
-    r"\w*(sliding_window\w*|window_size|attention_chunk_size|local_attention)": 6,
+    r"\w*sliding_window\w*|(attention_)?window_size|attention_chunk_size|local_attention": 6,
     r"num_kv_shared_layers|num_nextn_predict_layers|\w*(dropout\w*|pdrop|layerdrop|jitter\w*)": 0,
 }
 # Some defaults leave these out, though the code needs them.

@@ -17,6 +17,8 @@ _WITH_WEIGHTS = {"MatMul": 1, "LayerNormalization": 1, f"{DOMAIN}.Experts": 3}
 
 def unmerge_tokens(output: Value, sizes: Sizes) -> Value:
     """A plan splits the two in different ways, and a router is balanced for each row."""
+    if sizes.length == 1:
+        return output
     tokens = [sizes.batch * sizes.sequence]
     new: dict[Value, Value] = {}
 
