@@ -22,8 +22,8 @@ LoweringTable MakeTable() {
   for (const auto add :
        {AddAttentionLowerings, AddConstantLowerings, AddCuttingLowerings, AddElementwiseLowerings,
         AddIndexingLowerings, AddLossLowerings, AddNormLowerings, AddOwnLowerings,
-        AddProductLowerings, AddReductionLowerings, AddResizeLowerings, AddSequenceLowerings,
-        AddShapeLowerings, AddWindowLowerings}) {
+        AddProductLowerings, AddReductionLowerings, AddResizeLowerings, AddScanLowerings,
+        AddSequenceLowerings, AddShapeLowerings, AddWindowLowerings}) {
     add(table);
   }
   // These only pass values on, so GraphLowerer sees to them.

@@ -66,6 +66,8 @@ Graph Optimize(Graph graph, bool fuse_attention, bool finds_windows) {
   // Only now are the constants that remain known to be needed.
   graph = Rewrite(std::move(graph), {FoldLargeConstants, MoveTransposes});
   graph = MergeSlices(std::move(graph));
+  if (std::ranges::count(graph.nodes, "CausalConv", &Node::op) > 0)
+    graph = Rewrite(std::move(graph), {SplitBeforeCausalConv});
   NameNodes(graph);
   return graph;
 }

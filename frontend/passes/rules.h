@@ -30,6 +30,9 @@ Replacement SimplifySelections(Rewriter& rewriter, const Site& site);
 // Slices that share out an axis between them become one Split.
 Graph MergeSlices(Graph graph);
 
+// causal_conv.cc: a Split of its channels moves ahead of it.
+Replacement SplitBeforeCausalConv(Rewriter& rewriter, const Site& split);
+
 // activations.cc: GELU and SiLU.
 Replacement RecognizeActivations(Rewriter& rewriter, const Site& site);
 

@@ -97,6 +97,21 @@ std::set<int> FindExperts(const Graph& graph, const Factoring& factoring,
   return experts;
 }
 
+// The classes of the heads or channels of scans. These cannot split the sequence, so they split
+// those even where a projection must be gathered to be cut into unequal parts.
+std::set<int> FindScanned(const Graph& graph, const Factoring& factoring,
+                          const std::vector<std::vector<int>>& classes) {
+  std::set<int> scanned;
+  for (const Node& node : graph.nodes) {
+    if (node.op != "LinearAttention" && node.op != "SelectiveScan") continue;
+    const TensorId result = node.outputs[0];
+    for (size_t f = 0; f < classes[result].size(); ++f) {
+      if (factoring.tensors[result].factors[f].dim == 2) scanned.insert(classes[result][f]);
+    }
+  }
+  return scanned;
+}
+
 }  // namespace
 
 GraphRoles AssignRoles(const Graph& graph, const std::vector<TensorId>& totals,
@@ -125,6 +140,7 @@ GraphRoles AssignRoles(const Graph& graph, const std::vector<TensorId>& totals,
   }
 
   const std::set<int> experts = FindExperts(graph, factoring, classes);
+  const std::set<int> scanned = FindScanned(graph, factoring, classes);
   GraphRoles roles;
   for (size_t t = 0; t < graph.tensors.size(); ++t) {
     for (size_t f = 0; f < classes[t].size(); ++f) {
@@ -136,6 +152,8 @@ GraphRoles AssignRoles(const Graph& graph, const std::vector<TensorId>& totals,
         role = Role::kSequence;  // Even where a table of positions has it too.
       } else if (experts.contains(id)) {
         role = Role::kExperts;
+      } else if (scanned.contains(id)) {
+        role = Role::kModel;
       } else if (weights.contains(id)) {
         role = whole.contains(id) ? Role::kOther : Role::kModel;
       } else if (second.contains(id)) {

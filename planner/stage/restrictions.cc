@@ -21,6 +21,11 @@ std::vector<int> OperatorUses(const OperatorKind& kind, Role axis, bool sequence
     // Only what has the model's width is worth a collective to split.
     if (!kind.OutputType(0).Has(Role::kOther)) uses.push_back(Layout::kReplicated);
   }
+  // What needs the sequence whole, as a scan does, may take some of the heads in its place.
+  if (uses.empty() && axis == Role::kSequence && kind.OutputType(0).Has(Role::kSequence)) {
+    uses = WithRole(kind.roles, Role::kModel);
+    uses.push_back(Layout::kReplicated);
+  }
   return uses.empty() ? std::vector{Layout::kReplicated} : uses;
 }
 

@@ -15,6 +15,7 @@
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/labelled_rows.h"
 #include "runtime/cpu/outside_kernels.h"
+#include "runtime/cpu/recurrent.h"
 #include "runtime/from_parts.h"
 
 namespace partita {
@@ -52,6 +53,8 @@ constexpr Entry kKernels[] = {
     {"BatchNormGrad", PrepareBatchNormGrad},
     {"BatchNormSums", PrepareBatchNormSums},
     {"Cast", PrepareCast, Serves::kAll},
+    {"CausalConv", PrepareCausalConv},
+    {"CausalConvGrad", PrepareCausalConvGrad},
     {"Conv", PrepareConv},
     {"ConvGradInput", PrepareConvGradInput},
     {"ConvGradWeight", PrepareConvGradWeight},
@@ -76,6 +79,8 @@ constexpr Entry kKernels[] = {
     {"LabelledRows", PrepareLabelledRows, Serves::kNumbers},
     {"LayerNorm", PrepareLayerNorm},
     {"LayerNormGrad", PrepareLayerNormGrad},
+    {"LinearAttention", PrepareLinearAttention},
+    {"LinearAttentionGrad", PrepareLinearAttentionGrad},
     {"MatMul", PrepareMatMul, Serves::kNumbers},
     {"MaxPool", PrepareMaxPool},
     {"MaxPoolGrad", PrepareMaxPoolGrad},
@@ -86,6 +91,8 @@ constexpr Entry kKernels[] = {
     {"RotaryAt", PrepareRotaryAt},
     {"RouteTokens", PrepareRouteTokens, Serves::kAll},
     {"ScatterElements", PrepareScatterElements, Serves::kAll},
+    {"SelectiveScan", PrepareSelectiveScan},
+    {"SelectiveScanGrad", PrepareSelectiveScanGrad},
     {"SgdUpdate", PrepareSgdUpdate},
     {"Softmax", PrepareSoftmax},
     {"SoftmaxGrad", PrepareSoftmaxGrad},

@@ -20,6 +20,7 @@
 #include "runtime/cuda/kernels/rotary.h"
 #include "runtime/cuda/kernels/softmax.h"
 #include "runtime/cuda/matmul.h"
+#include "runtime/cuda/scans/launchers.h"
 
 namespace partita::cuda {
 namespace {
@@ -232,6 +233,24 @@ Prepared AdamWUpdate(Device&, const Call& call) {
           kUpdateWorkspaceBytes};
 }
 
+template <bool kBackward>
+Prepared CausalConv(Device&, const Call& call) {
+  const CausalConvDescription sizes(call, kBackward);
+  return {Bind(LaunchCausalConv, sizes), CausalConvGpuLayout(sizes).bytes};
+}
+
+template <bool kBackward>
+Prepared LinearAttention(Device&, const Call& call) {
+  const LinearAttentionDescription sizes(call, kBackward);
+  return {Bind(LaunchLinearAttention, sizes), LinearAttentionGpuLayout(sizes).bytes};
+}
+
+template <bool kBackward>
+Prepared SelectiveScan(Device&, const Call& call) {
+  const SelectiveScanDescription sizes(call, kBackward);
+  return {Bind(LaunchSelectiveScan, sizes), SelectiveScanGpuLayout(sizes).bytes};
+}
+
 struct Entry {
   Prepared (*prepare)(Device&, const Call&);
   bool serves_float64 = false;  // In its first input.
@@ -252,6 +271,8 @@ const Entry* Find(std::string_view op) {
       {"BatchNormGrad", {BatchNormGrad}},
       {"BatchNormSums", {ChannelSum<LaunchBatchNormSums>}},
       {"Cast", {Cast, true}},
+      {"CausalConv", {CausalConv<false>}},
+      {"CausalConvGrad", {CausalConv<true>}},
       {"Conv", {PrepareConvolution}},
       {"ConvGradInput", {PrepareConvolution}},
       {"ConvGradWeight", {PrepareConvolution}},
@@ -268,6 +289,8 @@ const Entry* Find(std::string_view op) {
       {"LabelledRows", {LabelledRows}},
       {"LayerNorm", {LayerNorm}},
       {"LayerNormGrad", {LayerNormGrad}},
+      {"LinearAttention", {LinearAttention<false>}},
+      {"LinearAttentionGrad", {LinearAttention<true>}},
       {"MatMul", {PrepareMatMul}},
       {"MaxPool", {Pool<LaunchMaxPool>}},
       {"MaxPoolGrad", {PoolGrad<LaunchMaxPoolGrad>}},
@@ -278,6 +301,8 @@ const Entry* Find(std::string_view op) {
       {"RotaryAt", {RotaryAt}},
       {"RouteTokens", {RouteTokens}},
       {"ScatterElements", {ScatterElements, true}},
+      {"SelectiveScan", {SelectiveScan<false>}},
+      {"SelectiveScanGrad", {SelectiveScan<true>}},
       {"SgdUpdate", {SgdUpdate}},
       {"Softmax", {Softmax<LaunchSoftmax>}},
       {"SoftmaxGrad", {Softmax<LaunchSoftmaxGrad>}},

@@ -24,8 +24,8 @@ def _opened(folder):
 class Trial:
     """Each comparison raises AssertionError for a wrong value."""
 
-    def __init__(self, model, scratch, launcher=()):
-        self.model, self.scratch, self.launcher = model, scratch, launcher
+    def __init__(self, model, scratch, launcher=(), flags=()):
+        self.model, self.scratch, self.launcher, self.flags = model, scratch, launcher, flags
         self.module = _opened(model)
         vocabulary = self.module.config.get_text_config().vocab_size
         random = torch.Generator().manual_seed(0)
@@ -36,7 +36,7 @@ class Trial:
         data = self.scratch / "data.safetensors"
         save_file({"input_ids": self.ids.clone(), "labels": self.labels.clone()} | more_data, data)
         line = [*self.launcher, "partita", command, self.model, "--data", data, "--batch", ROWS]
-        line += ["--threads", 1, "--json", *flags]
+        line += ["--threads", 1, "--json", *self.flags, *flags]
         done = subprocess.run(list(map(str, line)), capture_output=True, text=True)
         if done.returncode == 2:
             raise Refusal(done.stderr.strip())

@@ -217,6 +217,52 @@ void AddAttention(Samples& s) {
 }
 
 // Long in the inner width, in the model's, and in one expert's rows; and with many experts.
+// Over several chunks, the last of them short, with a few documents to a row.
+void AddScans(Samples& s) {
+  const auto add = [&](const std::string& op, std::vector<Sample::Input> inputs,
+                       const Sample::Input& dy, bool has_documents, const Attributes& attributes) {
+    const Shape tokens(dy.type.shape.begin(), dy.type.shape.begin() + 2);
+    const size_t operands = inputs.size();
+    if (has_documents) inputs.push_back(Ints(tokens, -20.0 * tokens[1], tokens[1]));
+    Add(s, op, inputs, attributes);
+    inputs.insert(inputs.begin() + operands, dy);
+    Add(s, op + "Grad", inputs, attributes);
+  };
+  struct Case {
+    Shape keys;
+    int64_t heads, value_width, decays, delta;
+    double strongest;
+    bool has_documents;
+  };
+  for (const auto& [keys, heads, width, decays, delta, strongest, has_documents] :
+       {Case{{1, 139, 1, 70}, 2, 67, 1, 1, -0.05, false},
+        {{2, 135, 2, 9}, 2, 5, 1, 1, -0.1, true},
+        {{2, 69, 2, 4}, 18, 3, 1, 0, -0.1, true},
+        {{1, 133, 1, 19}, 2, 7, 19, 1, -0.1, true},
+        {{1, 66, 1, 131}, 1, 3, 131, 0, -0.2, false},
+        {{1, 130, 1, 8}, 2, 8, 1, 1, -200, false},
+        {{1, 70, 1, 8}, 1, 8, 8, 1, -200, false}}) {
+    const double bound = 1.5 / std::sqrt(keys[3]);
+    const Sample::Input values = Floats({keys[0], keys[1], heads, width});
+    add("LinearAttention",
+        {Floats(keys), Floats(keys, -bound, bound), values,
+         Floats({keys[0], keys[1], heads, decays}, strongest, 0),
+         Floats({keys[0], keys[1], heads}, 0, 1)},
+        values, has_documents, {{"delta", delta}});
+  }
+  for (const bool has_documents : {false, true}) {
+    const Sample::Input x = Floats({2, 37, has_documents ? 5 : 83});
+    const Sample::Input of_states = Floats({2, 37, 3});
+    add("SelectiveScan",
+        {x, Floats(x.type.shape, 0, 0.3), Floats({x.type.shape[2], 3}, has_documents ? -1 : -9, 0),
+         of_states, of_states},
+        x, has_documents, {});
+    const Sample::Input wide = Floats({2, 71, has_documents ? 520 : 37});
+    add("CausalConv", {wide, Floats({wide.type.shape[2], 4})}, wide, has_documents,
+        {{"dilation", has_documents ? 1 : 3}});
+  }
+}
+
 void AddExperts(Samples& s) {
   struct Case {
     int form;  // The operator's own sample that has the activation and the biases.
@@ -324,8 +370,9 @@ void AddWholeVectors(Samples& s) {
 
 std::vector<NamedSample> LargeSamples() {
   Samples samples;
-  for (const auto add : {AddElementwise, AddReductions, AddNormalizations, AddIndexing, AddProducts,
-                         AddWindows, AddAttention, AddExperts, AddFused, AddWholeVectors}) {
+  for (const auto add :
+       {AddElementwise, AddReductions, AddNormalizations, AddIndexing, AddProducts, AddWindows,
+        AddAttention, AddScans, AddExperts, AddFused, AddWholeVectors}) {
     add(samples);
   }
   return samples;

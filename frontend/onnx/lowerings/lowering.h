@@ -110,6 +110,7 @@ void AddOwnLowerings(LoweringTable& table);
 void AddProductLowerings(LoweringTable& table);
 void AddReductionLowerings(LoweringTable& table);
 void AddResizeLowerings(LoweringTable& table);
+void AddScanLowerings(LoweringTable& table);
 void AddSequenceLowerings(LoweringTable& table);
 void AddShapeLowerings(LoweringTable& table);
 void AddWindowLowerings(LoweringTable& table);

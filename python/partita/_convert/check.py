@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from partita._convert.attention import noting_usual_attention
 from partita._convert.model import Skeleton, holding, logits_of
 from partita._convert.recorder import Layout
+from partita._convert.recurrent import thrifty_scans
 from partita._convert.run import run
 from partita._convert.sketch import noise_for, sketch
 from partita._convert.tracing import Habits
@@ -74,7 +75,11 @@ class Trial:
     def module_logits(
         self, ids: Tensor, positions: Tensor | None = None, settles_ties: bool = True
     ) -> Tensor:
-        with holding(self.skeleton, self.weights, torch.clone), _WithoutChance(settles_ties):
+        with (
+            holding(self.skeleton, self.weights, torch.clone),
+            thrifty_scans(self.skeleton.module),
+            _WithoutChance(settles_ties),
+        ):
             return logits_of(self.skeleton.module, ids, positions)
 
     def gradients(self, logits: Tensor, seed: Tensor) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from partita._convert.dispatch import recorded_calls
 from partita._convert.experts import experts_operators
 from partita._convert.model import Skeleton, holding, logits_of
 from partita._convert.recorder import RECORDING, Recording, Traced, constant, kind_of, read, refused
+from partita._convert.recurrent import recurrent_operators
 from partita._convert.sizes import Sizes
 from partita._convert.values import IDS, PARAMETER, POSITIONS, Value, is_open, same
 from partita._errors import Error
@@ -24,6 +25,7 @@ from partita._errors import Error
 # Each takes the model, and puts operators of ours in place of its functions while it is open.
 _REPLACEMENTS: list[Callable[[Any], AbstractContextManager[Any]]] = [
     lambda model: experts_operators(),
+    recurrent_operators,
 ]
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parent.parent)

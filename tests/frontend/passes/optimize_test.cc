@@ -5,6 +5,7 @@
 
 #include "frontend/passes/parameter_roles.h"
 #include "ops_info/ops/functions.h"
+#include "ops_info/ops/scans.h"
 #include "tests/frontend/passes/checks.h"
 
 namespace partita {
@@ -44,6 +45,16 @@ TEST_F(OptimizeTest, GeluIsFoundHoweverItIsBracketed) {
     EXPECT_EQ(OpsOf(x_ * 0.5 * (Unary("Tanh", inner) + 1)), (OpCounts{{"GeluTanh", 1}}));
   }
   EXPECT_THAT(OpsOf(x_ * (Unary("Erf", x_ * 0.7) + 1) * 0.5), Not(Contains(Key("Gelu"))));
+}
+
+TEST_F(OptimizeTest, JoinedChannelsAreConvolvedApart) {
+  const Value keys = builder_.Input("keys", DType::kFloat32, {3, 4, 2});
+  const Value values = builder_.Input("values", DType::kFloat32, {3, 4, 4});
+  const Value weight = builder_.Parameter("weight", {6, 3});
+  const Value y = Unary("Silu", CausalConv(Concat({keys, values}, 2), weight) + bias_);
+  // Only the weight and the bias are still split.
+  EXPECT_EQ(CountOps(Optimized(Split(y, 2, {2, 4}))),
+            (OpCounts{{"Add", 2}, {"CausalConv", 2}, {"Silu", 2}, {"Split", 2}}));
 }
 
 TEST_F(OptimizeTest, SiluNeedsTheSameOperandTwice) {

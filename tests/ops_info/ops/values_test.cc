@@ -7,6 +7,7 @@
 
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/scalar_functions.h"
+#include "ops_info/ops/scans.h"
 #include "tests/ops_info/ops/function_checks.h"
 
 namespace partita {
@@ -40,6 +41,52 @@ TEST(PyTorchValues, Activations) {
   for (const auto& [op, digest] : digests) {
     EXPECT_TRUE(Gives(9, digest, {{9}}, [&](const Values& x) { return Unary(op, x[0] * 3); }))
         << op;
+  }
+}
+
+// From transformers' functions for Qwen3-Next, Kimi Linear, Mamba-2 and Mamba.
+TEST(PyTorchValues, Scans) {
+  const auto delta_rule = [](const Values& x) {
+    return LinearAttention(x[0] * 0.5, x[1], x[2], {x[3] - 1, x[4], /*delta=*/true});
+  };
+  const Shape keys = {2, 7, 2, 4};
+  EXPECT_TRUE(
+      Gives(168, 0.837421618471, {keys, keys, {2, 7, 4, 3}, {2, 7, 4, 1}, {2, 7, 4}}, delta_rule));
+  EXPECT_TRUE(Gives(84, 1.702521745327, {keys, keys, {2, 7, 2, 3}, keys, {2, 7, 2}}, delta_rule));
+  EXPECT_TRUE(Gives(168, 1.934673123995, {{2, 7, 4, 3}, {2, 7, 4}, {4}, {2, 7, 2, 5}, {2, 7, 2, 5}},
+                    [](const Values& x) {
+                      const Value steps = x[1] + 1;
+                      const Value logs = Reshape(steps * (x[2] - 1), {2, 7, 4, 1});
+                      return LinearAttention(x[4], x[3], x[0], {logs, steps});
+                    }));
+  EXPECT_TRUE(Gives(42, 2.400656910457, {{2, 7, 3}, {2, 7, 3}, {3, 4}, {2, 7, 4}, {2, 7, 4}},
+                    [](const Values& x) {
+                      return SelectiveScan(x[0] * (x[1] + 1), x[1] + 1, x[2] - 1, x[3], x[4]);
+                    }));
+  EXPECT_TRUE(Gives(54, -1.098958476122, {{2, 9, 3}, {3, 4}},
+                    [](const Values& x) { return CausalConv(x[0], x[1], /*dilation=*/2); }));
+}
+
+TEST(Scans, APackedRowGivesWhatItsDocumentsGiveAlone) {
+  using Scan = std::function<Value(Value x, Value weight, Value starts)>;
+  const Scan scans[] = {
+      [](Value x, Value weight, Value starts) { return CausalConv(x, weight, 1, starts); },
+      [](Value x, Value weight, Value starts) {
+        return SelectiveScan(x, x + 1, weight - 1, x, x, starts);
+      },
+      [](Value x, Value weight, Value starts) {
+        const Value heads = Reshape(x, {1, x.dim(1), 1, 3});
+        const Value rates = Slice(x, 2, 0, 1);
+        return Reshape(LinearAttention(heads, heads, heads, {heads - 1, rates, true, starts}),
+                       x.shape());
+      }};
+  for (const Scan& scan : scans) {
+    EXPECT_TRUE(Gives(24, 0, {{1, 8, 3}, {3, 3}}, [&](const Values& x) {
+      Values alone = Split(x[0], 1, {3, 1, 4});
+      for (Value& document : alone) document = scan(document, x[1], {});
+      const Array starts = Array::FromInts({1, 8}, {0, 0, 0, 3, 4, 4, 4, 4});
+      return Unary("Abs", scan(x[0], x[1], x[0].builder().Constant(starts)) - Concat(alone, 1));
+    }));
   }
 }
 

@@ -50,6 +50,20 @@ TEST(CpuBackendTest, TheThreadCountChangesNoBitOfAnyPassOfExperts) {
   }
 }
 
+TEST(CpuBackendTest, LinearAttentionKeepsStatesOnlyBetweenChunks) {
+  const TensorType x{DType::kFloat32, {1, 32768, 8, 128}};
+  const TensorType logs{DType::kFloat32, {1, 32768, 8, 1}};
+  const TensorType rates{DType::kFloat32, {1, 32768, 8}};
+  const int64_t bytes = NumElements(x.shape) * SizeOf(x.dtype);
+  const auto workspace = [&](const std::string& op, const std::vector<TensorType>& inputs) {
+    const Attributes attributes = {{"delta", 1}};
+    const Call call = WholeCall(op, {attributes, inputs, InfoOf(op).Infer(attributes, inputs)});
+    return MakeCpuBackend(4)->Prepare(call)->WorkspaceBytes();
+  };
+  EXPECT_LT(workspace("LinearAttention", {x, x, x, logs, rates}), bytes / 50);
+  EXPECT_LT(workspace("LinearAttentionGrad", {x, x, x, logs, rates, x}), 3 * bytes);
+}
+
 TEST(CpuBackendTest, AttentionsWorkspaceIsSmallerThanItsQueries) {
   const TensorType q{DType::kFloat32, {1, 32768, 8, 64}};
   const TensorType log_sums{DType::kFloat32, {1, 32768, 8}};
