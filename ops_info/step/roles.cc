@@ -17,6 +17,16 @@ void ForOperands(const Node& node, const NodeFactors& factors, const Visitor& vi
   for (size_t i = 0; i < node.outputs.size(); ++i) visit(node.outputs[i], factors.outputs[i]);
 }
 
+bool CarriesState(const Node& node) {
+  return node.op == "LinearAttention" || node.op == "SelectiveScan";
+}
+
+// The outermost factor of a scan's operand along the sequence, or kNone.
+int SequenceFactorOf(const FactoredType& type) {
+  const auto found = std::ranges::find(type.factors, 1, &FactoredType::Factor::dim);
+  return found == type.factors.end() ? kNone : static_cast<int>(found - type.factors.begin());
+}
+
 // For each factor of each tensor, a number that it shares with all that nodes identify it with.
 std::vector<std::vector<int>> FindClasses(const Graph& graph, const Factoring& factoring) {
   std::vector<std::vector<int>> classes;
@@ -35,6 +45,13 @@ std::vector<std::vector<int>> FindClasses(const Graph& graph, const Factoring& f
         sets.union_set(first[f], classes[t][map[f]]);
       }
     });
+    // These keep the sequence whole, but it is still the sequence afterwards.
+    const Node& node = graph.nodes[n];
+    if (!CarriesState(node) && node.op != "CausalConv") continue;
+    const int before = SequenceFactorOf(factoring.tensors[node.inputs[0]]);
+    const int after = SequenceFactorOf(factoring.tensors[node.outputs[0]]);
+    if (before != kNone && after != kNone)
+      sets.union_set(classes[node.inputs[0]][before], classes[node.outputs[0]][after]);
   }
   for (auto& ids : classes) {
     for (int& id : ids) id = sets.find_set(id);
@@ -103,7 +120,7 @@ std::set<int> FindScanned(const Graph& graph, const Factoring& factoring,
                           const std::vector<std::vector<int>>& classes) {
   std::set<int> scanned;
   for (const Node& node : graph.nodes) {
-    if (node.op != "LinearAttention" && node.op != "SelectiveScan") continue;
+    if (!CarriesState(node)) continue;
     const TensorId result = node.outputs[0];
     for (size_t f = 0; f < classes[result].size(); ++f) {
       if (factoring.tensors[result].factors[f].dim == 2) scanned.insert(classes[result][f]);
