@@ -5,6 +5,8 @@
 
 #include "cost_model/operator_cost.h"
 #include "cost_model/resharding.h"
+#include "ops_info/ops/functions.h"
+#include "ops_info/ops/scans.h"
 #include "planner/baselines/grid_search.h"
 #include "planner/planner.h"
 #include "tests/planner/models.h"
@@ -112,6 +114,27 @@ TEST(Ulysses, DividesTheHeadsThatTensorParallelismLeaves) {
   EXPECT_EQ(ToString(plan.operators[id].strategy, plan.devices.stages()[0].mesh,
                      step.KindOf(id).factors().names),
             "(h' h)");
+}
+
+TEST(SplitSequences, AreReshardedToHeadsAroundAScan) {
+  GraphBuilder builder;
+  const Value ids = builder.Input("ids", DType::kInt64, {1, 4096});
+  const Value x = Gather(builder.Parameter("embedding", {64, 256}), ids, 0);
+  const std::vector<Value> parts = Split(Dense(x, "in", 1024 + 64 + 8), 2, {1024, 64, 8});
+  const Value convolved = CausalConv(parts[0], builder.Parameter("taps", {1024, 4}));
+  const Value values = Reshape(Unary("Silu", convolved), {1, 4096, 8, 128});
+  const Value keys = Reshape(parts[1], {1, 4096, 1, 64});
+  const Value y =
+      LinearAttention(keys, keys, values, {Reshape(parts[2], {1, 4096, 8, 1}), parts[2]});
+  const StepGraph step =
+      StepOf(builder, Dense(Reshape(y, {1, 4096, 1024}), "out", 64), LossKind::kCrossEntropy);
+  for (const char* grid : {"grid:cp=4", "grid:ulysses=4"}) {
+    const Plan plan = PlanOn(step, 4, grid).plan;
+    EXPECT_EQ(CutsOfOperator(step, plan, "Silu"), "(1,4,1)") << grid;
+    EXPECT_EQ(CutsOfOperator(step, plan, "LinearAttention"),
+              "(1,1,1,1),(1,1,1,1),(1,1,4,1),(1,1,4,1),(1,1,4)");
+    EXPECT_EQ(CutsOfOperator(step, plan, "out/MatMul"), "(1,4,1),(1,1)") << grid;
+  }
 }
 
 TEST(Ulysses, IsRefusedWithItsReason) {
