@@ -54,11 +54,11 @@ std::string ToText(const Verdict& verdict) {
   return text;
 }
 
-std::string ToText(const CheckReport& report, DType precision) {
+std::string ToText(const CheckReport& report, const JobOptions& job) {
   std::string text = fmt::format(
       "{} against fp64 on one rank\nweights: {}\ninputs:  {}\n\n"
       "plan       result   tensors    error tolerance  worst tensor\n",
-      NameOfPrecision(precision), report.weights, report.inputs);
+      PrecisionOf(job), report.weights, report.inputs);
   for (const Verdict& verdict : report.verdicts) text += ToText(verdict);
   return text;
 }
@@ -67,7 +67,7 @@ std::string ToText(const CheckReport& report, DType precision) {
 
 int RunCheck(const Ranks& ranks, const CommandOptions& options) {
   const CheckReport report = Check(ranks, options.run, options.check);
-  PrintResult(ranks, options.json, ToJson(report), ToText(report, options.run.job.precision));
+  PrintResult(ranks, options.json, ToJson(report), ToText(report, options.run.job));
   return report.passed ? 0 : 1;
 }
 

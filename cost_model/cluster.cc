@@ -174,8 +174,8 @@ void WriteDevice(const Device& device, proto::Device& stored) {
   stored.set_matrix_flops_16(Rounded(device.matrix_flops_16));
   stored.set_matrix_flops_32(Rounded(device.matrix_flops_32));
   stored.set_matrix_flops_64(Rounded(device.matrix_flops_64));
-  stored.set_matrix_flops_8(Rounded(device.matrix_flops_8));
-  stored.set_fp8_by_rows(device.fp8_by_rows);
+  if (device.matrix_flops_8 > 0) stored.set_matrix_flops_8(Rounded(device.matrix_flops_8));
+  if (device.fp8_by_rows) stored.set_fp8_by_rows(true);
   stored.set_vector_flops(Rounded(device.vector_flops));
   stored.set_memory_bandwidth(Rounded(device.memory_bandwidth));
   stored.set_kernel_seconds(Rounded(device.kernel_seconds));
@@ -289,6 +289,11 @@ std::string ClusterText(const Cluster& cluster) {
     entry.set_first_rank(other.first_rank);
     entry.set_count(other.count);
     WriteDevice(other.device, *entry.mutable_device());
+    // If these were left out, it would get the cluster's.
+    if (cluster.device.matrix_flops_8 > 0) {
+      entry.mutable_device()->set_matrix_flops_8(Rounded(other.device.matrix_flops_8));
+      entry.mutable_device()->set_fp8_by_rows(other.device.fp8_by_rows);
+    }
   }
   WriteLink(cluster.inside_node, *stored.mutable_inside_node());
   if (cluster.between_nodes.bandwidth > 0)

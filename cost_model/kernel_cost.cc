@@ -11,8 +11,9 @@ namespace {
 
 using Style = Work::Products::Style;
 
-double MatrixRate(const Device& device, DType dtype) {
-  if (IsHalf(dtype)) return device.matrix_flops_16;
+double MatrixRate(const Device& device, DType dtype, const Work::Products& products) {
+  if (products.in_fp8 && device.matrix_flops_8 > 0) return device.matrix_flops_8;
+  if (products.in_fp8 || IsHalf(dtype)) return device.matrix_flops_16;
   return dtype == DType::kFloat64 ? device.matrix_flops_64 : device.matrix_flops_32;
 }
 
@@ -23,7 +24,7 @@ bool HasProducts(const Work& work, Style style) {
 double BestRate(const Device& device, DType dtype, const Work& work) {
   if (!work.products) return device.vector_flops;
   const bool is_fused = HasProducts(work, Style::kFusedAttention);
-  return MatrixRate(device, dtype) * (is_fused ? device.attention_efficiency : 1);
+  return MatrixRate(device, dtype, *work.products) * (is_fused ? device.attention_efficiency : 1);
 }
 
 double BestBandwidth(const Device& device) {
@@ -49,7 +50,10 @@ double OccupiedFlops(const Device& device, const Work::Products& products) {
   // Libraries choose among tilings, so the last wave's idle places are taken at their mean, half a
   // wave. Where there are fewer tiles than that, they split the sums to keep the device busy.
   const double idle = std::min(tiles, device.tiles_per_wave / 2);
-  return 2 * (tiles + idle) * side * side * (products.k + device.tile_startup_depth);
+  // A tile takes as long to start and to store however quick its terms are.
+  const double quickness =
+      products.in_fp8 ? MatrixRate(device, DType::kBFloat16, products) / device.matrix_flops_16 : 1;
+  return 2 * (tiles + idle) * side * side * (products.k + quickness * device.tile_startup_depth);
 }
 
 }  // namespace
@@ -64,7 +68,8 @@ double WorkSeconds(const Device& device, std::string_view op, DType dtype, const
   const OperatorSpeed speed = device.SpeedOf(op);
   double arithmetic = work.flops / BestRate(device, dtype, work);
   if (HasProducts(work, Style::kAlone) || HasProducts(work, Style::kGrouped)) {
-    const double tiled = OccupiedFlops(device, *work.products) / MatrixRate(device, dtype);
+    const double tiled =
+        OccupiedFlops(device, *work.products) / MatrixRate(device, dtype, *work.products);
     // Products that would leave their tiles nearly empty run on the vector units.
     arithmetic = std::max(arithmetic, std::min(tiled, work.flops / device.vector_flops));
   }

@@ -117,11 +117,27 @@ Work WorkOfExperts(const Device& device, const ExpertsDescription& sizes, Work w
   return work;
 }
 
+// Without FP8, both factors are widened first. By rows, both are scaled first and the result last.
+Work WorkInFp8(const Device& device, const TensorType& result, Work work) {
+  const Work::Products& products = *work.products;
+  const double elements = 1.0 * (products.m + products.n) * products.k;
+  const double launch = device.kernel_seconds * device.memory_bandwidth;
+  if (device.matrix_flops_8 == 0) {
+    work.bytes += elements;
+    work.pass_bytes += 3 * elements + 2 * launch;
+  } else if (device.fp8_by_rows) {
+    work.pass_bytes += 2 * elements + 2 * OperandBytes({.outputs = {result}}) + 3 * launch;
+  }
+  return work;
+}
+
 }  // namespace
 
 KernelWork KernelWorkOf(const Device& device, std::string_view op, const OpTypes& types) {
   const OpInfo& info = InfoOf(op);
   const Work own = info.WorkOf(types);
+  if (own.products && own.products->in_fp8)
+    return {info.SpeedClass(types).value_or(op), WorkInFp8(device, types.outputs[0], own)};
   if (info.Family() == KernelFamily::kExperts)
     return {op, WorkOfExperts(device, {ExpertsPassOf(op), types}, own)};
   const std::optional<AttentionDescription> sizes = GpuAttention(device, op, info, types);

@@ -75,6 +75,7 @@ Dataset InputsOf(const Session& session, const DataFiles& files, uint64_t seed) 
 // `batches` is how many batches of the graph's make one of the job's.
 Truth FindTruth(RunOptions run, const DataFiles& files, int batches) {
   run.job.precision = DType::kFloat64;
+  run.job.fp8 = false;
   run.planning = WithStrategy({StrategyName::Kind::kData});
   run.planning.search.microbatches = batches;
   run.planning.search.recompute = RecomputePolicy::kNone;
@@ -142,6 +143,7 @@ std::vector<Configuration> DefaultConfigurations(const RunOptions& run) {
     configurations.emplace_back(ToString(strategy), run.job.precision, planning, run.device,
                                 /*optional=*/true);
   }
+  for (Configuration& configuration : configurations) configuration.fp8 = run.job.fp8;
   return configurations;
 }
 
@@ -162,6 +164,7 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
     const bool is_first = report.verdicts.empty();
     Verdict& verdict = report.verdicts.emplace_back(configuration.name);
     run.job.precision = configuration.precision;
+    run.job.fp8 = configuration.fp8;
     run.planning = configuration.planning;
     run.device = configuration.device;
     std::optional<Session> session;

@@ -48,7 +48,8 @@ class Comparison {
         tried_(tried),
         step_(truth.step),
         tolerances_(tolerances),
-        tolerance_(tried.precision == DType::kFloat16    ? tolerances.float16
+        tolerance_(tried.step.fp8                        ? tolerances.fp8
+                   : tried.precision == DType::kFloat16  ? tolerances.float16
                    : tried.precision == DType::kBFloat16 ? tolerances.bfloat16
                    : tried.precision == DType::kFloat32  ? tolerances.float32
                                                          : tolerances.float64),

@@ -13,6 +13,7 @@
 #include "frontend/lora/add_adapters.h"
 #include "frontend/stored_forms.h"
 #include "ops_info/step/balance.h"
+#include "ops_info/step/fp8_layers.h"
 #include "ops_info/step/logits.h"
 #include "ops_info/step/optimizers/optimizer_info.h"
 #include "ops_info/step/own_loss.h"
@@ -61,7 +62,8 @@ StepOptions StepOptionsOf(const Job& job, const Purpose& purpose) {
           purpose.training,
           purpose.store_outputs,
           {options.optimizer, MomentumOf(options) != 0, decays},
-          {BalanceLossOf(job) != 0, TakesDocuments(job.model.graph)}};
+          {BalanceLossOf(job) != 0, TakesDocuments(job.model.graph)},
+          options.fp8};
 }
 
 void BuildStep(const Purpose& purpose, Job& job) {
@@ -129,6 +131,17 @@ void FitToMicrobatches(int microbatches, ModelOptions model_options, const Purpo
                   coupling, microbatches, job.step.batch));
 }
 
+void WarnOfWideLayers(Job& job) {
+  const Fp8Layers layers = CountFp8Layers(job.step.graph);
+  if (layers.in_fp8 == 0) {
+    job.warnings.push_back(
+        fmt::format("no layer suits FP8, so this is the same as `precision=bf16`{}{}",
+                    layers.wide.empty() ? "" : ": it has ", fmt::join(layers.wide, ", ")));
+  } else if (layers.has_experts) {
+    job.warnings.emplace_back("routed experts stay in bf16, so FP8 serves only the other layers");
+  }
+}
+
 }  // namespace
 
 std::function<Model(const ModelOptions&)> ModelFile(std::string path) {
@@ -166,6 +179,8 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int
   }
   if (options.class_axis && options.loss.kind != LossKind::kCrossEntropy)
     throw InputError("`class-axis` is for `loss=cross_entropy`");
+  if (options.fp8 && options.precision != DType::kBFloat16)
+    throw InputError("JobOptions::fp8 needs a precision of bfloat16");
   if (!options.load) throw InputError("the job has no model: set JobOptions::load");
   RequirePositive("batch", options.model.batch);
   RequirePositive("sequence", options.model.sequence);
@@ -180,6 +195,7 @@ Job LoadJob(const JobOptions& options, const Purpose& purpose, std::optional<int
   if (microbatches > 1 && !job.step.row_coupling.empty())
     FitToMicrobatches(*microbatches, model_options, purpose, job);
   RequireNoDecayMatches(job);
+  if (options.fp8) WarnOfWideLayers(job);
   job.lowering = {purpose.store_everything, options.fuse, options.tf32, options.deterministic};
   return job;
 }
@@ -213,6 +229,10 @@ std::string NameOfPrecision(DType precision) {
   constexpr std::array kNames = {"fp16", "bf16", "fp32", "fp64"};
   PARTITA_CHECK(IsFloat(precision));
   return kNames[static_cast<int>(precision)];
+}
+
+std::string PrecisionOf(const JobOptions& options) {
+  return options.fp8 ? "fp8" : NameOfPrecision(options.precision);
 }
 
 }  // namespace partita

@@ -55,7 +55,7 @@ PlanSubject SubjectOf(const Job& job, int ranks) {
           ranks,
           job.batch,
           NameOfLoss(job.options.loss.kind),
-          NameOfPrecision(job.options.precision)};
+          PrecisionOf(job.options)};
 }
 
 }  // namespace

@@ -51,7 +51,7 @@ Data SummaryData(const Job& job, const PlanRequest& request, const PlanResult& r
   return {
       {"model", job.model.path},
       {"warnings", job.warnings},
-      {"precision", NameOfPrecision(job.options.precision)},
+      {"precision", PrecisionOf(job.options)},
       {"batch", plan.batch},
       {"cluster", request.cluster.name},
       {"devices", plan.ranks},

@@ -31,6 +31,14 @@ bool IsPreset(const GpuFacts& gpu, const Device& preset) {
          std::abs(gpu.memory_bytes / preset.memory_bytes - 1) < 0.05;
 }
 
+// FP8 came with Ada, whose data sheets give it twice the rate of 16 bits.
+void FitFp8(int capability, const Cluster& preset, Device& device) {
+  constexpr int kAda = 89;
+  const double gain = preset.device.matrix_flops_8 / preset.device.matrix_flops_16;
+  device.matrix_flops_8 = capability < kAda ? 0 : (gain > 0 ? gain : 2) * device.matrix_flops_16;
+  device.fp8_by_rows = capability == kAda;
+}
+
 }  // namespace
 
 Cluster ClusterOfGpus(const Ranks& ranks, const GpuFacts& gpu, const GpuPlace& place,
@@ -56,6 +64,7 @@ Cluster ClusterOfGpus(const Ranks& ranks, const GpuFacts& gpu, const GpuPlace& p
     device.tiles_per_wave = multiprocessors;
     device.peak_flops_16 = device.peak_flops_32 = 0;
   }
+  FitFp8(ranks.Least(gpu.capability), *FindPreset(preset), device);
 
   // By now every rank has its context, which counts as taken, like other processes' memory.
   int64_t free = 0;

@@ -30,6 +30,11 @@ Session::Session(const Ranks& ranks, const RunOptions& options, const Purpose& p
   if (ranks.world().size() > 1) RequireAgreement(ranks, FactsOf(job_, options));
   for (const std::string& warning : job_.warnings) ranks.Warn(warning);
   device_ = device ? *device : OpenDevice(ranks, options.device, options.job.precision);
+  if (options.job.fp8 && device_.cluster.device.matrix_flops_8 == 0) {
+    ranks.Warn(
+        fmt::format("FP8 is emulated on {}: it rounds as a GPU with FP8 does, but gains no speed",
+                    device_.cluster.device.IsGpu() ? "GPUs before Ada" : "the CPU"));
+  }
   MakePlan(options);
   Start(/*lender=*/nullptr);
   if (weights) LoadChosenWeights(weights, options);

@@ -22,11 +22,13 @@ int64_t ValidationBytes(const Job& training, const Plan& plan, const Cluster& cl
   int64_t most = 0;
   for (size_t s = 0; s < ranks.size(); ++s) {
     const std::array both = {&trains[s], &validates[s]};
-    const int64_t workspace = PredictGpuWorkspaceBytes(validates[s]);
-    most = std::max(most, GpuBatchBytes(validates[s]) +
-                              CommunicatorBytes(GroupUsesOf(both), cluster, ranks[s]) -
-                              CommunicatorBytes(GroupUsesOf(trains[s]), cluster, ranks[s]) +
-                              (workspace > PredictGpuWorkspaceBytes(trains[s]) ? workspace : 0));
+    const Device& device = cluster.DeviceOf(ranks[s]);
+    const int64_t workspace = PredictGpuWorkspaceBytes(validates[s], device);
+    most = std::max(most,
+                    GpuBatchBytes(validates[s]) +
+                        CommunicatorBytes(GroupUsesOf(both), cluster, ranks[s]) -
+                        CommunicatorBytes(GroupUsesOf(trains[s]), cluster, ranks[s]) +
+                        (workspace > PredictGpuWorkspaceBytes(trains[s], device) ? workspace : 0));
   }
   return most;
 }

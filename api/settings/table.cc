@@ -25,6 +25,31 @@ Choices<DType> DevicePrecisions() {
   return Named(NameOfPrecision, {DType::kFloat32, DType::kBFloat16, DType::kFloat16});
 }
 
+// Its word sets two fields.
+Setting PrecisionOfJob(JobOptions& job) {
+  const std::vector<JobOptions> choices = {{.precision = DType::kFloat32},
+                                           {.precision = DType::kBFloat16},
+                                           {.precision = DType::kFloat16},
+                                           {.precision = DType::kFloat64},
+                                           {.precision = DType::kBFloat16, .fp8 = true}};
+  Words known;
+  for (const JobOptions& choice : choices) known.push_back(PrecisionOf(choice));
+  const auto parse = [&job, choices, known](const Words& words) {
+    const JobOptions& choice = choices[IndexOfChoice(OnlyWord(words), known)];
+    job.precision = choice.precision;
+    job.fp8 = choice.fp8;
+  };
+  const auto print = [&job] {
+    if (!IsFloat(job.precision))
+      throw InputError("`precision` holds a value that it does not take");
+    return Words{PrecisionOf(job)};
+  };
+  return Custom("precision", parse,
+                "bf16 and fp16 are mixed precision; fp8 is bf16 with the blocks' products in FP8",
+                print)
+      .Takes(Form::kOne, fmt::format("{{{}}}", fmt::join(known, ",")));
+}
+
 Settings OfModel(JobOptions& job) {
   const auto load = [&](const Words& words) { job.load = ModelFile(OnlyWord(words)); };
   return {
@@ -79,11 +104,7 @@ Settings OfJob(JobOptions& job) {
             "For cross_entropy: the output's axis of classes, if the graph leaves it open")
           .Kept("loss"),
       Field("dropout", job.model.dropout, "Overrides every dropout rate").Within(0, 0.999).Kept(),
-      Choice("precision", job.precision,
-             Named(NameOfPrecision,
-                   {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64}),
-             "bf16 and fp16 are mixed precision")
-          .Kept(),
+      PrecisionOfJob(job).Kept(),
       Field("tf32", job.tf32, "GPUs may round the factors of fp32 products to TF32").Kept(),
       Field("deterministic", job.deterministic,
             "GPUs give the same bits in every run, at some cost in speed")
@@ -417,13 +438,15 @@ Settings OfBench(BenchOptions& bench) {
 Settings OfTolerances(Tolerances& tolerances) {
   const auto set_all = [&](const Words& words) {
     FromWords(words, tolerances.float64);
-    tolerances.float16 = tolerances.bfloat16 = tolerances.float32 = tolerances.float64;
+    tolerances.fp8 = tolerances.float16 = tolerances.bfloat16 = tolerances.float32 =
+        tolerances.float64;
   };
   return {
       Custom("tolerance", set_all,
-             fmt::format("By default {:g} for fp16, {:g} for bf16, {:g} for fp32 and {:g} for fp64",
-                         tolerances.float16, tolerances.bfloat16, tolerances.float32,
-                         tolerances.float64))
+             fmt::format("By default {:g} for fp8, {:g} for fp16, {:g} for bf16, {:g} for fp32 and "
+                         "{:g} for fp64",
+                         tolerances.fp8, tolerances.float16, tolerances.bfloat16,
+                         tolerances.float32, tolerances.float64))
           .Takes(Form::kOne, "N")
           .Within(0, kHuge),
       Field("integer-tolerance", tolerances.integer,

@@ -131,7 +131,7 @@ Device FitGpu(Device gpu, std::span<const KernelSample> samples) {
     }
     PARTITA_CHECK(products > 0 && !streaming.empty());
     gpu.memory_bandwidth *= std::clamp(WeightedMedian(std::move(streaming)), 0.5, 2.0);
-    for (double* rate : {&gpu.matrix_flops_16, &gpu.matrix_flops_32}) {
+    for (double* rate : {&gpu.matrix_flops_8, &gpu.matrix_flops_16, &gpu.matrix_flops_32}) {
       *rate *= std::clamp(1 + excess / products, 0.5, 2.0);
     }
   }

@@ -10,7 +10,7 @@ bool MayShareBuffer(const Call& call, int input, int output) {
   if (call.inputs[input] != call.outputs[output]) return false;
   if (call.op == "Fused") return call.outputs[output].shape == call.attributes.Ints("shape");
   if (output != 0) return false;
-  if (call.op == "FusedMatMul") {
+  if (call.op == "FusedMatMul" || call.op == "Fp8MatMul") {
     return call.attributes.Flag("has_addend") && input + 1 == std::ssize(call.inputs);
   }
   if (call.op == "ExpertsWeightGrad") {

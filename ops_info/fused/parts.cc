@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "graph/error.h"
+#include "ops_info/fp8/description.h"
 #include "ops_info/fused/formula.h"
 
 namespace partita {
@@ -119,6 +120,34 @@ void ComposeMatMul(Composer& c) {
                            next < formula.inputs ? std::vector{sum, next} : std::vector{sum});
   }
   c.Run(formula, {result, sum}, reads, Range(c.Output(0), c.call.outputs.size()));
+}
+
+void ComposeFp8MatMul(Composer& c) {
+  const Call wide = fp8::WidenedCall(c.call);
+  const auto [a, b] = fp8::Product(c.call.attributes);
+  std::vector<int> reads = {c.Temporary(wide.inputs[0]), c.Temporary(wide.inputs[1])};
+  c.Add({fp8::DequantizeCall(a), {0, 1}, {reads[0]}});
+  c.Add({fp8::DequantizeCall(b), {2, 3}, {reads[1]}});
+  for (int i = fp8::Product::kFactorInputs; i < std::ssize(c.call.inputs); ++i) reads.push_back(i);
+  c.Add({wide, reads, Range(c.Output(0), c.call.outputs.size())});
+}
+
+void ComposeQuantize(Composer& c) {
+  const Call formula = FusedCall(FormulaOf(c.call.attributes), c.call.inputs);
+  const Shape& copies = c.call.attributes.Ints("copies");
+  std::vector<int> results;
+  std::vector<Parts::Part> quantizers;
+  int next = c.Output(0);
+  for (size_t r = 0; r < copies.size(); ++r) {
+    results.push_back((copies[r] & fp8::kAsItIs) != 0 ? next++ : c.Temporary(formula.outputs[r]));
+    if (copies[r] == fp8::kAsItIs) continue;
+    Call call = fp8::QuantizeCall(fp8::MatrixOf(c.call.attributes), copies[r] & ~fp8::kAsItIs);
+    const int count = call.outputs.size();
+    quantizers.push_back({std::move(call), {results[r]}, Range(next, count)});
+    next += count;
+  }
+  c.Add({formula, Range(0, c.call.inputs.size()), results});
+  for (Parts::Part& part : quantizers) c.Add(std::move(part));
 }
 
 void ComposeAttention(Composer& c) {
@@ -240,6 +269,7 @@ constexpr Recipe kRecipes[] = {
     {"BatchMoments", ComposeMoments},      {"FusedCrossEntropy", ComposeCrossEntropy},
     {"FusedMatMul", ComposeMatMul},        {"FusedSquares", ComposeSquares},
     {"FusedUpdate", ComposeUpdate},        {"GatherGradInto", ComposeGatherGrad},
+    {"Fp8MatMul", ComposeFp8MatMul},       {"FusedQuantize", ComposeQuantize},
 };
 
 }  // namespace

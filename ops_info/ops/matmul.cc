@@ -4,6 +4,7 @@
 #include <string>
 #include <type_traits>
 
+#include "ops_info/fp8/description.h"
 #include "ops_info/op_info.h"
 #include "ops_info/op_names.h"
 #include "ops_info/ops/checks.h"
@@ -130,26 +131,34 @@ class MatMulInfo : public OpInfo {
     const std::string& a = equation.inputs[0];
     const std::string& b = equation.inputs[1];
     const Value dy = backward.output_gradients[0];
+    // The gradient of one input multiplies `dy` by the other, which keeps its place.
+    const auto attributes = [&](std::string text, int other) {
+      Attributes own = {{"equation", std::move(text)}};
+      if (backward.attributes.Flag(fp8::kFlag)) own.Set(fp8::kFlag, 1);
+      if (fp8::IsWeight(backward.attributes, other)) own.Set(fp8::kWeight, other);
+      return own;
+    };
     std::vector<Value> gradients(2);
     if (backward.wanted[0]) {
       gradients[0] =
           dy.builder().Apply("MatMul", {dy, backward.inputs[1]},
-                             {{"equation", fmt::format("{},{}->{}", equation.output, b, a)}});
+                             attributes(fmt::format("{},{}->{}", equation.output, b, a), 1));
     }
     if (backward.wanted[1]) {
       gradients[1] =
           dy.builder().Apply("MatMul", {backward.inputs[0], dy},
-                             {{"equation", fmt::format("{},{}->{}", a, equation.output, b)}});
+                             attributes(fmt::format("{},{}->{}", a, equation.output, b), 0));
     }
     return gradients;
   }
 
   Work WorkOf(const OpTypes& types) const override {
     const Product product(types.attributes, types.inputs);
-    const Work::Products all{static_cast<double>(product.Size(product.batch)),
-                             product.Size(product.m), product.Size(product.n),
-                             product.Size(product.k)};
-    return {2 * all.count * all.m * all.n * all.k, OperandBytes(types), all};
+    Work::Products all{static_cast<double>(product.Size(product.batch)), product.Size(product.m),
+                       product.Size(product.n), product.Size(product.k)};
+    all.in_fp8 = types.attributes.Flag(fp8::kFlag);
+    const double saved = all.in_fp8 ? OperandBytes({.inputs = types.inputs}) / 2 : 0;
+    return {2 * all.count * all.m * all.n * all.k, OperandBytes(types) - saved, all};
   }
 
   void Evaluate(const Call& call, const std::vector<Array>& inputs,

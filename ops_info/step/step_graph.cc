@@ -10,6 +10,7 @@
 #include "ops_info/step/balance.h"
 #include "ops_info/step/blocks.h"
 #include "ops_info/step/channels_last.h"
+#include "ops_info/step/fp8_layers.h"
 #include "ops_info/step/parameter_groups.h"
 #include "ops_info/step/precision.h"
 #include "ops_info/step/roles.h"
@@ -115,6 +116,8 @@ StepGraph MakeStepGraph(const Graph& model, const StepOptions& options) {
   LossGraph loss = AddLoss(WithPrecision(KeepChannelsLast(model), options.precision), options.loss,
                            options.training, options.keep_outputs);
   StepGraph step{AddBalancing(std::move(loss), options), options.training};
+  step.fp8 = options.fp8;
+  if (step.fp8) MarkFp8Layers(step.graph);
   const Graph& graph = step.graph;
   step.batch = graph.tensors[graph.TensorsOfKind(TensorKind::kInput)[0]].shape[0];
 

@@ -10,6 +10,7 @@
 #include "io/byte_size.h"
 #include "ops_info/op_info.h"
 #include "ops_info/step/blocks.h"
+#include "ops_info/step/fp8_layers.h"
 #include "planner/explain/experts.h"
 #include "planner/explain/host.h"
 #include "planner/explain/lead.h"
@@ -112,6 +113,15 @@ bool FitsDevices(const PlanRequest& request, const PlanResult& result) {
          });
 }
 
+std::string DescribeFp8(const PlanRequest& request) {
+  const Fp8Layers layers = CountFp8Layers(request.step.graph);
+  std::string text = fmt::format("  fp8     {}", Plural(layers.in_fp8, "product", "products"));
+  if (!layers.wide.empty()) text += fmt::format("; left wide: {}", fmt::join(layers.wide, ", "));
+  if (request.cluster.device.matrix_flops_8 == 0)
+    text += "\n          priced as emulated, with no gain, as the cluster gives no rate for FP8";
+  return text + "\n";
+}
+
 std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
   const Plan& plan = result.plan;
   const StepFacts facts = FactsOfStep(request, result);
@@ -140,6 +150,7 @@ std::string DescribeStep(const PlanRequest& request, const PlanResult& result) {
     const std::string obstacle = ObstacleToBlocks(request.step, *head, plan);
     if (!obstacle.empty()) text += fmt::format("  logits  held whole, as {}\n", obstacle);
   }
+  if (request.step.fp8) text += DescribeFp8(request);
   if (facts.idle_devices > 0)
     text += fmt::format("  idle    {}\n", Plural(facts.idle_devices, "device", "devices"));
   if (const std::optional<ExpertFacts> experts = FactsOfExperts(request, plan))

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "cost_model/kernel_cost.h"
 #include "cost_model/kernel_work.h"
+#include "ops_info/fp8/description.h"
 #include "planner/stage/sample_program.h"
 #include "program/passes/fusion/fusion.h"
+#include "program/passes/fusion/quantize.h"
 #include "program/simulate/step_work.h"
 
 namespace partita {
@@ -28,6 +31,14 @@ double PlainSeconds(const Device& device, std::string_view op, const OpTypes& ty
   return WorkSeconds(device, name, types.inputs[0].dtype, work);
 }
 
+// Of a product in FP8, the elements of the factors that are no weights. Else 0.
+double ActivationsToQuantize(const OpTypes& types) {
+  double count = 0;
+  for (int i = 0; i < 2 && types.attributes.Flag(fp8::kFlag); ++i)
+    count += fp8::IsWeight(types.attributes, i) ? 0 : NumElements(types.inputs[i].shape);
+  return count;
+}
+
 // The steps under one label.
 struct Tally {
   int launches = 0;
@@ -43,7 +54,8 @@ struct Census {
       reads[segment].resize(program.buffers.size());
       for (const Step& step : program.segments[segment].steps) {
         for (const BufferId b : step.reads) ++reads[segment][b];
-        if (step.op == kNone) continue;
+        if (step.once) fp8_copies[step.reads[0]] += step.writes.size() / 2;
+        if (step.op == kNone || step.once) continue;
         const auto* kernel = std::get_if<KernelStep>(&step.action);
         Tally of_copy;
         Tally& own = kernel != nullptr ? of_call[kernel->call.get()] : of_copy;
@@ -61,13 +73,23 @@ struct Census {
 
   std::vector<Tally> tallies;
   std::array<std::vector<int>, 2> reads;  // In each segment, of each buffer.
+  std::map<BufferId, size_t> fp8_copies;  // Of weights, whose own tables pay for them.
 };
 
 Census CensusAfterFusion(const SampleProgram& sample, const std::vector<BufferId>& exposed,
                          const PlanRequest& request) {
   Program program = sample.program;
   if (request.lowering.fuse) Fuse(program, exposed);
-  return {program, sample.labels.size(), request.cluster.device};
+  Census fused(program, sample.labels.size(), request.cluster.device);
+  if (!request.step.fp8) return fused;
+  std::set<BufferId> weights;
+  for (const TensorId t : request.step.graph.TensorsOfKind(TensorKind::kParameter))
+    weights.insert(sample.values[t]);
+  QuantizeProducts(program, exposed, request.lowering.fuse, weights);
+  Census quantized(program, sample.labels.size(), request.cluster.device);
+  // Products that share a copy read less, but that is no fusion.
+  quantized.reads = std::move(fused.reads);
+  return quantized;
 }
 
 std::vector<BufferId> AllValues(const SampleProgram& sample) {
@@ -108,6 +130,7 @@ class FusionSurvey::Surveyor {
     tensors_.resize(catalog_.tensor_classes());
     Count();
     for (OperatorId op = 0; op < std::ssize(step_.operators); ++op) SurveyOperands(op);
+    for (const TensorId t : step_.graph.TensorsOfKind(TensorKind::kParameter)) SurveyCopies(t);
     // The nodes' plain times depend on the deposits.
     for (size_t label = 0; label < sample_.labels.size(); ++label) {
       if (sample_.labels[label].kind == LabelKind::kDeposit) SurveyDeposit(label);
@@ -167,6 +190,13 @@ class FusionSurvey::Surveyor {
       add(kind.outputs[i], sample_.values[op.outputs[i]], sample_.gradients[op.outputs[i]]);
   }
 
+  void SurveyCopies(TensorId parameter) {
+    const auto copies = joined_.fp8_copies.find(sample_.values[parameter]);
+    if (copies == joined_.fp8_copies.end()) return;
+    const int tensor_class = catalog_.ClassOfTensor(parameter);
+    tensors_[tensor_class].fp8_copies += 1.0 * copies->second / tensors_of_class_[tensor_class];
+  }
+
   void SurveyDeposit(size_t label) {
     const TensorId parameter = sample_.labels[label].subject;
     const BufferId gradient = sample_.gradients[parameter];
@@ -195,6 +225,11 @@ class FusionSurvey::Surveyor {
     const double work = plain->second - device_.kernel_seconds;
     AddTo(node.joined, joined_.tallies[label], work, operators_of_kind_[KindOf(op)]);
     AddTo(node.parted, parted_.tallies[label], work, operators_of_kind_[KindOf(op)]);
+    if (!step_.KindOf(op).graph.nodes[n].attributes.Flag(fp8::kFlag)) return;
+    const Tally& tally = joined_.tallies[label];
+    node.quantizing += (tally.seconds - tally.product_seconds) * device_.memory_bandwidth /
+                       ActivationsToQuantize(LocalTypes(step_.KindOf(op), n, {}, site_)) /
+                       operators_of_kind_[KindOf(op)];
   }
 
   void SurveySum(size_t label) {
@@ -230,7 +265,8 @@ double FusionSurvey::NodeSeconds(int kind, NodeId node, const OpTypes& types, co
   const Remains& remains = is_parted ? own.parted : own.joined;
   if (remains.launches == 0) return 0;
   const std::string& op = step_.kinds[kind]->graph.nodes[node].op;
-  return remains.Seconds(device, PlainSeconds(device, op, types, own.deposits, accumulates));
+  return remains.Seconds(device, PlainSeconds(device, op, types, own.deposits, accumulates)) +
+         own.quantizing * ActivationsToQuantize(types) / device.memory_bandwidth;
 }
 
 }  // namespace partita

@@ -52,6 +52,17 @@ double PutOffBytes(const OperatorKind& kind, Layout strategy, const Site& site) 
   return bytes;
 }
 
+// Each copy has half of the weight's bytes. They are made together and kept, or else for each use.
+void AddFp8Copies(const Device& device, double copies, double bytes, bool are_kept, Cost& cost) {
+  if (copies == 0) return;
+  if (are_kept) {
+    cost.once_seconds += MemorySeconds(device, bytes + copies * bytes / 2, ops::kQuantize);
+    cost.bytes += copies * bytes / 2;
+  } else {
+    cost.seconds += copies * MemorySeconds(device, bytes + bytes / 2, ops::kQuantize);
+  }
+}
+
 }  // namespace
 
 MeshTables::MeshTables(const PieceCatalog& catalog, const FusionSurvey& fusion,
@@ -241,9 +252,13 @@ std::vector<Cost> MeshTables::MakeTable(const TableKey& key) {
         break;
       case TableKey::Kind::kParameter:
         for (const Sharding sharding : shardings_) {
-          table.push_back(ParameterCost(
-              key.tensor_class, ShardParameter(tensor.type, shared, sharding, resharder_.site()),
-              key.count));
+          const ParameterLayouts layouts =
+              ShardParameter(tensor.type, shared, sharding, resharder_.site());
+          table.push_back(ParameterCost(key.tensor_class, layouts, key.count));
+          AddFp8Copies(device, fusion_.tensor(key.tensor_class).fp8_copies,
+                       LocalBytes(tensor.type, shared.WithoutPartial(), resharder_.site()),
+                       setting_.accumulates && tensor.has_gradient && !layouts.IsGatheredForUse(),
+                       table.back());
         }
         break;
       default: table.push_back({.saved_bytes = bytes});

@@ -6,12 +6,17 @@
 
 #include "graph/arithmetic.h"
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 #include "program/gpu/experts_layout.h"
 #include "program/gpu/workspace.h"
 
 namespace partita {
 
-int64_t GpuWorkspaceBytes(const Call& call) {
+int64_t GpuWorkspaceBytes(const Call& call, Fp8Path fp8_path) {
+  if (call.op == ops::kFp8MatMul) {
+    const Fp8Layout layout(call, fp8_path);
+    return layout.staged_bytes + layout.algorithm_bytes;
+  }
   const OpInfo& info = InfoOf(call.op);
   switch (info.Family()) {
     case KernelFamily::kProduct: return ProductWorkspaceBytes(call);
@@ -23,14 +28,17 @@ int64_t GpuWorkspaceBytes(const Call& call) {
   return info.GpuScratchBytes(call);
 }
 
-int64_t PredictGpuWorkspaceBytes(const Program& program) {
+int64_t PredictGpuWorkspaceBytes(const Program& program, const Device& device) {
+  const Fp8Path fp8_path = device.matrix_flops_8 == 0 ? Fp8Path::kEmulated
+                           : device.fp8_by_rows       ? Fp8Path::kByRows
+                                                      : Fp8Path::kByBlocks;
   std::unordered_set<const Call*> seen;
   int64_t most = 0;
   for (const Segment& segment : program.segments) {
     for (const Step& step : segment.steps) {
       const auto* kernel = std::get_if<KernelStep>(&step.action);
       if (kernel == nullptr || !seen.insert(kernel->call.get()).second) continue;
-      most = std::max(most, GpuWorkspaceBytes(*kernel->call));
+      most = std::max(most, GpuWorkspaceBytes(*kernel->call, fp8_path));
     }
   }
   return most;

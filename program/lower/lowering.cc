@@ -4,6 +4,7 @@
 #include <iterator>
 #include <map>
 #include <memory>
+#include <set>
 #include <tuple>
 
 #include "program/lower/exchange_lowering.h"
@@ -15,6 +16,7 @@
 #include "program/lower/turns.h"
 #include "program/passes/arena.h"
 #include "program/passes/fusion/fusion.h"
+#include "program/passes/fusion/quantize.h"
 #include "program/passes/host/state.h"
 #include "program/plan/slices.h"
 
@@ -60,6 +62,8 @@ class PlanLowering {
       totals.Reduce(plan_.ranks);
     }
     if (options_.fuse) Fuse(program, builder.exposed());
+    if (step_.fp8)
+      QuantizeProducts(program, builder.exposed(), options_.fuse, QuantizedOnce(program));
     if (place) HideTraffic(step_, FindOverlapping(step_, plan_, place->stage), cluster_, program);
     if (place) OffloadActivations(OffloadRulesOf(step_, plan_, schedules_[place->stage]), program);
     StreamHostState(program);
@@ -71,6 +75,17 @@ class PlanLowering {
   }
 
  private:
+  // Copies in FP8 take as much room as the weight. That is little beside a trained one's state, but
+  // would double a model that is fixed.
+  std::set<BufferId> QuantizedOnce(const Program& program) const {
+    std::set<BufferId> weights;
+    for (const ParameterBuffers& buffers : program.parameters) {
+      if (plan_.microbatches > 1 && step_.uses[buffers.tensor].has_gradient)
+        weights.insert(buffers.storage);
+    }
+    return weights;
+  }
+
   ReshardLowering ReshardingFor(const StageContext& context, int64_t rows) {
     MeshLinks links = MeshLinks::Of(cluster_, context.stage());
     std::unique_ptr<Resharder>& resharder = resharders_[{links, rows}];

@@ -103,9 +103,10 @@ class Walker {
     result_.memory = program_.memory;
     result_.host_bytes = program_.host_bytes;
     result_.host_state_bytes = HostStateBytes(program_);
-    const int64_t workspace = cluster_.DeviceOf(program_.rank).IsGpu()
-                                  ? PredictGpuWorkspaceBytes(program_) + GpuBatchBytes(program_)
-                                  : EstimateWorkspaceBytes(program_);
+    const Device& device = cluster_.DeviceOf(program_.rank);
+    const int64_t workspace =
+        device.IsGpu() ? PredictGpuWorkspaceBytes(program_, device) + GpuBatchBytes(program_)
+                       : EstimateWorkspaceBytes(program_);
     result_.memory[static_cast<int>(MemoryKind::kTemporary)] += workspace;
     result_.communicator_bytes = CommunicatorBytes(GroupUsesOf(program_), cluster_, program_.rank);
     result_.peak_bytes = program_.arena_bytes + workspace + result_.communicator_bytes +

@@ -4,6 +4,7 @@
 
 #include "ops_info/experts_description.h"
 #include "ops_info/op_info.h"
+#include "ops_info/op_names.h"
 
 namespace partita {
 
@@ -22,6 +23,9 @@ double ExpertsBytes(const ExpertsDescription& sizes) {
 // A convolution reorders its weight, and may widen or transform its other operands. What other
 // kernels need is mostly a few megabytes for each thread, and is left out.
 double WorkspaceBytesOf(const Call& call) {
+  // The factors are widened to twice their size.
+  if (call.op == ops::kFp8MatMul)
+    return 2 * OperandBytes({.inputs = {call.inputs[0], call.inputs[2]}});
   switch (InfoOf(call.op).Family()) {
     case KernelFamily::kConvolution: return OperandBytes(call);
     case KernelFamily::kExperts: return ExpertsBytes(ExpertsDescription(call));

@@ -15,6 +15,7 @@
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/labelled_rows.h"
 #include "runtime/cpu/outside_kernels.h"
+#include "runtime/cpu/quantize.h"
 #include "runtime/cpu/recurrent.h"
 #include "runtime/from_parts.h"
 
@@ -61,6 +62,7 @@ constexpr Entry kKernels[] = {
     {"CrossEntropyGrad", PrepareCrossEntropyGrad},
     {"CrossEntropySums", PrepareCrossEntropySums},
     {"CumSum", PrepareCumSum, Serves::kNumbers},
+    {"Dequantize", PrepareDequantize, Serves::kAll},
     {"Dropout", PrepareDropout},
     {"ExpertLoad", PrepareExpertLoad, Serves::kNumbers},
     {"Experts", PrepareExperts},
@@ -84,6 +86,7 @@ constexpr Entry kKernels[] = {
     {"MatMul", PrepareMatMul, Serves::kNumbers},
     {"MaxPool", PrepareMaxPool},
     {"MaxPoolGrad", PrepareMaxPoolGrad},
+    {"Quantize", PrepareQuantize},
     {"ReduceMax", PrepareReduceMax, Serves::kNumbers},
     {"ReduceMin", PrepareReduceMin, Serves::kNumbers},
     {"ReduceSum", PrepareReduceSum, Serves::kNumbers},

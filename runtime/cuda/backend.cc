@@ -6,11 +6,14 @@
 
 #include "graph/error.h"
 #include "io/byte_size.h"
+#include "ops_info/fp8/description.h"
 #include "ops_info/fused/parts.h"
 #include "runtime/cuda/choice.h"
 #include "runtime/cuda/device.h"
 #include "runtime/cuda/entry.h"
 #include "runtime/cuda/feed.h"
+#include "runtime/cuda/fp8_product.h"
+#include "runtime/cuda/generated/fp8_source.h"
 #include "runtime/cuda/generated/generator.h"
 #include "runtime/cuda/geometry.h"
 #include "runtime/cuda/graph_capture.h"
@@ -117,6 +120,13 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<Kernel> Prepare(const Call& call) override {
     if (call.op == "Fused") return generator_.Prepare(GenerateSource(call));
+    if (call.op == "Quantize" || call.op == "FusedQuantize")
+      return generator_.Prepare(GenerateQuantize(call));
+    if (call.op == "Dequantize")
+      return generator_.Prepare(GenerateDequantize(fp8::MatrixOf(call.attributes)));
+    if (call.op == "Fp8MatMul" && Fp8PathOf(generator_.Capability()) != Fp8Path::kEmulated)
+      return std::make_unique<CudaKernel>(queue_, PrepareFp8Product(device_, generator_, call),
+                                          call);
     if (IsExpertsOperator(call.op))
       return std::make_unique<CudaKernel>(queue_, PrepareExperts(device_, generator_, call), call);
     if (std::optional<Prepared> tuned = PrepareTuned(device_, call))
@@ -229,6 +239,8 @@ partita::Backend* PartitaMakeCudaBackend(const partita::GpuPlace& place) {
 }
 
 bool PartitaCudaHasKernel(const char* op) {
-  return op == std::string_view("Fused") || partita::cuda::IsExpertsOperator(op) ||
-         partita::HasParts(op) || partita::cuda::HasKernel(op);
+  const std::string_view name = op;
+  return name == "Fused" || name == "Quantize" || name == "Dequantize" ||
+         partita::cuda::IsExpertsOperator(op) || partita::HasParts(op) ||
+         partita::cuda::HasKernel(op);
 }

@@ -8,7 +8,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "graph/arithmetic.h"
 #include "graph/error.h"
+#include "ops_info/fp8/matrix.h"
 #include "runtime/cuda/tuning.h"
 
 namespace partita::cuda {
@@ -20,8 +22,27 @@ constexpr int64_t kMostItems = 1 << 15;
 constexpr int kMostSuggestions = 8;
 
 cudaDataType TypeOf(DType dtype) {
+  if (dtype == DType::kUInt8) return CUDA_R_8F_E4M3;
   if (dtype == DType::kFloat16) return CUDA_R_16F;
   return dtype == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_32F;
+}
+
+int32_t ModeOf(Scaling scaling) {
+  if (scaling == Scaling::kExponents) return CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+  return scaling == Scaling::kSquares ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
+                                      : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+}
+
+// Scratch memory is filled as floats, so two codes stand in a bf16.
+TensorType ScratchFactor(DType dtype, int64_t count) {
+  if (dtype == DType::kUInt8) return {DType::kBFloat16, {CeilDiv(count, 2)}};
+  return {dtype, {count}};
+}
+
+// Enough for any scaling.
+TensorType ScratchScales(Scaling scaling, int64_t rows, int64_t terms) {
+  if (scaling == Scaling::kNone) return {DType::kFloat32, {0}};
+  return {DType::kFloat32, {RoundUp(rows, fp8::kBlock), CeilDiv(terms, fp8::kBlock)}};
 }
 
 template <typename Handle, typename Attribute, typename Value>
@@ -46,10 +67,10 @@ cublasLtMatrixLayout_t NewLayout(DType dtype, int64_t rows, int64_t columns, boo
 }
 
 // cuBLASLt's GELU is the tanh form, to no stated accuracy, so it serves 16-bit results only. Its
-// ReLU is not said to keep NaNs.
+// ReLU is not said to keep NaNs, nor is GELU said to work with scales for blocks.
 std::optional<cublasLtEpilogue_t> ActivatingEpilogue(const GemmProblem& problem) {
   const bool suits = IsHalf(problem.result) && !problem.has_addend && problem.shape.batch == 1 &&
-                     problem.shape.n % 8 == 0;
+                     problem.shape.n % 8 == 0 && IsFloat(problem.factors);
   if (!suits) return std::nullopt;
   if (problem.activation == Activation::kGeluTanhGrad && !problem.has_bias && !problem.keeps_sum) {
     return CUBLASLT_EPILOGUE_DGELU;
@@ -83,11 +104,11 @@ Void* Skip(Void* pointer, int64_t bytes) {
 std::string GemmProblem::ToString() const {
   return fmt::format(
       "{} of {} [{},{}]{} x [{},{}]{} -> {}, bias={:d} addend={:d} activation={} sum={:d} "
-      "tf32={:d} timed={:d} strides={},{},{} in {}",
+      "tf32={:d} timed={:d} strides={},{},{} scaling={},{} in {}",
       shape.batch, NameOf(factors), shape.m, shape.k, shape.a_transposed ? "T" : "", shape.k,
       shape.n, shape.b_transposed ? "T" : "", NameOf(result), has_bias, has_addend,
       static_cast<int>(activation), keeps_sum, tf32, timed, strides.a, strides.b, strides.c,
-      workspace_budget);
+      static_cast<int>(a_scaling), static_cast<int>(b_scaling), workspace_budget);
 }
 
 Gemm::Gemm(Device& device, const GemmProblem& problem)
@@ -132,6 +153,12 @@ void Gemm::Describe(Reach reach, cublasLtEpilogue_t epilogue) {
   // The heuristics read only the alignment of these pointers.
   constexpr uintptr_t kAlignedAddress = 256;
   if (reach >= kBias && problem_.has_bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, kAlignedAddress);
+  if (problem_.a_scaling != Scaling::kNone) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, ModeOf(problem_.b_scaling));
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, ModeOf(problem_.a_scaling));
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, kAlignedAddress);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, kAlignedAddress);
+  }
   if (reach == kActivation && HasAuxiliary(problem_)) {
     set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, kAlignedAddress);
     set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, int64_t{problem_.shape.n});
@@ -175,26 +202,30 @@ Gemm::Algorithm Gemm::Choose(Device& device, const Part& part) const {
     throw InputError(
         "cuBLASLt has no algorithm for the {} product [{},{}] x [{},{}]; use more `microbatches` "
         "or another `precision`",
-        NameOf(problem_.factors), shape.m, shape.k, shape.k, shape.n);
+        IsFloat(problem_.factors) ? NameOf(problem_.factors) : "FP8", shape.m, shape.k, shape.k,
+        shape.n);
   }
   const auto like_result = [&](bool present) {
     return TensorType{problem_.result, {present ? part.items : 0, strides_.c}};
   };
   const auto run = [&](int candidate, std::span<void* const> at, void* workspace) {
-    RunPart(device.Use(), part, algorithms[candidate],
-            {at[0], at[1], at[2], at[3], /*saved=*/at[4], at[5], /*z=*/at[4], workspace});
+    RunPart(
+        device.Use(), part, algorithms[candidate],
+        {at[0], at[1], at[2], at[3], /*saved=*/at[4], at[5], /*z=*/at[4], workspace, at[6], at[7]});
   };
   return algorithms[Fastest(
       device, {.problem = fmt::format("cuBLASLt {}: {} items of {}", cublasLtGetVersion(),
                                       part.items, problem_.ToString()),
                .multiplications = 1.0 * part.items * shape.m * shape.n * shape.k,
                .candidates = static_cast<int>(algorithms.size()),
-               .operands = {{problem_.factors, {part.items, strides_.a}},
-                            {problem_.factors, {part.items, strides_.b}},
+               .operands = {ScratchFactor(problem_.factors, part.items * strides_.a),
+                            ScratchFactor(problem_.factors, part.items * strides_.b),
                             {problem_.result, {shape.n}},
                             like_result(problem_.has_addend),
                             like_result(HasAuxiliary(problem_)),
-                            like_result(true)},
+                            like_result(true),
+                            ScratchScales(problem_.a_scaling, shape.m, shape.k),
+                            ScratchScales(problem_.b_scaling, shape.n, shape.k)},
                .workspace_bytes =
                    std::ranges::max(algorithms, {}, &Algorithm::workspace_bytes).workspace_bytes,
                .run = run})];
@@ -213,6 +244,12 @@ void Gemm::RunPart(cudaStream_t stream, const Part& part, const Algorithm& algor
   if (activates && HasAuxiliary(problem_)) {
     Set(cublasLtMatmulDescSetAttribute, description, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
         problem_.keeps_sum ? operands.z : operands.saved);
+  }
+  if (problem_.a_scaling != Scaling::kNone) {
+    Set(cublasLtMatmulDescSetAttribute, description, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+        operands.b_scales);
+    Set(cublasLtMatmulDescSetAttribute, description, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+        operands.a_scales);
   }
   void* d = problem_.keeps_sum && !activates ? operands.z : operands.y;
   const float alpha = 1;
@@ -240,7 +277,7 @@ void Gemm::Run(cudaStream_t stream, const GemmOperands& all) const {
     RunPart(stream, part, part.chosen,
             {Skip(all.a, before * strides_.a), Skip(all.b, before * strides_.b), all.bias,
              Skip(all.addend, done), Skip(all.saved, done), Skip(all.y, done), Skip(all.z, done),
-             all.workspace});
+             all.workspace, all.a_scales, all.b_scales});
   }
 }
 

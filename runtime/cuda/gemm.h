@@ -23,11 +23,19 @@ struct ItemStrides {
   int64_t c = 0;
 };
 
+// How a factor in FP8 has its scales. Each is a scale mode of cuBLASLt's.
+enum class Scaling : uint8_t {
+  kNone,
+  kRuns,       // As an fp8::Matrix has them.
+  kSquares,    // As a square one has them.
+  kExponents,  // A byte for each 32 terms, in tiles.
+};
+
 // z = a b + bias + addend, and y = activation(z). Sums are kept in float32.
 struct GemmProblem {
   ProductShape shape;
-  DType factors = DType::kFloat32;
-  DType result = DType::kFloat32;  // Also that of the bias, the addend and `saved`.
+  DType factors = DType::kFloat32;  // kUInt8 stands for E4M3.
+  DType result = DType::kFloat32;   // Also that of the bias, the addend and `saved`.
   bool has_bias = false;
   bool has_addend = false;
   Activation activation = Activation::kNone;
@@ -36,6 +44,8 @@ struct GemmProblem {
   bool timed = false;  // Otherwise every GPU of one model takes the same algorithm.
   int64_t workspace_budget = 0;
   ItemStrides strides;  // Only for a problem without a bias or an activation.
+  Scaling a_scaling = Scaling::kNone;
+  Scaling b_scaling = Scaling::kNone;
 
   std::string ToString() const;
 };
@@ -45,6 +55,8 @@ struct GemmOperands {
   const void *a, *b, *bias, *addend, *saved;
   void *y, *z;
   void* workspace;
+  const void* a_scales = nullptr;
+  const void* b_scales = nullptr;
 };
 
 // Matrix products by cuBLASLt, with the algorithm chosen once.

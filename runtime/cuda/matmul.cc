@@ -16,17 +16,6 @@
 namespace partita::cuda {
 namespace {
 
-Activation ActivationOf(const Attributes& attributes) {
-  static const std::map<std::string_view, Activation> kByName = {
-      {"", Activation::kNone},
-      {"Relu", Activation::kRelu},
-      {"Gelu", Activation::kGelu},
-      {"GeluTanh", Activation::kGeluTanh},
-      {"GeluTanhGrad", Activation::kGeluTanhGrad}};
-  if (!attributes.Has("activation")) return Activation::kNone;
-  return kByName.at(attributes.String("activation"));
-}
-
 // An operand's way through the workspace, if it takes one.
 class Detour {
  public:
@@ -145,6 +134,17 @@ class MatMul {
 };
 
 }  // namespace
+
+Activation ActivationOf(const Attributes& attributes) {
+  static const std::map<std::string_view, Activation> kByName = {
+      {"", Activation::kNone},
+      {"Relu", Activation::kRelu},
+      {"Gelu", Activation::kGelu},
+      {"GeluTanh", Activation::kGeluTanh},
+      {"GeluTanhGrad", Activation::kGeluTanhGrad}};
+  if (!attributes.Has("activation")) return Activation::kNone;
+  return kByName.at(attributes.String("activation"));
+}
 
 Prepared PrepareMatMul(Device& device, const Call& call) {
   const MatMul matmul(device, call, ProductLayout(call));

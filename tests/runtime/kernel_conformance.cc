@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "ops_info/ops/optimizer_math.h"
+#include "tests/runtime/fp8_checks.h"
 #include "tests/runtime/kernel_harness.h"
 #include "tests/runtime/large_samples.h"
 #include "tests/support/arrays.h"
@@ -139,6 +140,8 @@ TEST_P(KernelConformance, RandomEinsums) {
                                                 {draw(operands[0]), draw(operands[1])}));
   }
 }
+
+TEST_P(KernelConformance, ProductsInFp8) { ExpectFp8MatchesReference(*backend_); }
 
 TEST_P(KernelConformance, NaNsPropagate) {
   const Attributes window = {{"kernel", Shape{3}},

@@ -153,6 +153,8 @@ void ExpectClose(const Array& actual, const Array& expected, DType arithmetic, b
 // The narrowest float type among the operands.
 DType ArithmeticOf(const Call& call) {
   DType narrowest = DType::kFloat64;
+  // A product in FP8 may pass through bf16, where it is emulated.
+  if (call.op == "Fp8MatMul") return DType::kBFloat16;
   for (const auto* types : {&call.inputs, &call.outputs}) {
     for (const TensorType& type : *types) narrowest = std::min(narrowest, type.dtype);
   }

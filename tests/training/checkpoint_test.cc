@@ -125,6 +125,25 @@ TEST_F(Checkpointing, ResumesBitForBitOnTheSamePlanInEveryPrecision) {
   }
 }
 
+TEST_F(Checkpointing, ResumesInFp8UnlessItIsToldAnotherPrecision) {
+  const RunOptions plain = Scenario([](GraphBuilder& b) {
+                             const Value x = Dense(FloatInput(b, {4, 5}), "in", 32);
+                             b.Output(Dense(Dense(x, "layer", 32), "head", 3));
+                           }).run;
+  run_.job.load = plain.job.load;
+  const RunOptions by_default = run_;
+  run_.job.precision = DType::kBFloat16;
+  run_.job.fp8 = true;
+  const Arrays expected = Unbroken(6, 2);
+  TrainTo(3, 2);
+  run_ = by_default;
+  ExpectNear(TrainTo(6, 2), expected, 0);
+  EXPECT_THAT(log_, HasSubstr("`precision=fp8`"));
+  run_.job.precision = DType::kBFloat16;
+  TrainTo(7, 2);
+  EXPECT_THAT(log_, HasSubstr("`precision` is now bf16, in place of the checkpoint's fp8"));
+}
+
 TEST_F(Checkpointing, EveryOptimizerResumesOnAnyRanksAndPlan) {
   run_.job.precision = DType::kFloat64;
   for (const auto& [name, optimizer] : OptimizersByName()) {

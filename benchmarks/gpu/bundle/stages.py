@@ -201,6 +201,11 @@ def offload(host: Host) -> Iterator[Wave]:
     yield Wave([stage], NAMED_SECONDS, "race.md")
 
 
+def fp8_race(host: Host) -> Iterator[Wave]:
+    command = host.script("fp8.py", "--seconds", SECONDS, *host.tiny())
+    yield Wave([Stage("race", "fp8", command, shown=True)], NAMED_SECONDS, "race.md")
+
+
 Part = Callable[[Host], Iterator[Wave]]
 DEFAULT: dict[str, Part] = {
     "libraries": libraries,
@@ -214,6 +219,7 @@ LONG: dict[str, Part] = {
     "schedules": schedules,
     "sanitizer": sanitizer,
     "offload": offload,
+    "fp8": fp8_race,
     **{level: partial(accept, level) for level in ("sharded", "pipelined", "bf16")},
     **{
         job: partial(full_race, job)

@@ -58,7 +58,8 @@ std::string OperatorTable() {
   std::string table =
       "\n| operator | what it does | factors of a sample | gradient |\n| --- | --- | --- | --- |\n";
   for (const std::string& op : RegisteredOps()) {
-    if (op == "Fused" || HasParts(op)) continue;  // No graph holds these.
+    // No graph holds these.
+    if (op == "Fused" || op == "Quantize" || op == "Dequantize" || HasParts(op)) continue;
     const OpInfo& info = InfoOf(op);
     const Sample sample = info.Samples().at(0);
     OpTypes types{.attributes = sample.attributes};

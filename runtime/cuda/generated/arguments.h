@@ -34,6 +34,10 @@ struct GeneratedArguments {
   int64_t batch_pitch;
   uint32_t threshold;
   float kept_factor;
+
+  // For the kernels of fp8.cuh, which run in `bands` blocks.
+  int64_t matrix_rows;
+  int64_t matrix_terms;
 };
 
 // The operands of the kernels in activation.cuh. Those take the inner width from `columns`, the

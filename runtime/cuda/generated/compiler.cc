@@ -55,7 +55,8 @@ std::vector<Header> AllHeaders() {
 void Check(nvrtcResult status, const char* doing, const std::string& details = "") {
   if (status == NVRTC_SUCCESS) return;
   throw std::runtime_error(fmt::format(
-      "NVRTC failed while {}: {}; `without=fusion` does without it, except for routed experts{}{}",
+      "NVRTC failed while {}: {}; `without=fusion` does without it, except for routed experts and "
+      "FP8{}{}",
       doing, nvrtcGetErrorString(status), details.empty() ? "" : "\n", details));
 }
 

@@ -125,6 +125,16 @@ struct Writer {
          fmt::format("float v{0}[kWidth]; EACH v{0}[e] = {1};", v, ExpressionOf(instruction)));
   }
 
+  // All loads come before any store, as an output may be an input's buffer.
+  void AddValues(const Formula& formula, const Call& call) {
+    for (int i = 0; i < formula.inputs; ++i) AddInput(call.inputs[i], formula.shape);
+    if (formula.dropout) {
+      Line(true, fmt::format("bool kept[kWidth]; DrawMask(a, a.in[{}], position, kept);",
+                             formula.inputs));
+    }
+    for (const auto& instruction : formula.instructions) AddInstruction(instruction);
+  }
+
   void AddResult(size_t r, const Formula::Result& result) {
     const std::string_view type = NameOf(result.dtype);
     if (!result.summed) {
@@ -162,16 +172,17 @@ std::string ExpressionOf(const Formula::Instruction& instruction) {
   return x[0];
 }
 
+FormulaSource SourceOfFormula(const Formula& formula, const Call& call) {
+  Writer writer;
+  writer.AddValues(formula, call);
+  const int64_t width = WidthOf(formula, call);
+  return {writer.once + writer.each_row, width, ArgumentsOf(formula, width, /*has_sums=*/false)};
+}
+
 GeneratedSource GenerateSource(const Call& call) {
   const Formula formula = FormulaOf(call.attributes);
   Writer writer;
-  // All loads come before any store, as an output may be an input's buffer.
-  for (int i = 0; i < formula.inputs; ++i) writer.AddInput(call.inputs[i], formula.shape);
-  if (formula.dropout) {
-    writer.Line(true, fmt::format("bool kept[kWidth]; DrawMask(a, a.in[{}], position, kept);",
-                                  formula.inputs));
-  }
-  for (const auto& instruction : formula.instructions) writer.AddInstruction(instruction);
+  writer.AddValues(formula, call);
   for (size_t r = 0; r < formula.results.size(); ++r) writer.AddResult(r, formula.results[r]);
 
   const int64_t width = WidthOf(formula, call);

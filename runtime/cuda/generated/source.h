@@ -26,6 +26,16 @@ GeneratedSource GenerateSource(const Call& call);
 // The instruction's value at element `e`, where value n is the array `vn`.
 std::string ExpressionOf(const Formula::Instruction& instruction);
 
+// For a kernel that visits a formula's positions in an order of its own.
+struct FormulaSource {
+  // They compute each value n, as the array `vn`, from `position`, `row` and `column` on.
+  std::string statements;
+  int64_t width = 1;             // The most neighbours that they can take at once.
+  GeneratedArguments arguments;  // All but the addresses.
+};
+
+FormulaSource SourceOfFormula(const Formula& formula, const Call& call);
+
 struct Header {
   const char* name;
   const char* text;

@@ -29,9 +29,9 @@ enum class Choices : uint8_t {
   kOverlapping,  // Grids whose tensor-parallel traffic runs under products.
 };
 
-StepGraph StepOfConfig(const std::string& name, int64_t sequence) {
+StepGraph StepOfConfig(const std::string& name, int64_t sequence, bool fp8 = false) {
   const Model model = LoadModel("configs/models/" + name, {.batch = kBatch, .sequence = sequence});
-  return MakeStepGraph(model.graph, {.precision = DType::kBFloat16});
+  return MakeStepGraph(model.graph, {.precision = DType::kBFloat16, .fp8 = fp8});
 }
 
 const std::vector<StepGraph>& Models() {
@@ -44,6 +44,12 @@ const std::vector<StepGraph>& Models() {
                                                              .vocabulary = 8192,
                                                              .fused_attention = false,
                                                              .dropout = 0.1})};
+  return models;
+}
+
+const std::vector<StepGraph>& ModelsInFp8() {
+  static const std::vector<StepGraph> models = {StepOfConfig("gpt2-124m", 1024, /*fp8=*/true),
+                                                StepOfConfig("llama3-8b", 2048, /*fp8=*/true)};
   return models;
 }
 
@@ -175,6 +181,8 @@ TEST(Tables, PriceHiddenTensorTrafficAsTheSimulatorDoes) {
   ExpectNearTheSimulator(Choices::kOverlapping);
 }
 
+TEST(Tables, PriceFp8AsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kGrid, ModelsInFp8()); }
+
 TEST(Tables, PriceGridsOfExpertsAsTheSimulatorDoes) {
   ExpectNearTheSimulator(Choices::kGrid, RoutedModels());
 }
@@ -184,7 +192,9 @@ TEST(Tables, PriceTheirOwnBestForExpertsAsTheSimulatorDoes) {
 
 // No traffic and no bubble blur this one.
 TEST(Tables, FollowWhetherKernelsAreFused) {
-  for (const StepGraph& step : Models()) {
+  std::vector<StepGraph> models = Models();
+  models.insert(models.end(), ModelsInFp8().begin(), ModelsInFp8().end());
+  for (const StepGraph& step : models) {
     for (const bool fuse : {true, false}) {
       for (const int microbatches : {1, 32}) {
         PlanRequest request = RequestFor(step, "h100", 1);
@@ -197,7 +207,7 @@ TEST(Tables, FollowWhetherKernelsAreFused) {
         const PipelineSolver::Solved solved =
             SolveOutline(space, outline, kInfeasible).value().solved;
         EXPECT_NEAR(solved.seconds / Assess(request, solved.plan).prediction.step_seconds, 1, 0.02)
-            << "model " << &step - Models().data() << ", fused " << fuse << ", " << microbatches
+            << "model " << &step - models.data() << ", fused " << fuse << ", " << microbatches
             << " micro-batches";
       }
     }

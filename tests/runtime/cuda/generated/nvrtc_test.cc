@@ -10,6 +10,7 @@
 #include "ops_info/ops/functions.h"
 #include "runtime/cuda/generated/activation_source.h"
 #include "runtime/cuda/generated/compiler.h"
+#include "runtime/cuda/generated/fp8_source.h"
 #include "runtime/cuda/generated/source.h"
 #include "tests/io/scratch.h"
 #include "tests/support/samples.h"
@@ -137,6 +138,19 @@ TEST(Nvrtc, CompilesTheActivationsOfExperts) {
       const DType dtype = std::array{DType::kBFloat16, DType::kFloat16, DType::kFloat32}[i % 3];
       sources.insert(GenerateActivation(CallOf(op, *WithFloatType(op, samples[i], dtype))).text);
     }
+  }
+  ExpectToCompile(sources);
+}
+
+// Ampere encodes by arithmetic, and later GPUs by an instruction.
+TEST(Nvrtc, CompilesTheKernelsOfFp8) {
+  const fp8::Matrix matrix{64, 64};
+  std::set<std::string> sources = {GenerateDequantize(matrix).text, GenerateScaleRows(matrix).text,
+                                   GenerateTileExponents(matrix).text,
+                                   GenerateUnpad({DType::kBFloat16, {64, 64}}).text};
+  for (const char* op : {"Quantize", "FusedQuantize"}) {
+    for (const int i : {0, 1})
+      sources.insert(GenerateQuantize(CallOf(op, InfoOf(op).Samples()[i])).text);
   }
   ExpectToCompile(sources);
 }

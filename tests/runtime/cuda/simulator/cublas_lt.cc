@@ -1,12 +1,14 @@
 // Strided batches of column-major products, with epilogues. Like the real library, it refuses
 // types that its manual does not pair, shapes and batches that do not agree, settings of the wrong
 // size and pointers that are not aligned. It also refuses what the manual leaves undefined: results
-// that overlap each other or a factor.
+// that overlap each other or a factor. Its rules for FP8 are those of the manual's sections "Narrow
+// Precision Data Types Usage" and "cublasLtMatmul", for the simulated GPU's compute capability.
 #include <cublasLt.h>
 
 #include <Eigen/Core>
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstring>
 #include <utility>
@@ -25,6 +27,7 @@ namespace simulator = partita::simulator;
 
 constexpr size_t kWorkspaceBytes = 512;
 constexpr int kAlgorithms = 2;
+constexpr DType kE4m3 = DType::kUInt8;
 
 struct Layout : cublasLtMatrixLayoutOpaque_t {
   DType dtype;
@@ -44,6 +47,34 @@ struct Layout : cublasLtMatrixLayoutOpaque_t {
   }
 };
 
+struct Scales {
+  int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+  const void* data = nullptr;
+
+  bool AreForHopper() const {
+    return mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F ||
+           mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+  }
+
+  // For one element of a factor that has `outers` lines of `inners` terms.
+  double At(int64_t outer, int64_t inner, int64_t outers, int64_t inners) const {
+    const auto* floats = static_cast<const float*>(data);
+    const int64_t blocks = (inners + 127) / 128;
+    switch (mode) {
+      case CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F: return floats[inner / 128 * outers + outer];
+      case CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F:
+        return floats[outer / 128 * ((blocks + 3) / 4 * 4) + inner / 128];
+      case CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0: {
+        const int64_t tile = (outer / 128 * blocks + inner / 128) * 512;
+        const int exponent = static_cast<const uint8_t*>(
+            data)[tile + outer % 32 * 16 + outer % 128 / 32 * 4 + inner % 128 / 32];
+        return exponent == 255 ? NAN : std::ldexp(1.0, exponent - 127);
+      }
+      default: return data == nullptr ? 1 : *floats;
+    }
+  }
+};
+
 struct Product : cublasLtMatmulDescOpaque_t {
   int32_t a_operation = CUBLAS_OP_N;
   int32_t b_operation = CUBLAS_OP_N;
@@ -52,6 +83,7 @@ struct Product : cublasLtMatmulDescOpaque_t {
   const void* bias = nullptr;
   void* auxiliary = nullptr;
   int64_t auxiliary_leading = 0;
+  Scales a_scales, b_scales;
 
   bool Has(uint32_t bits) const { return (epilogue & bits) == bits; }
   bool Activates() const { return Has(CUBLASLT_EPILOGUE_GELU) || Has(CUBLASLT_EPILOGUE_DGELU); }
@@ -71,6 +103,41 @@ cublasStatus_t Assign(T& setting, const void* value, size_t bytes) {
 
 const Layout& LayoutOf(cublasLtMatrixLayout_t handle) { return static_cast<Layout&>(*handle); }
 
+bool TakesScaleModes(const Scales& a, const Scales& b, int capability) {
+  if (a.AreForHopper() && b.AreForHopper()) {
+    return capability == 90 && (a.mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F ||
+                                b.mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+  }
+  if (a.mode != b.mode) return false;
+  return a.mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0
+             ? capability >= 100
+             : a.mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F && capability >= 89;
+}
+
+cublasStatus_t ValidateFp8(const Product& product, const Layout& a, const Layout& b,
+                           const Layout& c, const Layout& d) {
+  const simulator::Gpu gpu = simulator::CurrentGpu();
+  for (const Scales& scales : {product.a_scales, product.b_scales}) {
+    const bool needs_data = scales.mode != CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+    if (needs_data &&
+        (scales.data == nullptr || reinterpret_cast<uintptr_t>(scales.data) % 16 != 0))
+      return CUBLAS_STATUS_INVALID_VALUE;
+  }
+  const bool is_tn = product.a_operation == CUBLAS_OP_T && product.b_operation == CUBLAS_OP_N;
+  const auto is_aligned = [](const Layout& layout) {
+    return layout.rows * SizeOf(layout.dtype) % 16 == 0 &&
+           layout.leading * SizeOf(layout.dtype) % 16 == 0;
+  };
+  const bool served =
+      TakesScaleModes(product.a_scales, product.b_scales, 10 * gpu.major + gpu.minor) &&
+      (is_tn || gpu.major == 10) && b.dtype == kE4m3 && c.dtype == d.dtype && IsFloat(d.dtype) &&
+      is_aligned(a) && is_aligned(b) && is_aligned(c) && is_aligned(d) && !product.tf32 &&
+      (!product.a_scales.AreForHopper() || (d.rows % 4 == 0 && d.columns % 4 == 0)) &&
+      // The manual promises no activation, and a float32 result takes a bias in bf16.
+      !product.Activates() && (!product.Has(CUBLASLT_EPILOGUE_BIAS) || IsHalf(d.dtype));
+  return served ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
 cublasStatus_t Validate(const Product& product, const Layout& a, const Layout& b, const Layout& c,
                         const Layout& d) {
   const auto extents = [](const Layout& layout, int32_t operation = CUBLAS_OP_N) {
@@ -83,6 +150,9 @@ cublasStatus_t Validate(const Product& product, const Layout& a, const Layout& b
       !d.ItemsAreApart() || product.auxiliary_leading % 8 != 0) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
+  if (a.dtype == kE4m3) return ValidateFp8(product, a, b, c, d);
+  if (product.a_scales.data != nullptr || product.b_scales.data != nullptr)
+    return CUBLAS_STATUS_INVALID_VALUE;
   const bool types_pair = a.dtype == b.dtype && c.dtype == d.dtype &&
                           (d.dtype == a.dtype || d.dtype == DType::kFloat32) &&
                           (!product.tf32 || a.dtype == DType::kFloat32);
@@ -92,6 +162,23 @@ cublasStatus_t Validate(const Product& product, const Layout& a, const Layout& b
 bool Overlap(const void* x, int64_t x_bytes, const void* y, int64_t y_bytes) {
   const int64_t distance = reinterpret_cast<intptr_t>(y) - reinterpret_cast<intptr_t>(x);
   return distance < x_bytes && -distance < y_bytes;
+}
+
+double FromE4m3(double code) {
+  const int bits = static_cast<int>(code), exponent = bits >> 3 & 15, fraction = bits & 7;
+  if (exponent == 15 && fraction == 7) return NAN;
+  const double magnitude =
+      exponent == 0 ? std::ldexp(fraction, -9) : std::ldexp(8 + fraction, exponent - 10);
+  return bits >= 128 ? -magnitude : magnitude;
+}
+
+// The sums run along the rows of `codes`.
+Eigen::MatrixXd Scaled(Eigen::MatrixXd codes, const Scales& scales) {
+  for (int64_t i = 0; i < codes.rows(); ++i) {
+    for (int64_t j = 0; j < codes.cols(); ++j)
+      codes(i, j) = FromE4m3(codes(i, j)) * scales.At(i, j, codes.rows(), codes.cols());
+  }
+  return codes;
 }
 
 Eigen::MatrixXd Read(const void* data, const Layout& layout, int64_t item,
@@ -129,6 +216,10 @@ struct Multiplication {
   void RunItem(int64_t item) const {
     Eigen::MatrixXd left = Read(a, a_layout, item, product.a_operation);
     Eigen::MatrixXd right = Read(b, b_layout, item, product.b_operation);
+    if (a_layout.dtype == kE4m3) {
+      left = Scaled(left, product.a_scales);
+      right = Scaled(right.transpose(), product.b_scales).transpose();
+    }
     for (Eigen::MatrixXd* factor : {&left, &right}) {
       if (product.tf32) *factor = factor->unaryExpr(&ToTf32);
     }
@@ -169,12 +260,13 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type,
                                           uint64_t rows, uint64_t cols, int64_t ld) {
   if (ld < static_cast<int64_t>(rows)) return CUBLAS_STATUS_INVALID_VALUE;
-  if (type != CUDA_R_16F && type != CUDA_R_16BF && type != CUDA_R_32F) {
+  if (type != CUDA_R_16F && type != CUDA_R_16BF && type != CUDA_R_32F && type != CUDA_R_8F_E4M3) {
     return CUBLAS_STATUS_NOT_SUPPORTED;
   }
-  const DType dtype = type == CUDA_R_16F    ? DType::kFloat16
-                      : type == CUDA_R_16BF ? DType::kBFloat16
-                                            : DType::kFloat32;
+  const DType dtype = type == CUDA_R_8F_E4M3 ? kE4m3
+                      : type == CUDA_R_16F   ? DType::kFloat16
+                      : type == CUDA_R_16BF  ? DType::kBFloat16
+                                             : DType::kFloat32;
   *layout = new Layout{{}, dtype, static_cast<int64_t>(rows), static_cast<int64_t>(cols), ld};
   return CUBLAS_STATUS_SUCCESS;
 }
@@ -216,6 +308,10 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
     case CUBLASLT_MATMUL_DESC_EPILOGUE: return Assign(product.epilogue, value, bytes);
     case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return Assign(product.bias, value, bytes);
     case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return Assign(product.auxiliary, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_MODE: return Assign(product.a_scales.mode, value, bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_MODE: return Assign(product.b_scales.mode, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return Assign(product.a_scales.data, value, bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return Assign(product.b_scales.data, value, bytes);
     case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD:
       return Assign(product.auxiliary_leading, value, bytes);
     default: return CUBLAS_STATUS_NOT_SUPPORTED;

@@ -55,7 +55,7 @@ struct Place { unsigned x; };
 #define __device__
 #define __global__
 #define __shared__ static __thread
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __uint_as_float(bits) __builtin_bit_cast(float, bits)
 template <typename To, int kFrom, int kTo>
 To Convert(auto x) { To y; services.convert(&x, kFrom, &y, kTo, 1); return y; }

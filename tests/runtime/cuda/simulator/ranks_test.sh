@@ -87,7 +87,7 @@ the_timeout_ends_a_blocked_host() {
 }
 
 # The kernels get some of the experts, a part of their width, and rows that other ranks sent. This
-# case and the next change the model, so they come last.
+# case and those after it change the model, so they come last.
 routed_experts_follow_the_cpu() {
   routed_model
   on_the_cpu
@@ -108,7 +108,26 @@ tokens_travel_between_graphs() {
   plan_follows_the_cpu --strategy grid:dp=4,ep=4,ep-overlap=1 --microbatches 2 --offload optimizer,activations
 }
 
+# The tolerance is that of bf16, whose own rounding differs between the back ends.
+fp8_follows_the_cpu() {
+  echo '{"model_type": "llama", "vocab_size": 259, "hidden_size": 32, "intermediate_size": 64,
+         "num_hidden_layers": 2, "num_attention_heads": 2}' >config.json
+  on_the_cpu --precision fp8
+  said 'FP8 is emulated on the CPU'
+  for plan in fsdp grid:dp=2,tp=2,zero=1,sp=1 'grid:dp=2,pp=2,zero=1 --microbatches 4 --schedule zero-bubble' \
+    'grid:cp=2,tp=2,sp=1,tp-overlap=1 --microbatches 2 --offload optimizer,activations'; do
+    train 0 4 --device cuda --timeout 60 --precision fp8 "${validated[@]}" --strategy $plan
+    follows_the_cpu 3e-2
+    did_not_say 'emulated\|no graph'
+  done
+  train 0 1 --device cuda --precision fp8 && mv losses expected
+  SIMULATED_GPUS=8 train 0 1 --device cuda --precision fp8
+  said 'FP8 is emulated on GPUs before Ada'
+  follows expected losses 1e-4
+}
+
 cases one_stage split_sequences pipelines the_host_holds_state_and_activations \
   the_plan_counts_its_communicators gradients_are_summed_in_float32 \
   each_rank_sees_its_own_gpu_as_number_0 nccl_joins_ranks_on_one_gpu_that_pass_for_other_hosts \
-  the_timeout_ends_a_blocked_host routed_experts_follow_the_cpu tokens_travel_between_graphs
+  the_timeout_ends_a_blocked_host routed_experts_follow_the_cpu tokens_travel_between_graphs \
+  fp8_follows_the_cpu

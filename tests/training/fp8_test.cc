@@ -1,0 +1,184 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops_info/step/fp8_layers.h"
+#include "tests/support/arrays.h"
+#include "tests/training/random_model.h"
+#include "tests/training/scenario.h"
+
+namespace partita {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+Scenario InFp8(Scenario scenario) {
+  scenario.run.job.precision = DType::kBFloat16;
+  scenario.run.job.fp8 = true;
+  return scenario;
+}
+
+Value Linear(Value x, const std::string& name, int64_t width) {
+  const GraphBuilder::Scope scope(x.builder(), name);
+  return MatMul(x, x.builder().Parameter(name, {x.dim(-1), width}));
+}
+
+// Gated blocks whose tokens and inner width span several of FP8's blocks, and end inside one.
+Scenario Gated() {
+  return InFp8(Scenario([](GraphBuilder& b) {
+    Value x = Dense(FloatInput(b, {8, 19, 5}), "in", 48);
+    for (const std::string block : {"0", "1"}) {
+      const Value y = x * 0.25;
+      const Value gate = Unary("Silu", Linear(y, block + "gate", 144));
+      x = x + Dense(gate * Linear(y, block + "up", 144), block + "down", 48) * 0.125;
+    }
+    b.Output(Dense(x * 0.125, "head", 32));
+  }));
+}
+
+// The largest error of any parameter's fall, as a share of its norm.
+double WorstError(const Outcome& actual, const Outcome& expected) {
+  double worst = 0;
+  for (const auto& [name, weights] : expected.weights) {
+    const std::vector<double> got = actual.Fall(name).ToDoubles();
+    double errors = 0, squares = 0;
+    for (size_t i = 0; const double fall : expected.Fall(name).ToDoubles()) {
+      errors += std::pow(got[i++] - fall, 2);
+      squares += fall * fall;
+    }
+    const double error = std::sqrt(errors / squares);
+    worst = std::isnan(error) ? INFINITY : std::max(worst, error);
+  }
+  return worst;
+}
+
+// Of the steps that run, those of this operator that `suits` accepts.
+template <typename Suits>
+int CountRuns(const Program& program, std::string_view op, const Suits& suits) {
+  int count = 0;
+  for (const ScheduleEntry& entry : program.schedule) {
+    for (const Step& step : program.segments[entry.segment].steps) {
+      const auto* kernel = std::get_if<KernelStep>(&step.action);
+      if (kernel != nullptr && kernel->call->op == op && suits(*kernel->call)) ++count;
+    }
+  }
+  return count;
+}
+
+int CountRuns(const Program& program, std::string_view op) {
+  return CountRuns(program, op, [](const Call&) { return true; });
+}
+
+// Each factor is constant, and rounds from 1.1 to 1.125, from 3.1 to 3, or from 0.83 to 0.8125.
+TEST(Fp8, AllThreeProductsTakeRoundedFactors) {
+  Scenario scenario = InFp8(Scenario(
+      [](GraphBuilder& b) {
+        const Value x = FloatInput(b, {4, 32}) + b.Parameter("shift", {32});
+        b.Output(SumOfAll(Linear(Linear(x, "layer", 32), "head", 1)));
+      },
+      LossKind::kModel,
+      {{"shift", Filled({32}, 0)},
+       {"layer", Filled({32, 32}, 3.1)},
+       {"head", Filled({32, 1}, 0.83)}}));
+  scenario.data = {{"x", Filled({4, 32}, 1.1).CastTo(DType::kFloat32)}};
+  for (const bool fuse : {true, false}) {
+    scenario.run.job.fuse = fuse;
+    const Outcome outcome = TrainAlone(scenario);
+    EXPECT_TRUE(AllNear(outcome.Fall("head"), 4 * 32 * 1.125 * 3, 1e-6));
+    EXPECT_TRUE(AllNear(outcome.Fall("shift"), 4 * 32 * 0.8125 * 3, 1e-6));
+    EXPECT_TRUE(AllNear(outcome.Fall("layer"), 4 * 1.125 * 0.8125, 1e-6));
+  }
+}
+
+TEST(Fp8, TheLayersThatStayWideAreNamed) {
+  const Job job = LoadJob(InFp8(Scenario([](GraphBuilder& b) {
+                            Value x = Linear(Linear(FloatInput(b, {4, 40}), "odd", 32), "fit", 64);
+                            const Value best = TopIndices(Linear(x, "router", 32), 1, 1, true);
+                            x = x + Cast(best, DType::kFloat32);
+                            b.Output(Linear(Linear(Linear(x, "thin", 16), "back", 64), "head", 64));
+                          })).run.job);
+  const Fp8Layers layers = CountFp8Layers(job.step.graph);
+  EXPECT_EQ(layers.in_fp8, 1);
+  EXPECT_THAT(layers.wide, ElementsAre("1 head", "1 router", HasSubstr("3 with a width under 32")));
+  EXPECT_THAT(job.warnings, testing::IsEmpty());
+
+  const Scenario narrow([](GraphBuilder& b) { b.Output(Dense(FloatInput(b, {4, 64}), "a", 64)); });
+  EXPECT_THAT(LoadJob(InFp8(narrow).run.job).warnings,
+              ElementsAre(HasSubstr("no layer suits FP8")));
+}
+
+TEST(Fp8, ItRoundsMoreThanBf16ButLearnsTheSame) {
+  Scenario scenario = Gated();
+  const Outcome narrow = TrainAlone(scenario);
+  scenario.run.job.fp8 = false;
+  EXPECT_THAT(WorstError(narrow, TrainAlone(scenario)),
+              testing::AllOf(testing::Gt(0.02), testing::Lt(0.15)));
+}
+
+TEST(Fp8, FormulasQuantiseTheirResultsAndLessIsKept) {
+  Scenario scenario = Gated();
+  const Placement in_flight{.microbatches = 2, .schedule = ScheduleKind::kGPipe};
+  const Outcome fused = TrainOn(scenario, in_flight);
+  const Program& program = fused.ranks[0].program;
+  EXPECT_EQ(CountRuns(program, "Fp8MatMul"), 2 * 6 * 3);
+  // For each block and micro-batch: the activation, and its gradient. Neither writes any bf16.
+  const auto is_gating = [](const Call& call) {
+    return call.attributes.String("code").find("Silu") != std::string::npos &&
+           std::ranges::count(call.outputs, DType::kBFloat16, &TensorType::dtype) == 0;
+  };
+  EXPECT_EQ(CountRuns(program, "FusedQuantize", is_gating), 2 * 2 * 2);
+  scenario.run.job.fuse = false;
+  const Outcome unfused = TrainOn(scenario, in_flight);
+  EXPECT_EQ(CountRuns(unfused.ranks[0].program, "FusedQuantize"), 0);
+  EXPECT_LT(WorstError(fused, unfused), 0.05);
+
+  scenario.run.job.fuse = true;
+  scenario.run.job.fp8 = false;
+  const auto kept = [](const Program& own) {
+    int64_t bytes = 0;
+    for (const Buffer& buffer : own.buffers)
+      bytes += buffer.kind == MemoryKind::kActivations ? buffer.bytes : 0;
+    return bytes;
+  };
+  EXPECT_LT(kept(program), kept(TrainOn(scenario, in_flight).ranks[0].program));
+}
+
+TEST(Fp8, WeightsAreQuantisedOnceInEachStep) {
+  Scenario scenario = Gated();
+  scenario.steps = 3;
+  scenario.hyperparameters.learning_rate.peak = 0.3;
+  const Outcome outcome = TrainOn(scenario, {.microbatches = 3});
+  const auto is_of_weight = [](const Call& call) { return call.attributes.Flag("square"); };
+  EXPECT_EQ(CountRuns(outcome.ranks[0].program, "Quantize", is_of_weight), 6);
+  // With one micro-batch no copy outlives its product, so none can be stale.
+  EXPECT_LT(WorstError(outcome, TrainAlone(scenario)), 0.03);
+}
+
+// A power of two changes no digit, so it hardly matters where the blocks begin.
+TEST(Fp8, SplittingTheRowsChangesNextToNothing) {
+  Scenario scenario = Gated();
+  const Outcome alone = TrainAlone(scenario);
+  for (const char* strategy : {"data", "fsdp"}) {
+    scenario.run.planning.search.strategy = ParseStrategy(strategy);
+    EXPECT_LT(WorstError(TrainOn(scenario, 3), alone), 0.005) << strategy;
+  }
+}
+
+// A sum that is split rounds otherwise in bf16, which tips some numbers to their neighbours in FP8.
+TEST(Fp8, RandomPlansLearnWhatOneDeviceDoes) {
+  Scenario scenario = Gated();
+  scenario.steps = 2;
+  scenario.hyperparameters.learning_rate.peak = 0.1;
+  const Outcome alone = TrainAlone(scenario);
+  for (int seed = 0; seed < 24; ++seed) {
+    const int ranks = 2 + seed % 3;
+    scenario.run.planning.cluster = seed % 2 == 0 ? "h100" : "";
+    scenario.run.planning.search = RandomSearchOptions(ranks, seed);
+    EXPECT_LT(WorstError(TrainOn(scenario, ranks), alone), 0.06) << "seed " << seed;
+  }
+}
+
+}  // namespace
+}  // namespace partita
