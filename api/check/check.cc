@@ -12,6 +12,7 @@
 #include "api/session/agreement.h"
 #include "api/session/base_weights.h"
 #include "api/session/run_files.h"
+#include "frontend/assumed_starts.h"
 #include "frontend/lora/adapters.h"
 #include "runtime/comm/local_world.h"
 
@@ -151,6 +152,7 @@ CheckReport Check(const Ranks& ranks, RunOptions run, const CheckOptions& option
   RequireAgreement(ranks, AgreedSettings(Command::kCheck, {.run = run, .check = options}));
   const std::vector<std::string>& files = options.data.paths;
   if (!files.empty()) run = WithShapesOf(options.data, ranks, run);
+  run.job.load = WithAssumedStarts(run.job.load);
   CheckReport report{.weights = ChooseWeights(ranks, run),
                      .inputs = files.empty()
                                    ? fmt::format("random, from seed {}", run.seed)

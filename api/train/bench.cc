@@ -9,6 +9,7 @@
 #include "api/session/run_files.h"
 #include "api/session/trace.h"
 #include "cost_model/fit/median.h"
+#include "frontend/assumed_starts.h"
 #include "io/file.h"
 #include "planner/explain/summary.h"
 
@@ -18,6 +19,7 @@ Benchmark Bench(const Ranks& ranks, RunOptions run, const BenchOptions& options,
                 const std::function<void(const TrainProgress&)>& on_step) {
   const double start = SteadySeconds();
   run.weights = kRandomSource;
+  run.job.load = WithAssumedStarts(run.job.load);
   const bool traces = !options.trace_file.empty();
   ranks.Together([&] { RequirePositive("steps", options.steps); });
   RequireAgreement(ranks, AgreedSettings(Command::kBench, {.run = run, .bench = options}));

@@ -10,6 +10,7 @@
 #include "frontend/passes/optimize.h"
 #include "frontend/passes/parameter_roles.h"
 #include "frontend/passes/rules.h"
+#include "ops_info/op_info.h"
 #include "ops_info/op_names.h"
 #include "ops_info/step/full_precision.h"
 
@@ -130,14 +131,26 @@ Graph WithMasksAsSettings(Graph graph) {
   return Pruned(builder.graph());
 }
 
-// A product of positions and frequencies is no layer, and 16 bits would lose the positions.
-void KeepTablesWide(Graph& graph) {
+// A product of positions and frequencies is no layer, and 16 bits would lose the positions. Nor are
+// the parameters rounded that transformers keeps in float32, unless a larger kernel takes them.
+void MarkFullPrecision(const GraphFile& file, Graph& graph) {
   const std::vector<bool> is_learned = MadeFrom(graph, [](const Tensor& tensor) {
     return tensor.kind == TensorKind::kParameter || tensor.name == hf::kTokensInput;
   });
+  std::vector<bool> is_wide(graph.tensors.size());
+  const std::vector<TensorId> parameters = graph.TensorsOfKind(TensorKind::kParameter);
+  for (size_t i = 0; i < parameters.size(); ++i)
+    is_wide[parameters[i]] = file.parameters[i].never_half;
   for (Node& node : graph.nodes) {
-    if (node.op == ops::kMatMul && !is_learned[node.outputs[0]])
+    const bool is_product = node.op == ops::kMatMul;
+    const bool selects = InfoOf(node.op).SelectsFromFirstInput();
+    const bool reads_wide =
+        std::ranges::any_of(node.inputs, [&](TensorId t) -> bool { return is_wide[t]; });
+    if ((is_product && !is_learned[node.outputs[0]]) ||
+        (reads_wide && (is_product || selects || frontend::IsElementwise(node.op)))) {
       node.attributes.Set(kFullPrecision, 1);
+    }
+    for (const TensorId t : node.outputs) is_wide[t] = selects && reads_wide;
   }
 }
 
@@ -148,7 +161,7 @@ Graph BuildGraph(const GraphFile& file, const Shape& tokens, const ModelOptions&
   if (!options.documents) FixPositions(graph);
   graph = WithMasksAsSettings(frontend::Recognize(graph));
   graph = frontend::Optimize(std::move(graph), options.fuse_attention);
-  KeepTablesWide(graph);
+  MarkFullPrecision(file, graph);
   const std::vector<bool> reached = frontend::ReachedByGradient(graph, graph.outputs);
   for (const TensorId t : graph.TensorsOfKind(TensorKind::kParameter))
     graph.tensors[t].trainable = graph.tensors[t].trainable && reached[t];

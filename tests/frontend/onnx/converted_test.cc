@@ -1,6 +1,7 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "frontend/assumed_starts.h"
 #include "frontend/hf/save.h"
 #include "frontend/load.h"
 #include "frontend/lora/linear_layers.h"
@@ -476,6 +477,23 @@ TEST_F(ConvertedTest, AnglesStayInFloat32) {
   }
 }
 
+TEST_F(ConvertedTest, WhatTransformersKeepsInFloat32IsNotRounded) {
+  Convert(kOtherConfig, R"(
+    wide (int64[B, S] input_ids, float[5, 2] w, float[2, 2] mix, float[1, 2] shift)
+        => (float[B, S, 2] logits) <int64[1] first = {0}> {
+      x = Gather(w, input_ids)
+      y = MatMul(x, mix)
+      row = Squeeze(shift, first)
+      logits = Add(y, row)
+    })",
+          Json::parse(R"({"w": {}, "mix": {"float32": true}, "shift": {"float32": true}})"));
+  const Graph graph = WithPrecision(Load().graph, DType::kBFloat16);
+  for (const TensorId t : graph.TensorsOfKind(TensorKind::kParameter)) {
+    const Tensor& parameter = graph.tensors[t];
+    EXPECT_EQ(parameter.dtype, parameter.name == "w" ? DType::kBFloat16 : DType::kFloat32);
+  }
+}
+
 TEST_F(ConvertedTest, ReadsAndSavesWeightsAsTheFolderHasThem) {
   Convert(kOtherConfig, R"(
     forms (int64[B, S] input_ids, float[6, 2] "model.w", float[6, 2] joined, float[2, 2] top,
@@ -542,6 +560,9 @@ TEST_F(ConvertedTest, StartsAsItsNotesSayAndAdaptsOnlyModules) {
               ElementsAre(2, 2, 0, 0, 2, 2, 2, 2, 2, 2));
   EXPECT_THAT(weights("scale", {{{Span{2, 1, 1}}}}).ToDoubles(), ElementsAre(4));
   EXPECT_THAT([&] { weights("raw", Shard::Whole({2, 2})); }, IsRefusedWith("cannot draw 'raw'"));
+  const Model assumed = WithAssumedStarts([&](const ModelOptions&) { return Load(); })({});
+  EXPECT_GT(assumed.initializations.at("raw").deviation, 0);
+  EXPECT_EQ(assumed.initializations.at("e.weight").mean, 2);
 
   std::map<std::string, bool> adapted;
   for (const LinearLayer& layer : lora::FindLinearLayers(model))
