@@ -34,7 +34,9 @@ def attention_seconds(ranks: int, seq: int) -> list[float]:
         command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", str(ranks)]
         command += ["partita", "bench", str(model), "--device=cpu", "--threads=1", "--batch=1"]
         command += [f"--seq={seq}", f"--strategy=grid:cp={ranks}", "--steps=1", f"--trace={trace}"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        run = subprocess.run(command, check=False, capture_output=True, text=True)
+        if run.returncode != 0:
+            sys.exit(run.stderr)
         events = json.loads(trace.read_text())["traceEvents"]
     seconds = [0.0] * ranks
     for event in events:

@@ -49,13 +49,19 @@ class SplitPricer {
 
     // The work on a rank's own keys comes first going forward, and last going backward.
     const double at_home = split_.keys == Keys::kSlices ? kernels / split_.members : 0;
-    const double first = fetch + swap_out, last = scatter + swap_back;
-    const double hidden =
-        std::min(is_backward_ ? last : first, at_home) +
-        std::min(traffic - first - last, (kernels - at_home) * (1 - 1.0 / split_.rounds()));
+    // All rounds but the last hide what the next one needs, and all but the first what the one
+    // before gives back.
+    const double compute = kernels + CopySeconds();
+    const auto under_rounds = [&](double of_keys, double of_queries) {
+      return std::min((split_.rounds() - 1) * of_keys + (split_.head_rounds - 1) * of_queries,
+                      (compute - at_home) * (1 - 1.0 / split_.rounds()));
+    };
+    const double hidden = std::min(is_backward_ ? scatter + swap_back : fetch + swap_out, at_home) +
+                          std::min(under_rounds(fetch, swap_out) + under_rounds(scatter, swap_back),
+                                   compute - at_home);
     const Cluster& cluster = resharder_.cluster();
     const double hidden_share = cluster.overlaps ? 1 - HidingCost(cluster) : 0;
-    return {kernels + CopySeconds(), traffic - hidden_share * hidden, sent_bytes_};
+    return {compute, traffic - hidden_share * hidden, sent_bytes_};
   }
 
  private:

@@ -25,13 +25,13 @@ LocalArray TokensIn(const LocalArray& array, int64_t first, KeyRange range) {
   return array.Along(kTokensDim, range.begin - first, range.end - range.begin);
 }
 
-}  // namespace
-
 TensorType WithTokens(const LocalArray& array, int64_t tokens) {
   TensorType type = array.type();
   type.shape[kTokensDim] = tokens;
   return type;
 }
+
+}  // namespace
 
 SequenceTraffic::SequenceTraffic(const SplitAttention& split, const Stage& stage,
                                  ProgramBuilder& builder, ReshardLowering& reshard,

@@ -66,7 +66,4 @@ class SequenceTraffic {
   std::vector<Span> spans_;  // For each place.
 };
 
-// The same type, with so many tokens.
-TensorType WithTokens(const LocalArray& array, int64_t tokens);
-
 }  // namespace partita

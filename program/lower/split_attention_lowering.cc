@@ -130,6 +130,7 @@ class SplitAttentionLowering::Pass {
 
   static std::vector<TensorType> TypesOf(const Operands& operands) {
     std::vector<TensorType> types;
+    types.reserve(operands.size());
     for (const LocalArray& operand : operands) types.push_back(operand.type());
     return types;
   }
@@ -177,6 +178,12 @@ class SplitAttentionLowering::Pass {
     return places;
   }
 
+  std::vector<TensorType> ResultTypesOf(const HeadRun& heads, const QueryRun& run) const {
+    std::vector<TensorType> types = TypesOf(PlacesOf(heads, 0, 0));
+    for (TensorType& type : types) type.shape[kTokensDim] = run.size();
+    return types;
+  }
+
   void FetchUpTo(size_t end) {
     for (; fetched_ < std::min(end, rounds_.size()); ++fetched_) {
       const KeyRound& round = rounds_[fetched_];
@@ -194,9 +201,6 @@ class SplitAttentionLowering::Pass {
   // The rank's own queries, and then its guests.
   void BeginQueryRuns(const HeadRun& heads, const std::optional<SequenceTransfer>& guests) {
     runs_ = {{own_.begin, InputsOf(heads, 0, kept_)}};
-    for (size_t i = 0; i < inputs_.size(); ++i) {
-      if (i != kK && i != kV) runs_[0].inputs[i] = arrays_.Dense(runs_[0].inputs[i]);
-    }
     if (!guests) return;
     runs_.push_back({traffic_.mirror().begin + KeptOf(traffic_.mirror()), runs_[0].inputs});
     const Operands arrived = guests->finish();
@@ -215,8 +219,8 @@ class SplitAttentionLowering::Pass {
 
     std::array<Operands, kBiasGradient + 1> terms;  // Of the gradients that all queries add to.
     for (QueryRun& run : runs_) {
+      if (run.size() == 0) continue;
       const Operands outputs = Attend(run, round, keys);
-      if (outputs.empty()) continue;
       run.results.emplace_back(outputs.begin(), outputs.begin() + ResultsByQuery());
       for (size_t i = ResultsByQuery(); i < outputs.size(); ++i) terms[i].push_back(outputs[i]);
     }
@@ -236,10 +240,7 @@ class SplitAttentionLowering::Pass {
   // GPU and waits for the other.
   void EndQueryRuns(const HeadRun& heads) {
     const auto results_of = [&](const QueryRun& run) {
-      std::vector<TensorType> types;
-      for (const LocalArray& place : PlacesOf(heads, 0, 0))
-        types.push_back(WithTokens(place, run.size()));
-      return Join(run.results, types);
+      return Join(run.results, ResultTypesOf(heads, run));
     };
     if (split_.swaps) {
       const int64_t away = own_.size - kept_;
@@ -284,9 +285,7 @@ class SplitAttentionLowering::Pass {
     return arrays_.Sum(terms, type);
   }
 
-  // Nothing if the run sees none of the keys.
   Operands Attend(const QueryRun& run, const KeyRound& round, const Operands& keys) {
-    if (run.size() == 0) return {};
     Operands inputs = run.inputs;
     inputs[kK] = keys[0];
     inputs[kV] = keys[1];
@@ -296,7 +295,12 @@ class SplitAttentionLowering::Pass {
 
     // These are the keys of the ranks before the run's own, so it sees them all.
     const int64_t earlier = run.first / own_.size * SliceKeys();
-    if (earlier == 0) return {};
+    if (earlier == 0) {
+      // Empty results take the same room, as the first rank's memory is predicted for all.
+      std::vector<TensorType> types = ResultTypesOf(round.heads, run);
+      if (sizes_.backward) types.insert(types.end(), {keys[0].type(), keys[1].type()});
+      return Join({}, types);
+    }
     for (const int i : {kK, kV}) inputs[i] = inputs[i].Along(kTokensDim, 0, earlier);
     if (sizes_.input_at.sinks) inputs.pop_back();
     return CallOn(inputs, round.heads, run.first,

@@ -2,13 +2,15 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <tuple>
 
 #include "cost_model/operator_cost.h"
 #include "cost_model/resharding.h"
 #include "ops_info/ops/functions.h"
 #include "ops_info/ops/scans.h"
-#include "planner/baselines/grid_search.h"
 #include "planner/planner.h"
+#include "program/lower/lowering.h"
+#include "program/simulate/simulator.h"
 #include "tests/planner/models.h"
 #include "tests/support/refusal.h"
 
@@ -16,8 +18,9 @@ namespace partita {
 namespace {
 
 // Two layers of Llama 70B's attention.
-StepGraph LongRow(int64_t length) {
-  return Transformer({.batch = 1, .sequence = length, .width = 8192, .heads = 64, .key_heads = 8});
+StepGraph LongRow(int64_t length, int64_t rows = 1) {
+  return Transformer(
+      {.batch = rows, .sequence = length, .width = 8192, .heads = 64, .key_heads = 8});
 }
 
 PlanRequest RoomyRequest(const StepGraph& step, int devices) {
@@ -33,6 +36,16 @@ PlanResult PlanOn(const StepGraph& step, int devices, const std::string& strateg
 
 OperatorId AttentionOf(const StepGraph& step) {
   return std::ranges::find(step.operators, "Attention", &Operator::name) - step.operators.begin();
+}
+
+OperatorCost CostIn(const StepGraph& step, const Plan& plan, const Cluster& cluster) {
+  Resharder resharder(cluster, MeshLinks::Of(cluster, plan.devices.stages()[0]), 1);
+  const OperatorId id = AttentionOf(step);
+  return CostOf(step.KindOf(id), plan.operators[id].strategy, resharder);
+}
+
+double WaitOf(const OperatorCost& cost) {
+  return cost.forward_traffic_seconds + cost.inner_traffic_seconds;
 }
 
 int64_t BytesOf(const PlanResult& result, MemoryKind kind) {
@@ -52,24 +65,33 @@ TEST(SplitSequences, CostAboutAsMuchAsASplitByHeads) {
 TEST(SplitSequences, HideMostOfTheirTrafficWithOneKeyHead) {
   const StepGraph step = LongRow(131072);
   const Plan plan = PlanOn(step, 128, "grid:tp=8,cp=16,sp=1").plan;
-  const OperatorId id = AttentionOf(step);
   const auto waited = [&](bool overlaps) {
     Cluster cluster = RequestFor(step, "h100", 128).cluster;
     cluster.overlaps = overlaps;
-    Resharder resharder(cluster, MeshLinks::Of(cluster, plan.devices.stages()[0]), 1);
-    const OperatorCost cost = CostOf(step.KindOf(id), plan.operators[id].strategy, resharder);
-    return cost.forward_traffic_seconds + cost.inner_traffic_seconds;
+    return WaitOf(CostIn(step, plan, cluster));
   };
   EXPECT_LT(waited(true), 0.55 * waited(false));
 }
 
+// In the first of two micro-batches, where no weights' gradients share the links.
 TEST(SplitSequences, ArePricedAlikeByTheTablesAndTheSimulator) {
-  const StepGraph step = LongRow(131072);
-  for (const auto& [tp, cp] : {std::pair{1, 8}, {8, 16}, {2, 32}}) {
-    const PlanRequest request = RoomyRequest(step, tp * cp);
-    SearchSpace space(request);
-    const GridResult result = PlanGrid(space, {.tp = tp, .cp = cp, .zero = 1, .sp = true});
-    EXPECT_NEAR(result.table_seconds / result.assessment.prediction.step_seconds, 1, 0.05) << cp;
+  for (const auto& [length, tp, cp] :
+       {std::tuple{131072, 1, 8}, {131072, 8, 16}, {131072, 2, 32}, {32768, 8, 16}, {8192, 1, 2}}) {
+    const StepGraph step = LongRow(length, /*rows=*/2);
+    PlanRequest request = RoomyRequest(step, tp * cp);
+    request.options.microbatches = 2;
+    const Plan plan = PlanWith(request, fmt::format("grid:tp={},cp={},sp=1", tp, cp)).plan;
+    const OperatorId id = AttentionOf(step);
+    const std::vector<Program> programs = Lower(step, plan, request.cluster, {}, {0});
+    const std::vector<Timeline> timelines = SimulateTimelines(programs, request.cluster, 1 << 20);
+    double simulated = 0;
+    for (const Timeline::Slice& slice : timelines[0].compute) {
+      if (slice.step->op == id && programs[0].schedule[slice.entry].microbatch == 0)
+        simulated += slice.end - slice.start;
+    }
+    const OperatorCost cost = CostIn(step, plan, request.cluster);
+    const double priced = cost.forward_seconds + cost.backward_seconds + WaitOf(cost);
+    EXPECT_NEAR(priced / simulated, 1, 0.05) << length << " tokens, tp " << tp << ", cp " << cp;
   }
 }
 

@@ -115,6 +115,26 @@ TEST(LongSequences, AllRanksHaveTheSameCausalWork) {
   }
 }
 
+TEST(LongSequences, NoRankNeedsMoreMemoryThanTheFirst) {
+  const Scratch scratch;
+  for (const AttentionLayer& layer : {AttentionLayer{.length = 1024, .key_heads = 1},
+                                      {.rows = 2, .length = 512, .key_heads = 1},
+                                      {.length = 512, .key_heads = 4},
+                                      {.length = 1024, .window = 200}}) {
+    Scenario scenario = ScenarioOf(layer, DType::kFloat32);
+    scenario.keep_outputs = false;
+    scenario.run.planning.cluster = scratch.Write("cluster", ClusterOfManyRounds());
+    Placement placement = SplittingTheSequence(Mesh({4}));
+    placement.cuts.push_back({"?/*", 0, 1});
+    placement.cuts.push_back({"loss/*", 0, 1});
+    const Outcome outcome = TrainOn(scenario, placement);
+    for (const Outcome::Rank& rank : outcome.ranks) {
+      EXPECT_LE(rank.program.arena_bytes, 1.02 * outcome.ranks[0].program.arena_bytes)
+          << layer.Describe();
+    }
+  }
+}
+
 TEST(LongSequences, AWindowTakesOnlyNearbyKeys) {
   const Scenario scenario = ScenarioOf({.length = 64, .window = 5}, DType::kFloat32);
   for (const Outcome::Rank& rank : TrainOn(scenario, SplittingTheSequence(Mesh({4}))).ranks) {
