@@ -20,10 +20,10 @@ ExpertSizes ExpertSizesOf(const Grid& grid);
 std::string ObstacleToMesh(const Grid& grid);
 
 // The meshes of one stage of a grid. Factors' roles say what each axis splits: dp the batch, cp
-// the sequence, and tp a factor of the weights, or with `sp` the sequence between them. Which such
-// factor is left to the search. Where tp does not divide the heads it also comes as two axes, which
-// span neighbouring factors. Axes are divided further where ep or etp ends inside them. The grid
-// must have no obstacle.
+// and ulysses the sequence, and tp a factor of the weights, or with `sp` the sequence between them.
+// Which such factor is left to the search. Where tp does not divide the heads it also comes as two
+// axes, which span neighbouring factors. Axes are divided further where ep or etp ends inside them.
+// The grid must have no obstacle.
 std::vector<MeshOption> GridMeshes(const StepGraph& step, const Grid& grid);
 
 }  // namespace partita
