@@ -58,6 +58,20 @@ def routed(x):
     return spread.view_as(x)
 
 
+def looped_over_experts(x):
+    tokens = x.flatten(0, 1)
+    gates, ids = tokens.topk(2)
+    chosen, total = functional.one_hot(ids, WIDTH + 1).permute(2, 1, 0), torch.zeros_like(tokens)
+    for (expert,) in (chosen.sum((1, 2)) > 0).nonzero():
+        choices, rows = torch.where(chosen[expert])
+        total.index_add_(
+            0,
+            rows,
+            tokens[rows, int(expert), None].exp().expand(-1, WIDTH) * gates[rows, choices, None],
+        )
+    return total.view_as(x)
+
+
 def rotated(x):
     angles = torch.arange(x.shape[1])[:, None] * torch.tensor([1, 0.1, 0.01])
     turns = torch.polar(torch.ones_like(angles), angles)
@@ -77,7 +91,7 @@ def places(x):
 
 # Each takes floats of [batch, sequence, WIDTH].
 EXPRESSIONS = [
-    *(written_through_views, changed_without_gradient, routed, rotated, put),
+    *(written_through_views, changed_without_gradient, routed, looped_over_experts, rotated, put),
     lambda x: x[:, -3:] + x[:, ::2].sum(1, keepdim=True),
     lambda x: x.topk(min(5, x.shape[1]), dim=1).values,
     lambda x: functional.pad(x, (0, 0, 0, -x.shape[1] % 4), value=2).unflatten(1, (-1, 4)),
@@ -139,6 +153,7 @@ class TracerTest(Case):
             (lambda x: x[x > 0], "shapes depend on the data"),
             (lambda x: x + self.table.mul_(2)[0], "changes 'table' as it runs"),
             (lambda x: x + torch.randn_like(x), "draws random numbers"),
+            (lambda x: x.to(torch.float8_e4m3fn).float(), "floats of 8 bits"),
             (lambda x: sum(x.unbind(0)), "loops over the rows"),
             (lambda x: x + 1 if len(x) > 4 else x, "different things for different batches"),
             (torch.digamma, "no operator for .*digamma"),

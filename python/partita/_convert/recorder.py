@@ -46,6 +46,8 @@ class Recording:
     masks: dict[Value, Reach] = field(default_factory=dict)
     # What is computed from places in the row, but allows for documents.
     knows_documents: set[Value] = field(default_factory=set)
+    # Each result of `nonzero` lists all places. This says which of them were really picked.
+    picked: dict[Value, Tensor] = field(default_factory=dict)
     # The parameters that the graph declares in another shape than the module, by name.
     layouts: dict[str, Layout] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

@@ -116,6 +116,14 @@ def _unflatten(x: Sketch, dim: int, sizes: Sequence[int]) -> Sketch:
     return _along(x, dim, letters, lambda y, axis: y.unflatten(axis, sizes))
 
 
+def _view(x: Sketch, *shape: Any) -> Any:
+    """Only one that cuts the first axis up."""
+    shape = shape if isinstance(shape[0], int) else tuple(shape[0])
+    count = len(shape) - x.dim() + 1
+    is_cut = count > 0 and shape[count:] == x.shape[1:]
+    return _unflatten(x, 0, shape[:count]) if is_cut else NotImplemented
+
+
 def _permute(x: Sketch, *dims: Any) -> Sketch:
     order = dims if isinstance(dims[0], int) else dims[0]
     return Sketch("".join(x.axes[dim] for dim in order), x.factors)
@@ -153,6 +161,7 @@ _SHORT_CUTS: dict[str, Callable[..., Any]] = {
     ),
     **dict.fromkeys(("t", "T", "mT", "transpose"), _transpose),
     **dict.fromkeys(("matmul", "__matmul__", "mm", "bmm"), _matmul),
+    **dict.fromkeys(("view", "reshape"), _view),
     "addmm": lambda offset, x, weight: x @ weight + offset,
     "linear": _linear,
     "embedding": _embedding,

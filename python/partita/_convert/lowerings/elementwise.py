@@ -87,9 +87,9 @@ def _remainder(a: Any, b: Any) -> Tensor:
 
 
 @lowers("where")
-def _where(condition: Tensor, a: Any = None, b: Any = None) -> Tensor:
+def _where(condition: Tensor, a: Any = None, b: Any = None) -> Any:
     if a is None:
-        raise Error("its code picks elements by their values, so that shapes depend on the data")
+        return condition.nonzero().unbind(1)
     kind = common_kind(a, b)
     if kind == _BOOL:
         return condition & cast(a, kind) | ~condition & cast(b, kind)
@@ -99,7 +99,8 @@ def _where(condition: Tensor, a: Any = None, b: Any = None) -> Tensor:
 
 @lowers("masked_fill")
 def _masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return _where(mask, cast(value, x.dtype), x)
+    filled: Tensor = _where(mask, cast(value, x.dtype), x)
+    return filled
 
 
 @lowers("clamp clip clamp_min")
@@ -113,7 +114,7 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     scaled = x if beta == 1 else x * beta
     y = _of("Softplus", scaled) if beta == 1 else _of("Softplus", scaled) / beta
-    return y if threshold >= 20 else _where(scaled > threshold, x, y)
+    return y if threshold >= 20 else torch.where(scaled > threshold, x, y)
 
 
 @lowers("dropout")
@@ -148,6 +149,7 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
     "isinf": partial(_of, "IsInf", kind=_FLOAT, result=_BOOL),
     "trunc": lambda x: x.sign() * x.abs().floor(),
     "tan": lambda x: x.sin() / x.cos(),
+    "signbit": lambda x: (x < 0) | (x.reciprocal() < 0),
     "square": lambda x: _of("Pow", x, 2),
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "silu": partial(_of, "Swish"),

@@ -16,8 +16,8 @@ from partita._convert.lowerings.registry import (
     lowers,
     shape_of,
 )
-from partita._convert.recorder import apply, read
-from partita._convert.values import SIZES, Size, Value, same, uniform
+from partita._convert.recorder import RECORDING, UNROUTED, apply, read
+from partita._convert.values import SIZES, TOP_INDICES, Size, Value, same, uniform, upstream
 from partita._errors import Error
 
 Indices = Sequence[Tensor | None]
@@ -104,6 +104,43 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = F
     reduction = "add" if accumulate else "none"
     changed = apply("ScatterND", [x, tuples, updates], shape_of(x), x.dtype, reduction=reduction)
     return changed.permute([order.index(axis) for axis in range(x.dim())])
+
+
+@lowers("nonzero")
+def _nonzero(x: Tensor) -> Tensor:
+    """For a loop over experts, each of which adds its results to the tokens that chose it.
+
+    All places are listed, and `index_add` leaves out those that were not picked. The check finds
+    any other use of the list.
+    """
+    if x.dim() == 1 and same(shape_of(x), [_choices_before(read(x)) + 1]):
+        x = x[:-1]  # transformers adds a class for experts on other ranks, which none chooses.
+    shape = shape_of(x)
+    columns = [
+        arange(extent).reshape(-1, *[1] * (len(shape) - axis - 1)).expand(shape).flatten()
+        for axis, extent in enumerate(shape)
+    ]
+    places = torch.stack(columns, 1)
+    RECORDING.get().picked[read(places)] = cast(x, torch.bool).flatten()
+    return places
+
+
+def _choices_before(value: Value) -> Size:
+    """Among how many the latest top-k chose, or -1."""
+    tops = [x for x in upstream([value]) if x.op == TOP_INDICES]
+    return tops[-1].operands[0].shape[tops[-1].attributes["axis"]] if tops else -1
+
+
+@lowers("index_add")
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
+    recording, origin, axis = RECORDING.get(), read(index), dim % x.dim()
+    while origin not in recording.picked and origin.op in ("Reshape", "Slice"):
+        origin = origin.operands[0]
+    if origin in recording.picked:
+        recording.warnings.append(UNROUTED)
+        picked = recording.picked[origin].reshape(-1, *[1] * (x.dim() - axis - 1))
+        source = torch.where(picked, source, 0)
+    return _index_put(x, [*[None] * axis, index], source if alpha == 1 else source * alpha, True)
 
 
 @lowers("one_hot")

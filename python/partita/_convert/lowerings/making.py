@@ -28,6 +28,8 @@ def _clone(x: Tensor, **_: Any) -> Tensor:
 def _to(x: Tensor, *targets: Any, dtype: Any = None, copy: bool = False, **_: Any) -> Tensor:
     for target in targets:
         dtype = target if isinstance(target, torch.dtype) else getattr(target, "dtype", dtype)
+    if dtype is not None and dtype.is_floating_point and dtype.itemsize == 1:
+        return refused(shape_of(x), dtype, "its code rounds values to floats of 8 bits")
     copies = copy or [flag for flag in targets if isinstance(flag, bool)][1:] == [True]
     return cast(_clone(x) if copies else x, dtype or x.dtype)
 
