@@ -51,16 +51,18 @@ std::vector<std::string> MpirunCommand(int count, const std::vector<std::string>
   return words;
 }
 
-// mpirun kills its ranks on these, so it must never see them.
+// mpirun kills its ranks on these, and on SIGPIPE once nothing reads its output, so it must never
+// see them.
 sigset_t Shielded() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) sigaddset(&signals, signal);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGPIPE}) sigaddset(&signals, signal);
   return signals;
 }
 
 sigset_t Awaited() {
   sigset_t signals = Shielded();
+  sigdelset(&signals, SIGPIPE);
   for (const int signal : {SIGINT, SIGHUP}) {
     if (IsIgnored(signal)) sigdelset(&signals, signal);
   }

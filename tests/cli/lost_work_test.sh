@@ -169,6 +169,11 @@ wait $! || status=$?
 holds "$status == 130"
 lines 1 'A second Ctrl-C ends at once' err
 
+# Such a run also outlives the reader of its output, however much it goes on to say.
+partita train "${job[@]}" "${data[@]}" --eval-data "${data[1]}" --eval-every 5 --steps 500 \
+  --ranks 2 --metrics piped.jsonl 2>&1 | true
+holds "${PIPESTATUS[0]} == 0 && $(wc -l <piped.jsonl) == 500"
+
 # A saved folder has the config and the tokenizer of the run's start, and nothing of an older one's.
 cp -r base moving
 mkdir -p tuned/additional_chat_templates
