@@ -1,5 +1,7 @@
 """Models by their names on the Hugging Face hub."""
 
+import glob
+import json
 import re
 from pathlib import Path
 
@@ -16,8 +18,11 @@ _SMALL_FILES = [
     "*.txt",
     "*.codes",
 ]
+# Any folder but additional_chat_templates, which a pattern can spare only by its first letters.
+_OTHER_FOLDERS = ["[!a]*/*", "a[!d]*/*"]
+_INDEX = "model.safetensors.index.json"
 # Repositories often hold the same weights again, as consolidated.safetensors or in original/.
-_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*.safetensors"]
+_WEIGHTS = "model.safetensors"
 
 
 def is_hub_name(model: object) -> bool:
@@ -29,12 +34,36 @@ def is_hub_name(model: object) -> bool:
 
 def fetch(name: str, *, weights: bool = False, code: bool = False) -> Path:
     """Returns the model's folder in the hub's cache, which the hub's own variables govern."""
+    wanted = _SMALL_FILES + [_WEIGHTS] * weights + ["*.py"] * code
+    unwanted = _OTHER_FOLDERS if weights else [*_OTHER_FOLDERS, "*.index.json"]
+    folder = _download(name, wanted, unwanted)
+    if not weights or (folder / _WEIGHTS).exists():
+        return folder
+    if not (folder / _INDEX).exists():
+        raise Error(
+            f"{name} has no model.safetensors on the hub; load it in transformers, and name the "
+            "folder that save_pretrained writes"
+        )
+    # A snapshot's folder is named for its revision.
+    return _download(name, list(map(glob.escape, _shards(folder / _INDEX))), [], folder.name)
+
+
+def _shards(index: Path) -> set[str]:
+    try:
+        return set(map(str, json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Error(f"{index}: it is not JSON with a weight_map") from None
+
+
+def _download(
+    name: str, wanted: list[str], unwanted: list[str], revision: str | None = None
+) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    wanted = _SMALL_FILES + _WEIGHTS * weights + ["*.py"] * code
-    unwanted = ["*/*"] if weights else ["*/*", "*.index.json"]
     try:
-        folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
+        )
     except errors.GatedRepoError:
         raise Error(
             f"{name} is gated: accept its terms on its page, and log in with `hf auth login`"
@@ -48,9 +77,4 @@ def fetch(name: str, *, weights: bool = False, code: bool = False) -> Path:
         raise Error(
             f"{name}: there is no such folder, and the hub did not give it: {error}"
         ) from None
-    if weights and not any(folder.glob("*.safetensors")):
-        raise Error(
-            f"{name} has no model.safetensors on the hub; load it in transformers, and name the "
-            "folder that save_pretrained writes"
-        )
-    return folder
+    return Path(folder)

@@ -27,7 +27,9 @@ def require_program() -> str:
 
 def program_environment() -> dict[str, str]:
     """It uses this Python, and NVIDIA's libraries in the wheels that PyTorch depends on."""
-    wheels = [str(lib) for folder in sys.path for lib in sorted(Path(folder).glob("nvidia/*/lib"))]
+    # cuDNN and NCCL for another CUDA have the same names, and would hide the system's.
+    homes = [Path(folder) for folder in sys.path if Path(folder, "nvidia/cu13").is_dir()]
+    wheels = [str(lib) for home in homes for lib in sorted(home.glob("nvidia/*/lib"))]
     libraries = [os.environ.get("LD_LIBRARY_PATH", ""), *filter(os.path.isabs, wheels)]
     return os.environ | {
         "PARTITA_PYTHON": sys.executable,

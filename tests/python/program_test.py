@@ -15,10 +15,13 @@ from unittest import mock
 
 import torch
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 from support import BATCH, ROWS, VOCABULARY, Case, classes, tokens
 from torch import nn
 
 import partita
+from partita._hub import fetch
+from partita._program import program_environment
 
 PACKAGE = str(Path(partita.__file__).parents[1])
 
@@ -71,6 +74,50 @@ class Functions(Case):
                 self.model, **self.job, steps=10**9, ranks=2, metrics=metrics, save=self.weights
             )
         self.assertTrue(self.weights.exists())
+
+    def test_offer_only_libraries_for_the_programs_cuda(self):
+        for library in ("old/nvidia/cudnn", "new/nvidia/cudnn", "new/nvidia/cu13"):
+            (self.folder / library / "lib").mkdir(parents=True)
+        with mock.patch.object(sys, "path", [str(self.folder / name) for name in ("old", "new")]):
+            libraries = program_environment()["LD_LIBRARY_PATH"]
+        self.assertIn("new/nvidia/cudnn/lib", libraries)
+        self.assertNotIn("old/nvidia", libraries)
+
+
+class Hub(Case):
+    SMALL = frozenset({"config.json", "tokenizer.model", "additional_chat_templates/tools.jinja"})
+    UNUSED = frozenset({"consolidated.safetensors", "original/params.json", "assets/notes.txt"})
+    INDEX = "model.safetensors.index.json"
+
+    def fetched(self, files, index=None, **wishes):
+        """What `fetch` takes from a repository with these files, as well as the usual ones."""
+        folder = self.folder / ("1" * 40)
+        shutil.rmtree(folder, ignore_errors=True)
+
+        def download(_name, revision, **patterns):
+            self.assertEqual(revision, folder.name if folder.exists() else None)
+            for name in filter_repo_objects({*files, *self.SMALL, *self.UNUSED}, **patterns):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_text(json.dumps(index))
+            return str(folder)
+
+        with mock.patch("huggingface_hub.snapshot_download", download):
+            self.assertEqual(fetch("someone/model", **wishes), folder)
+        return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+
+    def test_gives_every_template_and_the_shards_that_the_index_names(self):
+        index = {"weight_map": {"a": "part[1].safetensors", "b": "llm/part2.safetensors"}}
+        files = {self.INDEX, *index["weight_map"].values()}
+        self.assertEqual(self.fetched(files, index, weights=True), self.SMALL | files)
+        self.assertEqual(self.fetched(files, index), self.SMALL)
+        whole = {"model.safetensors"}
+        self.assertEqual(self.fetched(whole, weights=True), self.SMALL | whole)
+
+    def test_refuses_weights_that_cannot_be_read(self):
+        with self.assertRaisesRegex(partita.Error, "has no model.safetensors"):
+            self.fetched({"pytorch_model.bin"}, weights=True)
+        with self.assertRaisesRegex(partita.Error, "not JSON with a weight_map"):
+            self.fetched({self.INDEX}, [], weights=True)
 
 
 class Models(Case):
