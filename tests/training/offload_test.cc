@@ -6,6 +6,7 @@
 #include "tests/training/exchange_checks.h"
 #include "tests/training/random_model.h"
 #include "tests/training/scenario.h"
+#include "tests/training/slice_checks.h"
 
 namespace partita {
 namespace {
@@ -69,6 +70,34 @@ TEST(Offloading, ChangesNoBitWhereTokensTravelInRounds) {
   }
   EXPECT_GT(activations, 8);
   EXPECT_GT(most_rounds, 1);
+}
+
+TEST(Offloading, ChangesNoBitInSlicesOfSplitSequencesOrInFp8) {
+  int round = 0;
+  for (const auto& [ranks, grid] : {std::pair(3, "cp=3,zero=3"),
+                                    {4, "ulysses=2,pp=2"},
+                                    {4, "cp=2,tp=2,sp=1,tp-overlap=1,zero=1"}}) {
+    for (const RecomputePolicy recompute : {RecomputePolicy::kNone, RecomputePolicy::kBlocks}) {
+      for (const bool fp8 : {false, true}) {
+        SCOPED_TRACE(fmt::format("{}, round {}", grid, ++round));
+        Scenario scenario([](GraphBuilder& b) { BuildDecoder(b, 23, 32, 64); });
+        scenario.hyperparameters.learning_rate.peak = 0.01;
+        scenario.steps = 2;
+        scenario.run.job.precision = DType::kBFloat16;
+        scenario.run.job.fp8 = fp8;
+        SearchOptions& search = scenario.run.planning.search;
+        search = {.microbatches = 1 + round % 3, .recompute = recompute};
+        const std::string strategy = fmt::format("grid:{}", grid);
+        const Outcome kept = TrainInSlices(scenario, ranks, strategy, 2);
+        search.offload = kBoth;
+        const Outcome offloaded = TrainInSlices(scenario, ranks, strategy, 2);
+        EXPECT_TRUE(Agree(offloaded, kept, 0));
+        EXPECT_GT(CountOnHost(offloaded, MemoryKind::kActivations), 0);
+        EXPECT_THAT(offloaded.job.warnings,
+                    testing::IsEmpty());  // Such as that no layer suits FP8.
+      }
+    }
+  }
 }
 
 // Its weights are cut into many pieces, of which the last are short. In float16 the first step

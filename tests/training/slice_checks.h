@@ -11,24 +11,24 @@ namespace partita {
 
 // Two layers with biases, a gate, a weight that is computed, and dropout both on the residual
 // stream and inside the branch.
-inline void BuildDecoder(GraphBuilder& b, int64_t sequence) {
-  constexpr int64_t kRows = 4, kWidth = 8, kHeads = 2, kInner = 14, kWords = 11;
-  const Value table = b.Parameter("table", {kWords, kWidth});
+inline void BuildDecoder(GraphBuilder& b, int64_t sequence, int64_t width = 8,
+                         int64_t hidden = 14) {
+  constexpr int64_t kRows = 4, kHeads = 2, kWords = 11;
+  const Value table = b.Parameter("table", {kWords, width});
   Value x = Gather(table, b.Input("ids", DType::kInt64, {kRows, sequence}), 0);
   for (int layer = 0; layer < 2; ++layer) {
     const auto named = [&](const char* part) { return fmt::format("layer{}.{}", layer, part); };
-    const Value normed = RmsNorm(x, b.Parameter(named("norm1"), {kWidth}), 0.1);
+    const Value normed = RmsNorm(x, b.Parameter(named("norm1"), {width}), 0.1);
     const auto heads = [&](const char* part) {
-      return Reshape(Dense(normed, named(part), kWidth),
-                     {kRows, sequence, kHeads, kWidth / kHeads});
+      return Reshape(Dense(normed, named(part), width), {kRows, sequence, kHeads, width / kHeads});
     };
     const Value q = heads("q"), k = heads("k"), v = heads("v");
     const Value mixed = Reshape(Attention(q, k, v, {.causal = true}), x.shape());
-    x = x + Dropout(Dense(mixed, named("out"), kWidth), 0.2, 2 * layer);
-    const Value again = RmsNorm(x, Unary("Exp", b.Parameter(named("norm2"), {kWidth})), 0.1);
-    const Value gate = Unary("Gelu", Dense(again, named("gate"), kInner));
-    const Value inner = Unary("Tanh", gate * Dense(again, named("up"), kInner));
-    x = x + Dense(Dropout(inner, 0.2, 2 * layer + 1), named("down"), kWidth);
+    x = x + Dropout(Dense(mixed, named("out"), width), 0.2, 2 * layer);
+    const Value again = RmsNorm(x, Unary("Exp", b.Parameter(named("norm2"), {width})), 0.1);
+    const Value gate = Unary("Gelu", Dense(again, named("gate"), hidden));
+    const Value inner = Unary("Tanh", gate * Dense(again, named("up"), hidden));
+    x = x + Dense(Dropout(inner, 0.2, 2 * layer + 1), named("down"), width);
   }
   b.Output(MatMul(x, Transpose(table, {1, 0})));
 }
