@@ -31,12 +31,12 @@ constexpr auto kSubcommands = std::to_array<Subcommand>({
     {Command::kEval, RunEval, "Measure the loss and accuracy, without training",
      "partita eval model.onnx --weights weights.safetensors --data test.safetensors --batch 256"},
     {Command::kBench, RunBench, "Time training on random weights and data",
-     "mpirun -np 2 partita bench config.json --seq 128 --batch 8 --dropout 0"},
+     "partita bench config.json --seq 128 --batch 8 --dropout 0 --ranks 2"},
     {Command::kCheck, RunCheck, "Compare outputs and gradients across plans with those of float64",
-     "mpirun -np 4 partita check model.onnx --batch 8 --precision bf16"},
+     "partita check model.onnx --batch 8 --precision bf16 --ranks 4"},
     {Command::kCalibrate, RunCalibrate,
      "Measure these ranks' kernels and links, and write a cluster file",
-     "mpirun -np 8 partita calibrate --precision bf16 -o cluster.textproto"},
+     "partita calibrate --precision bf16 --ranks 8 -o cluster.textproto"},
 });
 
 constexpr auto kPythonCommands = std::to_array<std::pair<const char*, const char*>>({

@@ -65,8 +65,9 @@ Cluster ChooseCluster(const PlanningOptions& options, const std::optional<Cluste
   if (options.devices > kMaxDevices)
     throw InputError("devices is {}, but the limit is {}", *options.devices, kMaxDevices);
   if (running && options.devices && *options.devices != running->devices) {
-    throw InputError("`devices` is {}, but {} ranks are running: start it with mpirun -np {}",
-                     *options.devices, running->devices, *options.devices);
+    throw InputError(
+        "`devices` is {0}, but {1} ranks are running: start it with `ranks` {0}, or mpirun -np {0}",
+        *options.devices, running->devices);
   }
   Cluster cluster = running && options.cluster.empty()
                         ? *running

@@ -7,13 +7,13 @@
 #include <bit>
 #include <cerrno>
 #include <chrono>
-#include <climits>
 #include <cstring>
 #include <filesystem>
 #include <system_error>
 #include <utility>
 
 #include "proto/tensorboard.pb.h"
+#include "runtime/machine.h"
 
 namespace partita {
 namespace {
@@ -45,10 +45,8 @@ std::string WithChecksum(const std::string& bytes) {
 
 // Readers order the files by name, and Weights & Biases follows only those that name its host.
 std::string EventFile::NewPathIn(const std::string& folder) {
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  gethostname(host.data(), host.size() - 1);
   return std::filesystem::path(folder) / fmt::format("events.out.tfevents.{}.{}.{}",
-                                                     static_cast<int64_t>(Now()), host.data(),
+                                                     static_cast<int64_t>(Now()), HostName(),
                                                      getpid());
 }
 

@@ -137,6 +137,8 @@ run 2 1 eval "${job[@]}" --data bad.safetensors --ranks 2
 one_message 'bad.safetensors'
 run 2 2 eval "${job[@]}" "${data[@]}" --ranks 3
 one_message '--ranks is 3, but a launcher has started 2'
+run 2 1 eval "${job[@]}" "${data[@]}" --devices 2
+one_message 'start it with --ranks 2'
 
 # Without the Python package, what needs it says so.
 PARTITA_PYTHON=absent run 2 1 plan someone/model --batch 1
