@@ -194,7 +194,7 @@ def _replaceable(model: nn.Module) -> Iterator[tuple[Any, str, Callable[..., Any
 
 
 def _padded_conv(plain: Callable[..., Tensor], conv: nn.Conv1d, x: Tensor) -> Tensor:
-    """Padded in full, a depthwise convolution starts with a causal one. Code then cuts off the rest."""
+    """Padded in full, a depthwise convolution starts with a causal one. Code cuts off the rest."""
     y, (taps,), (dilation,) = plain(conv, x), conv.kernel_size, conv.dilation
     is_depthwise = conv.groups == conv.in_channels == conv.out_channels and conv.stride == (1,)
     is_padded = conv.padding == ((taps - 1) * dilation,) and conv.padding_mode == "zeros"
@@ -223,7 +223,7 @@ def recurrent_operators(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def thrifty_scans(model: nn.Module) -> Iterator[None]:
-    """For runs of the model's own code on a few tokens, which it would pad to a chunk of hundreds."""
+    """For runs of the model's own code, which would pad a few tokens to a chunk of hundreds."""
 
     def in_short_chunks(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(function).bind(*args, **kwargs)

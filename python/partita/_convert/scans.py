@@ -24,16 +24,27 @@ def _linear_attention(
     delta: int,
     document_starts: Tensor,
 ) -> Tensor:
+    """By pairs of tokens, which for a few tokens take far less memory than states do."""
     query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], 2) for x in (query, key))
-    decays = log_decays.exp() * _follows(document_starts)[..., None, None]
-    state, results = value.new_zeros(*key[:, 0].shape, value.shape[3]), []
-    for t in range(value.shape[1]):
-        state = state * decays[:, t, :, :, None]
-        known = (key[:, t, :, None] @ state)[:, :, 0] if delta else 0
-        written = rates[:, t, :, None] * (value[:, t] - known)
-        state = state + key[:, t, :, :, None] * written[:, :, None]
-        results.append((query[:, t, :, None] @ state)[:, :, 0])
-    return torch.stack(results, 1)
+    query, key, value, log_decays, rates = (
+        x.transpose(1, 2) for x in (query, key, value, log_decays, rates[..., None])
+    )
+    places = torch.arange(value.shape[2])
+    is_earlier = places < places[:, None]
+    is_seen = ~is_earlier.T & (places >= document_starts[:, None, :, None])
+    # [batch, heads, token, earlier token, decays]
+    decays = torch.where(is_earlier[..., None], log_decays[:, :, :, None], 0).cumsum(2).exp()
+
+    def pairs(readers: Tensor) -> Tensor:
+        if decays.shape[-1] == 1:
+            return readers @ key.mT * decays[..., 0] * is_seen
+        return (readers[:, :, :, None] * key[:, :, None] * decays).sum(-1) * is_seen
+
+    written = rates * value
+    if delta:
+        system = rates * pairs(key)
+        written = torch.linalg.solve_triangular(system, written, upper=False, unitriangular=True)
+    return (pairs(query) @ written).transpose(1, 2)
 
 
 def _selective_scan(
@@ -67,7 +78,7 @@ recomputed = partial(checkpoint, use_reentrant=False)
 
 LINEAR_ATTENTION = Operator(
     "LinearAttention",
-    partial(recomputed, _linear_attention),
+    _linear_attention,
     lambda query, key, value, *_, **settings: value.shape,
     gets_documents=True,
 )
