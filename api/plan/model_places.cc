@@ -9,20 +9,11 @@
 
 #include "io/cache_folder.h"
 #include "io/file.h"
+#include "io/hub_cache.h"
 
 namespace partita {
-namespace {
 
 namespace fs = std::filesystem;
-
-// huggingface_hub keeps each revision in models--OWNER--NAME/snapshots/REVISION.
-bool IsInHubCache(const fs::path& folder) {
-  const fs::path snapshots = folder.parent_path();
-  return snapshots.filename() == "snapshots" &&
-         snapshots.parent_path().filename().string().starts_with("models--");
-}
-
-}  // namespace
 
 bool IsHubName(const std::string& model) {
   // The hub allows each part 96 characters.
@@ -38,7 +29,7 @@ bool IsHubName(const std::string& model) {
 
 std::string CachedGraphOf(const std::string& folder) {
   const fs::path path = fs::canonical(folder);
-  if (!IsInHubCache(path) && access(path.c_str(), W_OK) == 0) return "";
+  if (!HubModelAt(path) && access(path.c_str(), W_OK) == 0) return "";
   const fs::path cache = CacheFolder();
   if (cache.empty()) {
     throw InputError("{}: its graph must be kept in a cache; set XDG_CACHE_HOME to a folder for it",

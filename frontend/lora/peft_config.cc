@@ -14,6 +14,7 @@
 #include "frontend/lora/linear_layers.h"
 #include "frontend/lora/module_pattern.h"
 #include "io/file.h"
+#include "io/hub_cache.h"
 #include "io/json.h"
 
 namespace partita::lora {
@@ -272,6 +273,11 @@ std::string PeftConfigText(const Adapters& adapters, const std::string& base_pat
   // Only a frontend that knows transformers' model knows its head.
   if (!adapters.base.linear_layers.empty()) config["task_type"] = kCausalTask;
   if (!base_path.empty()) config["base_model_name_or_path"] = base_path;
+  // A path in this user's cache would mean nothing to whoever gets the adapter.
+  if (const std::optional<HubModel> base = HubModelAt(base_path)) {
+    config["base_model_name_or_path"] = base->name;
+    config["revision"] = base->revision;
+  }
   Names modules;
   for (const auto& [layer, rank, alpha] : adapters.all) {
     modules.insert(layer.module);

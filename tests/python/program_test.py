@@ -162,6 +162,10 @@ class Models(Case):
         self.assert_has_the_loss(1)
         self.assert_has_the_loss(0)
         self.assertEqual(list(cached.rglob("*.onnx")), [])
+        partita.train(self.model, data=self.data, batch=BATCH, lora=2, save=f"{self.folder}/lora/")
+        config = json.loads((self.folder / "lora/adapter_config.json").read_text())
+        self.assertEqual(config["base_model_name_or_path"], self.model)
+        self.assertEqual(config["revision"], revision)
         with self.assertRaisesRegex(partita.Error, "someone/other: there is no such folder"):
             partita.plan("someone/other", batch=1)
 
