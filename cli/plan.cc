@@ -1,9 +1,19 @@
+#include <algorithm>
+
 #include "api/plan_files.h"
 #include "cli/command.h"
 #include "cli/output.h"
 
 namespace partita {
 namespace {
+
+int MostSlices(const Plan& plan, int stage) {
+  int most = 1;
+  for (OperatorId op = 0; op < std::ssize(plan.operators); ++op) {
+    if (plan.StageOf(op) == stage) most = std::max(most, plan.operators[op].slices);
+  }
+  return most;
+}
 
 Json ToJson(const PlanResult& result) {
   const Plan& plan = result.plan;
@@ -25,6 +35,7 @@ Json ToJson(const PlanResult& result) {
       memory[NameOf(static_cast<MemoryKind>(kind))] = rank.memory[kind];
     stages.push_back({{"devices", plan.devices.stages()[s].ranks.size()},
                       {"mesh", plan.devices.stages()[s].mesh.shape()},
+                      {"slices", MostSlices(plan, s)},
                       {"compute_seconds", rank.compute_seconds},
                       {"traffic_seconds", rank.traffic_seconds},
                       {"bubble_seconds", rank.bubble_seconds},
@@ -50,6 +61,7 @@ Json ToJson(const PlanResult& result) {
           {"chunks", plan.chunks()},
           {"microbatches", plan.microbatches},
           {"schedule", NameOf(plan.schedule)},
+          {"tp_overlap", plan.tp_overlap},
           {"gap", result.Gap() ? Json(*result.Gap()) : Json()},
           {"search_seconds", result.search_seconds},
           {"collectives", collectives},

@@ -48,7 +48,7 @@ PlanResult Search(const PlanRequest& request) {
   SearchSpace space(request);
   if (name.kind == StrategyName::Kind::kRandom) return PredictPlan(request, RandomPlan(space));
   Assessment named = PlanGrid(space, GridOf(request, name)).assessment;
-  return ResultOf(WithMemorySpent(request, WithMoreOverlapSlices(request, std::move(named))));
+  return ResultOf(WithMostCapacity(request, WithMoreOverlapSlices(request, std::move(named))));
 }
 
 }  // namespace

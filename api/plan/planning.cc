@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "api/plan/option_checks.h"
+#include "api/plan/remedies.h"
 #include "api/plan/stored_choices.h"
 #include "io/file.h"
 #include "io/suggestion.h"
@@ -104,7 +105,12 @@ PlanningTask::PlanningTask(const Job& job, const PlanningOptions& options, const
 }
 
 PlanResult PlanningTask::Solve() const {
-  return stored ? PredictPlan(request, *stored) : FindPlan(request);
+  if (stored) return PredictPlan(request, *stored);
+  try {
+    return FindPlan(request);
+  } catch (const NoPlanFits& error) {
+    throw NoPlanFits(fmt::format("{}. {}", error.what(), WhatWouldFit(job, request)));
+  }
 }
 
 PlanResult PlanJob(const Job& job, const PlanningOptions& options, const Cluster& cluster) {

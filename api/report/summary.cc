@@ -4,6 +4,7 @@
 #include "planner/explain/experts.h"
 #include "planner/explain/host.h"
 #include "planner/explain/lead.h"
+#include "planner/explain/slices.h"
 
 namespace partita::report {
 namespace {
@@ -90,6 +91,7 @@ Data StagesData(const PlanRequest& request, const PlanResult& result) {
                       {"layers", OrNull(facts.layers)},
                       {"blocks", facts.blocks},
                       {"recomputedBlocks", facts.recomputed_blocks},
+                      {"slices", DescribeSlices(request.step, result.plan, s)},
                       {"times", TimesOf(rank)},
                       {"memory", memory},
                       {"peakBytes", rank.peak_bytes},

@@ -18,12 +18,16 @@ namespace {
 constexpr int64_t kLaterBytes = 1'000'000'000;
 
 std::string NearestPreset(int capability, int64_t memory_bytes) {
+  constexpr int kAda = 89;
   constexpr int kHopper = 90;
+  constexpr int64_t kBetweenAdas = int64_t{32} << 30;
   constexpr int64_t kBetweenA100s = int64_t{60} << 30;
+  if (capability == kAda) return memory_bytes > kBetweenAdas ? "l40s" : "rtx4090";
   return capability >= kHopper ? "h100" : memory_bytes > kBetweenA100s ? "a100-80gb" : "a100-40gb";
 }
 
-// The presets are of the SXM boards. A PCIe card of the same name has other links and clocks.
+// The A100 and H100 presets are of the SXM boards. A PCIe card of the same name has other links and
+// clocks.
 bool IsPreset(const GpuFacts& gpu, const Device& preset) {
   const std::string model = preset.name.substr(0, preset.name.find(' '));
   return absl::StrContains(gpu.name, model) && !absl::StrContainsIgnoreCase(gpu.name, "PCIe") &&

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <numeric>
+#include <optional>
 #include <ranges>
 
 #include "planner/baselines/expert_grids.h"
+#include "planner/baselines/grid.h"
 #include "planner/search/stage_sizes.h"
+#include "planner/stage/head_axes.h"
 
 namespace partita {
 namespace {
@@ -36,8 +40,20 @@ RankedGrids BestOf(SearchSpace& space, const std::vector<Grid>& grids, size_t co
   return ranked;
 }
 
-// The same meshes with the other ZeRO stages, without sequence parallelism, and with the experts
-// spread in other ways.
+// How many of a grid's cp ranks could split the heads that tp leaves, evenly in every attention.
+int MostUlysses(const StepGraph& step, const Grid& grid) {
+  std::optional<int64_t> most;
+  for (const auto& kind : step.kinds) {
+    const std::vector<int> factors = HeadFactorsOf(*kind);
+    int64_t heads = 1;
+    for (const int f : factors) heads *= kind->factors().extents[f];
+    if (!factors.empty()) most = std::gcd(most.value_or(grid.cp), heads / std::gcd(heads, grid.tp));
+  }
+  return most.value_or(1);
+}
+
+// The same meshes with the other ZeRO stages, without sequence parallelism or its overlap, with
+// heads split in place of queries, and with the experts spread in other ways.
 std::vector<Grid> VariantsOf(const SearchSpace& space, const RankedGrids& grids, const Grid& data) {
   std::vector<Grid> variants;
   const auto is_data = [&](const Grid& grid) {
@@ -47,6 +63,11 @@ std::vector<Grid> VariantsOf(const SearchSpace& space, const RankedGrids& grids,
     if (!space.routed().empty())
       std::ranges::copy(ExpertVariantsOf(space.request(), grid), std::back_inserter(variants));
     if (grid.sp) variants.emplace_back(grid).sp = false;
+    if (grid.tp_overlap) variants.emplace_back(grid).tp_overlap = false;
+    Grid by_heads = grid;
+    by_heads.ulysses = MostUlysses(space.step(), grid);
+    by_heads.cp /= by_heads.ulysses;
+    if (by_heads.ulysses > 1 && ObstacleToMesh(by_heads).empty()) variants.push_back(by_heads);
     for (const int zero : {0, 2, 3}) {
       grid.zero = zero;
       if (grid.dp * grid.sequence_ranks() > 1 && !is_data(grid)) variants.push_back(grid);

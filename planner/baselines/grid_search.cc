@@ -13,6 +13,8 @@ namespace {
 
 // A candidate this much slower than the best is kept, in case the best overflows once lowered.
 constexpr double kReserveMargin = 1.1;
+// Of one row, more than so many tokens on a rank are worth splitting further.
+constexpr int64_t kLongRow = 8192;
 
 // With fewer rows than data-parallel ranks, some would idle.
 std::vector<Outline> OutlinesOf(SearchSpace& space, const Grid& grid) {
@@ -122,14 +124,23 @@ std::vector<Grid> BaselineGrids(const SearchSpace& space) {
   const int layers = std::max<int>(std::ssize(LayerBounds(request.step)) - 1, 1);
   const int most_tp = HasRole(request.step, Role::kModel) ? request.cluster.devices_per_node : 1;
   const bool has_sequence = HasRole(request.step, Role::kSequence);
+  const bool may_overlap = request.cluster.overlaps && has_sequence && space.routed().empty();
   std::vector<Grid> grids;
   for (int pp = 1; pp * request.options.interleave.value_or(1) <= layers; ++pp) {
     for (int tp = 1; tp <= most_tp && pp == request.options.stages.value_or(pp); ++tp) {
-      // The sequence is worth splitting only while the batch has too few rows to go round.
+      // The sequence is worth splitting while it is long, or the batch has too few rows to go
+      // round.
       for (int cp = 1; ranks % (pp * tp * cp) == 0; cp *= 2) {
         const int dp = ranks / pp / tp / cp;
-        grids.push_back({.dp = dp, .tp = tp, .pp = pp, .cp = cp, .zero = 1, .sp = tp > 1});
-        if (dp <= request.batch || !has_sequence) break;
+        grids.push_back({.dp = dp,
+                         .tp = tp,
+                         .pp = pp,
+                         .cp = cp,
+                         .zero = 1,
+                         .sp = tp > 1,
+                         .tp_overlap = tp > 1 && may_overlap});
+        const bool is_long = request.step.TokensInRow() > kLongRow * tp * cp;
+        if ((dp <= request.batch && !is_long) || !has_sequence) break;
       }
     }
   }

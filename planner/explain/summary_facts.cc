@@ -26,6 +26,25 @@ std::string_view ParallelismOf(Role role) {
                                  : "widths, heads or classes (tensor parallel)";
 }
 
+// How attention works on an axis along which each rank has only a part of the sequence.
+std::optional<std::string_view> AttentionAlong(const StepGraph& step, const Plan& plan, int stage,
+                                               int axis) {
+  bool has_split_sequence = false;  // In the last product.
+  for (OperatorId op = 0; op < std::ssize(step.operators); ++op) {
+    if (plan.StageOf(op) != stage) continue;
+    const OperatorKind& kind = step.KindOf(op);
+    const int factor = plan.operators[op].strategy.At(axis);
+    const auto splits = [&](Role role) { return factor >= 0 && kind.roles[factor] == role; };
+    const KernelFamily family = InfoOf(kind.node().op).Family();
+    if (family == KernelFamily::kProduct) has_split_sequence = splits(Role::kSequence);
+    if (family != KernelFamily::kAttention) continue;
+    if (splits(Role::kSequence)) return "attention's queries, to which the keys travel (cp)";
+    if (splits(Role::kModel) && has_split_sequence)
+      return "attention's heads, between all-to-alls (ulysses)";
+  }
+  return std::nullopt;
+}
+
 // What an axis splits, in how many of the stage's operators, and what it shards besides.
 std::vector<std::string> UsesOfAxis(const StepGraph& step, const Plan& plan, int stage, int axis) {
   std::map<std::string_view, int> splits;
@@ -39,6 +58,8 @@ std::vector<std::string> UsesOfAxis(const StepGraph& step, const Plan& plan, int
   std::vector<std::string> parts;
   for (const auto& [what, count] : splits)
     parts.push_back(fmt::format("{} in {} of {} operators", what, count, operators));
+  if (const auto attention = AttentionAlong(step, plan, stage, axis))
+    parts.emplace_back(*attention);
   std::ranges::move(ExpertUsesOfAxis(step, plan, stage, axis), std::back_inserter(parts));
 
   std::array<double, 4> at_level{};

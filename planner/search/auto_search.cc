@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "cost_model/host_link.h"
 #include "planner/search/cut_search.h"
 #include "planner/search/pinned_outlines.h"
 #include "planner/search/refinement.h"
@@ -25,6 +26,11 @@ constexpr double kCostOfRoom = 1.1;
 constexpr size_t kShortlisted = 4;
 constexpr int kMostRounds = 8;
 constexpr size_t kMostSmallestOutlines = 8;
+constexpr size_t kShortlistedOfEachKind = 2;
+// Where a plan fits without the host, the search for one with it may add this share to the work so
+// far, or so many entries of tables if that is more.
+constexpr double kShareOfWorkForHost = 0.05;
+constexpr double kLeastWorkForHost = 2e7;
 
 std::vector<ScheduleKind> SchedulesFor(const PlanRequest& request, size_t stages) {
   if (request.options.schedule) return {*request.options.schedule};
@@ -50,6 +56,7 @@ std::vector<Outline> AllOutlines(SearchSpace& space) {
   std::vector<Outline> outlines;
   for (Outline& shape : shapes) {
     const size_t before = outlines.size();
+    shape.may_slice = true;
     for (const int count : MicrobatchCounts(request)) {
       shape.microbatches = count;
       if (outlines.size() > before && IsSpreadTooThin(space, shape)) break;
@@ -77,8 +84,25 @@ class AutoSearch {
       const double least = PipelineSolver(space_, outline).LeastSeconds();
       open.emplace(least, Open{std::move(outline), least});
     }
+    SearchBestFirst(std::move(open));
+    const PlanRequest& request = space_.request();
+    if (request.step.training && !request.options.offload && HasHost(request.cluster.device))
+      SearchWithHost();
+    return std::move(list_);
+  }
+
+ private:
+  struct Open {
+    Outline outline;
+    double bound = 0;
+    double stride = kFirstStride;
+  };
+
+  bool MustStop() const { return space_.OutOfTime() || space_.Work() > most_work_; }
+
+  void SearchBestFirst(std::multimap<double, Open> open) {
     while (!open.empty() && open.begin()->first <= Threshold() &&
-           (!space_.OutOfTime() || best_ == kInfeasible)) {
+           (!MustStop() || best_ == kInfeasible)) {
       auto next = open.extract(open.begin());
       if (Advance(next.mapped(), next.key())) {
         open.insert(std::move(next));
@@ -90,15 +114,33 @@ class AutoSearch {
     if (!space_.request().options.interleave && !space_.request().pins.places()) Interleave();
     Refine();
     Lighten();
-    return std::move(list_);
   }
 
- private:
-  struct Open {
-    Outline outline;
-    double bound = 0;
-    double stride = kFirstStride;
-  };
+  // Offloading can gain only what memory has cost. So it gets a second search, of the outlines that
+  // are clearly faster with unlimited memory. Each kind keeps places on the shortlist.
+  void SearchWithHost() {
+    std::vector<Candidate>& plain = list_.candidates;
+    AutoSearch search(space_, plain.empty() ? best_ : best_ / kGainOfHost);
+    if (!plain.empty()) {
+      const double work = space_.Work();
+      search.most_work_ = work + std::max(kShareOfWorkForHost * work, kLeastWorkForHost);
+      Outline outline = OnItsMeshes(plain[0]);
+      outline.may_offload = true;
+      search.Keep(SolveOutline(space_, std::move(outline), search.best_));
+    }
+    for (auto& [likely, open] : unlimited_) open.outline.may_offload = true;
+    search.SearchBestFirst(std::move(unlimited_));
+    Shortlist& offloading = search.list_;
+    if (offloading.candidates.empty()) return;
+    if (!plain.empty()) {
+      for (std::vector<Candidate>* kind : {&plain, &offloading.candidates}) {
+        while (kind->size() > kShortlistedOfEachKind) kind->pop_back();
+      }
+    }
+    for (Candidate& candidate : plain) search.Keep(std::move(candidate));
+    offloading.bound = std::min(offloading.bound, list_.bound);
+    list_ = std::move(offloading);
+  }
 
   // In a large graph, once the simulator has a choice, only a clear gain is worth the search.
   double Threshold() const {
@@ -121,6 +163,7 @@ class AutoSearch {
     }
     if (std::exchange(outline.minds_memory, true)) return false;
     open.stride = kFirstStride;
+    unlimited_.emplace(likely, open);
     // A first plan, however poor, cuts all later searches short.
     return best_ < kInfeasible || Advance(open, likely);
   }
@@ -176,7 +219,7 @@ class AutoSearch {
   void Interleave() {
     for (const Outline& base : InterleavingBases()) {
       const int stages = base.stages.size();
-      for (int rounds = 2; rounds <= kMostRounds && stages > 1 && !space_.OutOfTime(); ++rounds) {
+      for (int rounds = 2; rounds <= kMostRounds && stages > 1 && !MustStop(); ++rounds) {
         if (std::ssize(space_.CutPoints(1)) <= stages * rounds) break;
         Outline outline = base;
         for (int chunk = stages; chunk < stages * rounds; ++chunk)
@@ -188,7 +231,7 @@ class AutoSearch {
   }
 
   void Refine() {
-    if (list_.candidates.empty() || space_.OutOfTime()) return;
+    if (list_.candidates.empty() || MustStop()) return;
     const Candidate& best = list_.candidates[0];
     Outline outline = best.outline;
     for (int s = 0; s < std::ssize(outline.stages); ++s) {
@@ -203,7 +246,7 @@ class AutoSearch {
 
   // If memory is tight in the best pipeline, the simulator also gets it with smaller micro-batches.
   void Lighten() {
-    if (list_.candidates.empty() || space_.OutOfTime()) return;
+    if (list_.candidates.empty() || MustStop()) return;
     const PipelineSolver::Solved& best = list_.candidates[0].solved;
     Outline outline = list_.candidates[0].outline;
     bool is_tight = false;
@@ -226,7 +269,9 @@ class AutoSearch {
 
   SearchSpace& space_;
   double best_;
+  double most_work_ = kInfeasible;
   Shortlist list_;
+  std::multimap<double, Open> unlimited_;  // Outlines as they stood before memory was minded.
 };
 
 }  // namespace
@@ -241,8 +286,17 @@ std::vector<Candidate> SearchOneStage(SearchSpace& space, double seconds) {
   return AutoSearch(space, seconds).Run(std::move(outlines)).candidates;
 }
 
-std::vector<Candidate> SmallestCandidates(SearchSpace& space) {
+std::vector<Outline> SmallestOutlines(SearchSpace& space) {
   std::vector<Outline> outlines = AllOutlines(space);
+  // One micro-batch has the most activations, but its gradients need no wide sums.
+  const auto whole = std::ranges::find_if(outlines, [](const Outline& outline) {
+    return outline.stages.size() == 1 && outline.microbatches == 1;
+  });
+  const std::optional<Outline> at_once = whole != outlines.end() && space.step().training &&
+                                                 HasHost(space.request().cluster.device) &&
+                                                 MicrobatchCounts(space.request()).size() > 1
+                                             ? std::optional(*whole)
+                                             : std::nullopt;
   std::map<size_t, int> most_microbatches;  // By the ranks of the first stage.
   for (const Outline& outline : outlines) {
     int& most = most_microbatches[outline.stages[0].ranks.size()];
@@ -258,16 +312,16 @@ std::vector<Candidate> SmallestCandidates(SearchSpace& space) {
   std::ranges::stable_sort(outlines, {},
                            [](const Outline& outline) { return outline.stages.size(); });
   const size_t count = std::min(outlines.size(), kMostSmallestOutlines);
-  std::vector<Candidate> candidates;
-  for (size_t i = 0; i < count; ++i) {
-    Outline& outline = outlines[i * (outlines.size() - 1) / std::max<size_t>(count - 1, 1)];
+  std::vector<Outline> smallest;
+  for (size_t i = 0; i < count; ++i)
+    smallest.push_back(outlines[i * (outlines.size() - 1) / std::max<size_t>(count - 1, 1)]);
+  if (at_once) smallest.push_back(*at_once);
+  for (Outline& outline : smallest) {
     if (outline.bounds.empty()) outline.bounds = BalancedCuts(space, outline);
     outline.headroom.assign(outline.stages.size(), kInfeasible);
-    std::optional<Candidate> smallest =
-        SolveOutline(space, std::move(outline), kInfeasible, PipelineSolver::Otherwise::kSmallest);
-    if (smallest) candidates.push_back(std::move(*smallest));
+    outline.may_offload = true;
   }
-  return candidates;
+  return smallest;
 }
 
 }  // namespace partita

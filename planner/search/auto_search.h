@@ -6,19 +6,22 @@
 
 namespace partita {
 
+// A plan that offloads must be this much faster than one that does not.
+inline constexpr double kGainOfHost = 1.02;
+
 struct Shortlist {
   std::vector<Candidate> candidates;  // The best by the tables first.
   double bound = kInfeasible;         // On the table cost of all that the search covers.
 };
 
 // Searches stages, cuts, micro-batches, schedules, meshes, strategies, sharding and recomputation
-// together.
+// together. Where memory costs time, it searches again with offloading.
 Shortlist SearchAll(SearchSpace& space);
 
 // The same among plans of one stage, for those that the tables put below `seconds`.
 std::vector<Candidate> SearchOneStage(SearchSpace& space, double seconds);
 
-// Candidates that hold as little as they can.
-std::vector<Candidate> SmallestCandidates(SearchSpace& space);
+// The outlines in which plans can hold the least, with their cuts, and with no room in any stage.
+std::vector<Outline> SmallestOutlines(SearchSpace& space);
 
 }  // namespace partita

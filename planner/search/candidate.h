@@ -28,6 +28,8 @@ Assessment Assess(const PlanRequest& request, Plan plan);
 
 // By how many bytes a stage passes its limit. Negative if it has room to spare.
 double Overflow(const PlanRequest& request, const Assessment& assessment, int stage);
+// The same on the host. A `memory-limit` above the devices' own lifts that limit too.
+double HostOverflow(const PlanRequest& request, const Assessment& assessment, int stage);
 
 // A plan as the tables see it.
 struct Candidate {
@@ -39,9 +41,16 @@ std::optional<Candidate> SolveOutline(
     SearchSpace& space, Outline outline, double threshold,
     PipelineSolver::Otherwise otherwise = PipelineSolver::Otherwise::kGiveUp);
 
-// Lowers and simulates a candidate. The tables leave temporary buffers out, so where an arena
-// overflows, its stage is given less room and solved again. With routed experts, a stage that
-// recomputes is also given the room that it turns out to have.
+// Its outline, with only the mesh that each stage chose.
+Outline OnItsMeshes(const Candidate& candidate);
+
+// More slices than this leave hardly less: what is as wide as the model stays whole.
+inline constexpr int kMostSearchedSlices = 16;
+
+// Lowers and simulates a candidate. The tables hardly see temporary buffers. So where an arena
+// overflows, its blocks are sliced if those are large, and else its stage is given less room and
+// solved again. With routed experts or offloading, a stage is also given the room that it turns out
+// to have.
 Assessment Realize(SearchSpace& space, Candidate candidate);
 
 // The micro-batch counts worth trying, in ascending order.

@@ -5,6 +5,7 @@
 #include <future>
 #include <utility>
 
+#include "cost_model/host_link.h"
 #include "planner/baselines/baselines.h"
 #include "planner/search/auto_search.h"
 #include "planner/search/routed_outlines.h"
@@ -18,9 +19,28 @@ namespace {
 constexpr double kFarBehind = 1.15;
 // The tables are seldom off by more than this.
 constexpr double kMisleading = 1.1;
+// A plan that is this far behind its tables has likely paid for memory that they did not count.
+constexpr double kCostOfShortage = 1.07;
 
 double SecondsOf(const Assessment& entrant) {
   return entrant.fits ? entrant.prediction.step_seconds : kInfeasible;
+}
+
+// The tables' favourite may be short of memory only once it is lowered. If that costs it much, it
+// also tries to make room by offloading.
+Assessment RealizeFavourite(SearchSpace& space, Candidate candidate) {
+  const PlanRequest& request = space.request();
+  Assessment plain = Realize(space, candidate);
+  const auto recomputes = [](const OperatorPlan& op) { return op.recompute != Recompute::kNone; };
+  if (candidate.outline.may_offload || request.options.offload ||
+      !HasHost(request.cluster.device) ||
+      SecondsOf(plain) <= kCostOfShortage * candidate.solved.seconds ||
+      (plain.fits && std::ranges::none_of(plain.plan.operators, recomputes)) || space.OutOfTime())
+    return plain;
+  candidate.outline.may_offload = true;
+  Assessment offloading = Realize(space, std::move(candidate));
+  return kGainOfHost * SecondsOf(offloading) < SecondsOf(plain) ? std::move(offloading)
+                                                                : std::move(plain);
 }
 
 // The tables price a pipeline by its slowest stage. That flatters one whose stages are slow at
@@ -29,21 +49,21 @@ double SecondsOf(const Assessment& entrant) {
 void AddOneStageIfMisled(SearchSpace& space, double promised, std::vector<Assessment>& entrants) {
   double best = kInfeasible;
   for (const Assessment& entrant : entrants) best = std::min(best, SecondsOf(entrant));
-  if (best <= kMisleading * promised || best == kInfeasible) return;
+  if (best <= kMisleading * promised) return;
   std::vector<Candidate> candidates = SearchOneStage(space, best);
   if (candidates.empty()) return;
   entrants.push_back(WithTrafficHidden(space.request(), Realize(space, std::move(candidates[0]))));
 }
 
-// The fastest entrant, once it has spent its spare memory. Capacity costs a little
-// time, which may put another ahead.
+// The fastest entrant, once it has the capacity that fits. That costs a little time, which may put
+// another ahead.
 Assessment& Winner(const PlanRequest& request, std::vector<Assessment>& entrants) {
   std::vector<bool> is_settled(entrants.size());
   for (;;) {
     const auto best = std::ranges::min_element(entrants, {}, SecondsOf);
     if (is_settled[best - entrants.begin()]) return *best;
     is_settled[best - entrants.begin()] = true;
-    *best = WithMemorySpent(request, std::move(*best));
+    *best = WithMostCapacity(request, std::move(*best));
   }
 }
 
@@ -67,7 +87,7 @@ PlanResult HoldContest(const PlanRequest& request) {
   std::atomic<size_t> next = 0;
   const auto realize = [&](SearchSpace& own) {
     for (size_t c = next++; c < candidates.size() && (c == 0 || !own.OutOfTime()); c = next++) {
-      entrants[c] = Realize(own, std::move(candidates[c]));
+      entrants[c] = (c == 0 ? RealizeFavourite : Realize)(own, std::move(candidates[c]));
     }
   };
   std::future<std::vector<SolvedBaseline>> helped = std::async(std::launch::async, [&] {

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include "cost_model/host_link.h"
 #include "graph/arithmetic.h"
 #include "ops_info/experts_description.h"
 #include "planner/search/parallel.h"
@@ -17,6 +18,12 @@ namespace {
 
 // Fixed, so that the result does not depend on the number of cores.
 constexpr size_t kMeshesAtOnce = 8;
+// No copy to the host is taken to be quite free, so that a plan offloads only for a clear gain.
+constexpr double kLeastExposed = 0.125;
+// Of the least that a micro-batch can take. A real forward pass is a third of somewhat more.
+constexpr double kForwardShare = 0.4;
+// Temporaries up to this share of a device are left to the simulator.
+constexpr double kUncountedShare = 0.05;
 
 // As in StageLoad.
 struct Passes {
@@ -92,6 +99,35 @@ bool PipelineSolver::TakesTurns() const {
          (outline_.schedule != ScheduleKind::kGPipe || stages_.size() == 1);
 }
 
+HostLoad PipelineSolver::HostLoadOf(int stage) const {
+  const PlanRequest& request = space_.request();
+  const Device& device = stages_[stage].device;
+  const std::optional<Offload>& asked = request.options.offload;
+  const bool may_choose = outline_.may_offload && outline_.minds_memory && HasHost(device);
+  if (!request.step.training || (asked ? *asked == Offload() : !may_choose)) return {};
+  const auto use = [&](bool Offload::* what) {
+    if (!asked) return HostUse::kIfItPays;
+    return (*asked).*what ? HostUse::kAlways : HostUse::kNever;
+  };
+  const OperatorRange all{0, static_cast<OperatorId>(request.step.operators.size())};
+  const double blocks = request.step.operators.back().block + 1;
+  const double pass = space_.LeastSeconds(all, device, outline_.stages[stage].ranks.size(), rows_);
+  // In a pipeline, nothing hides the return of a chunk's last block.
+  const double last_block = stages_.size() > 1 ? outline_.chunk_stages.size() / blocks : 0;
+  HostLoad load{.state = use(&Offload::optimizer),
+                .activations = use(&Offload::activations),
+                .seconds_for_byte = HostCopySeconds(device, 1e12, /*both_ways=*/false) / 1e12,
+                .cover_seconds = device.IsGpu() ? kForwardShare * pass / blocks : 0,
+                .least_exposed = std::clamp(last_block / 2, kLeastExposed, 1.0)};
+  if (!outline_.minds_memory) return load;
+  if (!request.LimitExceedsDevices()) {
+    load.memory_limit =
+        HostRoom(device, 0) - (outline_.host_headroom.empty() ? 0 : outline_.host_headroom[stage]);
+  }
+  load.uncounted_bytes = kUncountedShare * device.memory_bytes;
+  return load;
+}
+
 StageLoad PipelineSolver::LoadOf(int stage) const {
   const int stages = stages_.size();
   const int microbatches = outline_.microbatches;
@@ -100,8 +136,12 @@ StageLoad PipelineSolver::LoadOf(int stage) const {
   // The first stage pairs the fewest of its passes, and the others wait for it.
   const double paired_passes =
       TakesTurns() ? microbatches * PairedShare(0, stages, rounds_, microbatches) : 0;
-  if (!outline_.minds_memory)
-    return {.passes = passes, .spared_passes = spared_passes, .paired_passes = paired_passes};
+  if (!outline_.minds_memory) {
+    return {.passes = passes,
+            .spared_passes = spared_passes,
+            .paired_passes = paired_passes,
+            .host = HostLoadOf(stage)};
+  }
   // Deep pipelines count in steps of up to an eighth, upwards, so that their stages share
   // solutions.
   double in_flight =
@@ -123,7 +163,8 @@ StageLoad PipelineSolver::LoadOf(int stage) const {
               (outline_.headroom.empty() ? 0 : outline_.headroom[stage]),
           spared_passes,
           paired_passes,
-          put_off};
+          put_off,
+          HostLoadOf(stage)};
 }
 
 double PipelineSolver::CutSeconds(int stage, OperatorId place) const {
@@ -253,7 +294,7 @@ PipelineSolver::Verdict PipelineSolver::Judge(int stage, const std::vector<Opera
     for (const int mesh : meshes) {
       const StageSolver::Result& result = SolverFor(stage, mesh).Solve(shape, limit, any);
       verdict.bound = std::min(verdict.bound, result.bound);
-      const double seconds = result.best.seconds;
+      const double seconds = result.best.seconds();
       if (seconds > threshold || seconds == kInfeasible) continue;
       if (std::pair(seconds, mesh) < std::pair(verdict.seconds, verdict.mesh))
         std::tie(verdict.seconds, verdict.mesh) = std::tie(seconds, mesh);
@@ -287,22 +328,23 @@ std::optional<PipelineSolver::Solved> PipelineSolver::Solve(const std::vector<Op
     int mesh = Judge(s, chunks, threshold - cuts).mesh;
     if (mesh == kNone && otherwise == Otherwise::kGiveUp) return std::nullopt;
     const PlacedStage& placed = space_.stages().Place(chunks);
-    StageSolution solution{.bytes = kInfeasible};
+    StageSolution solution{{kInfeasible, kInfeasible}};
     if (mesh != kNone) solution = SolverFor(s, mesh).Solve(*placed.shape, kInfeasible).best;
     const bool fits = mesh != kNone;
     for (int m = 0; m < std::ssize(outline_.stages[s].meshes) && !fits; ++m) {
       const bool fastest = otherwise == Otherwise::kFastest;
       StageSolution other = fastest ? SolverFor(s, m).Fastest(*placed.shape)
                                     : SolverFor(s, m).Smallest(*placed.shape);
-      if (fastest ? other.seconds < solution.seconds : other.bytes < solution.bytes)
+      if (fastest ? other.seconds() < solution.seconds() : other.bytes() < solution.bytes())
         std::tie(solution, mesh) = std::tie(other, m);
     }
     if (mesh == kNone) return std::nullopt;
     SolverFor(s, mesh).Apply(placed, solution, s, solved.plan);
     stages.push_back({outline_.stages[s].ranks, outline_.stages[s].meshes[mesh].mesh});
-    solved.seconds = std::max(solved.seconds, solution.seconds + cuts);
+    solved.seconds = std::max(solved.seconds, solution.seconds() + cuts);
     solved.fits &= fits;
-    solved.bytes.push_back(solution.bytes + RoomForExchanges(s, mesh));
+    solved.bytes.push_back(solution.bytes() + RoomForExchanges(s, mesh));
+    solved.host_bytes.push_back(solution.demand.host_bytes);
     const MeshOption& option = solved.meshes.emplace_back(outline_.stages[s].meshes[mesh]);
     if (option.restrictions && option.restrictions->tp_overlap.value_or(false))
       solved.plan.tp_overlap = kFewestOverlapSlices;

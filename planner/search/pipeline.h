@@ -23,9 +23,13 @@ struct Outline {
   int microbatches = 1;
   ScheduleKind schedule = ScheduleKind::k1F1B;
   std::vector<int> chunk_stages;
-  std::vector<OperatorId> bounds;  // Where each chunk begins, then the end.
-  std::vector<double> headroom;    // For each stage, bytes that its tables must leave free.
+  std::vector<OperatorId> bounds;     // Where each chunk begins, then the end.
+  std::vector<double> headroom;       // For each stage, bytes that its tables must leave free.
+  std::vector<double> host_headroom;  // The same on the host.
   bool minds_memory = true;
+  // What it may do unasked. A named strategy does neither.
+  bool may_slice = false;
+  bool may_offload = false;
   bool overlaps_exchange = false;  // As in ExchangePlan.
 };
 
@@ -67,8 +71,9 @@ class PipelineSolver {
     Plan plan;
     double seconds = 0;
     bool fits = true;  // If not, a stage took its choices without regard to memory.
-    // These two are for each stage.
+    // These three are for each stage.
     std::vector<double> bytes;
+    std::vector<double> host_bytes;
     std::vector<MeshOption> meshes;
   };
   enum class Otherwise : uint8_t { kGiveUp, kFastest, kSmallest };
@@ -86,6 +91,7 @@ class PipelineSolver {
   };
 
   bool TakesTurns() const;
+  HostLoad HostLoadOf(int stage) const;
   MeshTables& TablesOf(int stage, int mesh) const;
   // What the tables' sums leave out, as a stage holds it only once.
   double RoomForExchanges(int stage, int mesh) const;

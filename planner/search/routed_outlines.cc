@@ -6,7 +6,6 @@
 #include <set>
 #include <utility>
 
-#include "ops_info/step/blocks.h"
 #include "planner/stage/routed_meshes.h"
 
 namespace partita {
@@ -16,96 +15,9 @@ namespace {
 constexpr int64_t kFewestTokensForRank = 1024;
 constexpr double kCapacitySteps = 20;  // For each even share.
 constexpr int kMostCapacitiesTried = 4;
-constexpr int kMostKeepingRounds = 8;
 
 int BatchWaysOf(const SearchSpace& space, const Outline& outline, const Outline::Group& stage) {
   return BatchWays(stage.ranks.size(), RowsOf(space.request().batch, outline.microbatches));
-}
-
-// A block's operators, and whether routed experts are among them.
-struct Block {
-  OperatorRange range;
-  bool is_routed = false;
-};
-
-// For each stage, the whole blocks that it recomputes. The routed ones gain most, and come last.
-std::vector<std::vector<Block>> RecomputedBlocksOf(const StepGraph& step, const Plan& plan) {
-  std::vector<std::vector<Block>> blocks(plan.layouts.size());
-  const std::vector<OperatorId> bounds = BlockBounds(step);
-  for (size_t b = 0; b + 1 < bounds.size(); ++b) {
-    Block block{{bounds[b], bounds[b + 1]}};
-    bool recomputes = false;
-    for (OperatorId op = bounds[b]; op < bounds[b + 1]; ++op) {
-      recomputes |= plan.operators[op].recompute != Recompute::kNone;
-      block.is_routed |= IsRouted(step.KindOf(op));
-    }
-    if (recomputes && plan.operators[bounds[b]].chunk == plan.operators[bounds[b + 1] - 1].chunk)
-      blocks[plan.StageOf(bounds[b])].push_back(block);
-  }
-  for (std::vector<Block>& own : blocks) std::ranges::stable_sort(own, {}, &Block::is_routed);
-  return blocks;
-}
-
-void Keep(const Block& block, Plan& plan) {
-  for (OperatorId op = block.range.first; op < block.range.last; ++op)
-    plan.operators[op].recompute = Recompute::kNone;
-}
-
-// In each round, every stage tries to keep one block more. Where that overflows, the stage gives up
-// on blocks of that sort.
-Assessment WithMoreBlocksKept(const PlanRequest& request, Assessment assessment) {
-  std::vector<std::vector<Block>> untried = RecomputedBlocksOf(request.step, assessment.plan);
-  Plan fitting = assessment.plan;
-  bool has_changed = false;
-  for (int round = 0; round < kMostKeepingRounds; ++round) {
-    if (std::ranges::all_of(untried, &std::vector<Block>::empty)) break;
-    Plan plan = fitting;
-    for (const std::vector<Block>& blocks : untried) {
-      if (!blocks.empty()) Keep(blocks.back(), plan);
-    }
-    const Assessment tried = Assess(request, std::move(plan));
-    for (int s = 0; s < std::ssize(untried); ++s) {
-      if (untried[s].empty()) continue;
-      const Block block = untried[s].back();
-      untried[s].pop_back();
-      if (Overflow(request, tried, s) <= 0) {
-        Keep(block, fitting);
-        has_changed = true;
-      } else {
-        std::erase_if(untried[s],
-                      [&](const Block& other) { return other.is_routed == block.is_routed; });
-      }
-    }
-  }
-  if (!has_changed) return assessment;
-  Assessment kept = Assess(request, std::move(fitting));
-  const bool gains =
-      kept.fits && kept.prediction.step_seconds <= assessment.prediction.step_seconds;
-  return gains ? std::move(kept) : std::move(assessment);
-}
-
-Assessment WithMostCapacity(const PlanRequest& request, Assessment assessment) {
-  const double least = assessment.plan.exchange.capacity;
-  if (least >= kMostCapacity) return assessment;
-  if (!HasExchange(request.step, assessment.plan)) {
-    assessment.plan.exchange = {};
-    return assessment;
-  }
-  Plan plan = assessment.plan;
-  plan.exchange.capacity = kMostCapacity;
-  for (int tries = 0; tries < kMostCapacitiesTried && plan.exchange.capacity > least; ++tries) {
-    Assessment wider = Assess(request, plan);
-    if (wider.fits) return wider;
-    // Memory grows nearly in step with the capacity, until buffers hold the worst case.
-    double share = 1;
-    for (int s = 0; s < std::ssize(wider.prediction.ranks); ++s) {
-      const double spare = -Overflow(request, assessment, s), over = Overflow(request, wider, s);
-      if (over > 0) share = std::min(share, spare / (spare + over));
-    }
-    const double between = std::lerp(least, plan.exchange.capacity, share);
-    plan.exchange.capacity = std::floor(between * kCapacitySteps) / kCapacitySteps;
-  }
-  return assessment;
 }
 
 }  // namespace
@@ -169,11 +81,28 @@ std::vector<MeshOption> FinerRoutedMeshes(SearchSpace& space, const Candidate& c
   return options;
 }
 
-Assessment WithMemorySpent(const PlanRequest& request, Assessment assessment) {
-  if (!assessment.fits || RoutedOperators(request.step).empty()) return assessment;
-  if (request.options.recompute == RecomputePolicy::kAuto)
-    assessment = WithMoreBlocksKept(request, std::move(assessment));
-  return WithMostCapacity(request, std::move(assessment));
+Assessment WithMostCapacity(const PlanRequest& request, Assessment assessment) {
+  const double least = assessment.plan.exchange.capacity;
+  if (!assessment.fits || least >= kMostCapacity) return assessment;
+  if (!HasExchange(request.step, assessment.plan)) {
+    assessment.plan.exchange = {};
+    return assessment;
+  }
+  Plan plan = assessment.plan;
+  plan.exchange.capacity = kMostCapacity;
+  for (int tries = 0; tries < kMostCapacitiesTried && plan.exchange.capacity > least; ++tries) {
+    Assessment wider = Assess(request, plan);
+    if (wider.fits) return wider;
+    // Memory grows nearly in step with the capacity, until buffers hold the worst case.
+    double share = 1;
+    for (int s = 0; s < std::ssize(wider.prediction.ranks); ++s) {
+      const double spare = -Overflow(request, assessment, s), over = Overflow(request, wider, s);
+      if (over > 0) share = std::min(share, spare / (spare + over));
+    }
+    const double between = std::lerp(least, plan.exchange.capacity, share);
+    plan.exchange.capacity = std::floor(between * kCapacitySteps) / kCapacitySteps;
+  }
+  return assessment;
 }
 
 }  // namespace partita

@@ -23,8 +23,7 @@ bool IsSpreadTooThin(const SearchSpace& space, const Outline& outline);
 std::vector<MeshOption> FinerRoutedMeshes(SearchSpace& space, const Candidate& candidate,
                                           int stage);
 
-// Spends the memory that a plan with routed experts has left: first to keep the activations of
-// blocks that it would recompute, and then on capacity, up to twice the even share.
-Assessment WithMemorySpent(const PlanRequest& request, Assessment assessment);
+// Spends the memory that a plan has left on its exchanges' capacity, up to twice the even share.
+Assessment WithMostCapacity(const PlanRequest& request, Assessment assessment);
 
 }  // namespace partita

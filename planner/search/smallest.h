@@ -9,4 +9,7 @@ namespace partita {
 // under which one would.
 Assessment SmallestThatFits(SearchSpace& space);
 
+// Whether that call would return. This one stops at the first plan that fits.
+bool DoesSmallestFit(SearchSpace& space);
+
 }  // namespace partita

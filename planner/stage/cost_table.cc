@@ -7,7 +7,7 @@
 namespace partita {
 namespace {
 
-constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>, 9> kFields = {{
+constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>, 12> kFields = {{
     {&Cost::seconds, &CostTable::seconds},
     {&Cost::redo_seconds, &CostTable::redo_seconds},
     {&Cost::weight_seconds, &CostTable::weight_seconds},
@@ -17,6 +17,9 @@ constexpr std::array<std::pair<double Cost::*, std::vector<double> CostTable::*>
     {&Cost::bytes, &CostTable::bytes},
     {&Cost::saved_bytes, &CostTable::saved_bytes},
     {&Cost::put_off_bytes, &CostTable::put_off_bytes},
+    {&Cost::state_bytes, &CostTable::state_bytes},
+    {&Cost::offload_seconds, &CostTable::offload_seconds},
+    {&Cost::fused_bytes, &CostTable::fused_bytes},
 }};
 
 }  // namespace

@@ -19,6 +19,12 @@ struct Cost {
   double bytes = 0;          // Held all the time.
   double saved_bytes = 0;    // Held for each micro-batch in flight.
   double put_off_bytes = 0;  // Held for each whose weight gradients are put off.
+  // The part of `bytes` that may live on the host, and what a step then takes longer.
+  double state_bytes = 0;
+  double offload_seconds = 0;
+  // The part of `saved_bytes` that fused kernels never store. On the device it stands in for
+  // temporaries, but it is not copied.
+  double fused_bytes = 0;
 };
 
 // The sum of its fields, each times its weight.
@@ -28,7 +34,8 @@ double Weighed(const Cost& cost, const Cost& weights);
 struct CostTable {
   size_t entries = 0;
   std::vector<double> seconds, redo_seconds, weight_seconds, hidden_seconds, paired_seconds;
-  std::vector<double> once_seconds, bytes, saved_bytes, put_off_bytes;
+  std::vector<double> once_seconds, bytes, saved_bytes, put_off_bytes, state_bytes, offload_seconds,
+      fused_bytes;
 
   static CostTable Of(const std::vector<Cost>& costs);
   Cost At(size_t entry) const;

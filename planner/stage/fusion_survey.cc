@@ -178,6 +178,9 @@ class FusionSurvey::Surveyor {
       const double share = 1.0 / operators_of_kind_[KindOf(id)];
       if (IsReadLess(value, SampleProgram::kForward)) mean.value += share;
       if (IsReadLess(gradient, SampleProgram::kBackward)) mean.gradient += share;
+      if (IsReadLess(value, SampleProgram::kBackward) &&
+          joined_.reads[SampleProgram::kBackward][value] == 0)
+        mean.unsaved += share;
     };
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       // Of several readers, it is the first that joins the producer.

@@ -37,6 +37,8 @@ class FusionSurvey {
   struct OfOperand {
     double value = 0;
     double gradient = 0;
+    double unsaved =
+        0;  // How often the backward pass computes the value in passing, and keeps none.
   };
 
   struct OfKind {

@@ -9,6 +9,7 @@
 #include "ops_info/op_names.h"
 #include "ops_info/step/update_kind.h"
 #include "planner/stage/head_axes.h"
+#include "planner/stage/host_load.h"
 #include "planner/stage/overlap_price.h"
 
 namespace partita {
@@ -313,6 +314,12 @@ CostTable MeshTables::EdgeTable(const TableKey& key) {
     table.bytes = WholeLogitBytes(tensor.type, from, to);
   } else if (from.saves || to.saves) {
     table.saved_bytes = SavedBytes(key, from, to);
+    if (to.fused.unsaved > 0) {
+      table.fused_bytes = table.saved_bytes;
+      for (size_t i = 0, columns = to.values.size(); i < table.entries; ++i)
+        table.fused_bytes[i] *=
+            from.values[i / columns] == to.values[i % columns] ? to.fused.unsaved : 0;
+    }
   }
   return table;
 }
@@ -488,9 +495,14 @@ Cost MeshTables::ParameterCost(int tensor_class, const ParameterLayouts& layouts
   const double sum = LocalBytes(wide, layouts.gradient, site);
   const double state = LocalBytes(wide, layouts.state, site);
   const bool has_master = type != wide || layouts.state != layouts.storage;
-  const int moments = catalog_.step().update_kinds[tensor.update]->moments();
+  const UpdateKind& update = *catalog_.step().update_kinds[tensor.update];
+  // The gradient of a single micro-batch is never widened, if a fused update reads it where it is.
+  const bool stays_narrow = !setting_.accumulates && setting_.fuse && update.runs_kernel &&
+                            layouts.use == layouts.state &&
+                            fusion_.tensor(tensor_class).scattered == 0;
   Cost cost{.seconds = Exposed(traffic, near_cover),
-            .bytes = stored + sum + (moments + (has_master ? 1 : 0)) * state};
+            .state_bytes = (update.moments() + (has_master ? 1 : 0)) * state};
+  cost.bytes = stored + (stays_narrow ? stored : sum) + cost.state_bytes;
   // The experts are most of a stage, so the parts in which they travel show in its peak.
   if (type.Has(Role::kExperts)) {
     if (layouts.gradient != layouts.state) cost.bytes += state;
@@ -500,11 +512,13 @@ Cost MeshTables::ParameterCost(int tensor_class, const ParameterLayouts& layouts
   if (setting_.accumulates) cost.once_seconds += MemorySeconds(device, sum, kFillOp);
   // Only the last backward pass, two thirds of a micro-batch, hides the reduction, and only the
   // first forward pass the gathering of the new weights.
+  const double gather = BucketedSeconds(type, layouts.state, layouts.storage);
+  const double exposed_gather = Exposed(gather, layouts.IsGatheredForUse() ? 0 : cover / 3);
   cost.once_seconds +=
       Exposed(BucketedSeconds(wide, layouts.gradient, layouts.state), cover * 2 / 3) +
-      updates_.Seconds(tensor.update, layouts, type.dtype) +
-      Exposed(BucketedSeconds(type, layouts.state, layouts.storage),
-              layouts.IsGatheredForUse() ? 0 : cover / 3);
+      updates_.Seconds(tensor.update, layouts, type.dtype) + exposed_gather;
+  cost.offload_seconds =
+      StreamingSeconds(device, cost.state_bytes, gather, gather - exposed_gather);
   return cost;
 }
 

@@ -2,9 +2,12 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "planner/solver/elimination.h"
+#include "planner/solver/knapsack.h"
+#include "planner/stage/host_load.h"
 #include "planner/stage/mesh_tables.h"
 #include "planner/stage/stage_shape.h"
 
@@ -19,15 +22,34 @@ struct StageLoad {
   double spared_passes = 0;
   double paired_passes = 0;  // Those whose exchanges run under another micro-batch.
   double put_off = 0;        // The micro-batches whose weight gradients wait at once.
+  HostLoad host;
 
   auto operator<=>(const StageLoad&) const = default;
 };
 
+// What a block recomputes, and what it keeps on the host.
+struct BlockChoice {
+  BlockMode mode = BlockMode::kNone;
+  // If its activations wait there: what a step pays for each byte that a micro-batch saves.
+  std::optional<double> copy_seconds;
+  double state_price = 0;  // For MovesState.
+
+  bool operator==(const BlockChoice&) const = default;
+};
+
 struct StageSolution {
-  double seconds = kInfeasible;
-  double bytes = 0;
+  struct OfPiece {
+    std::shared_ptr<const Assignment> choices;  // Of strategies and layouts.
+    BlockChoice block;
+  };
+
+  Demand demand{kInfeasible};
   Assignment outer;
-  std::vector<std::shared_ptr<const Assignment>> pieces;
+  double outer_state_price = 0;
+  std::vector<OfPiece> pieces;
+
+  double seconds() const { return demand.seconds; }
+  double bytes() const { return demand.PeakBytes(); }
 };
 
 // The modes that a block may take, the cheapest in time first.
@@ -39,6 +61,9 @@ using ModeList = std::vector<BlockMode>;
 // Memory enters by a price on bytes. The solutions on either side of the limit are then crossed
 // over, piece by piece, so that 11 layers of 32 recompute if that is what fits. On small stages,
 // branch and bound closes what gap is left.
+//
+// The price also decides what goes to the host, whatever the strategies, so that adds no variable.
+// Where the host fills up too, the blocks' choices are packed afresh under both limits.
 class StageSolver {
  public:
   struct Result {
@@ -47,7 +72,8 @@ class StageSolver {
     bool finished = false;
   };
 
-  // A stage as one graph over the variables of all its pieces, in seconds and in bytes.
+  // A stage as one graph over the variables of all its pieces, in seconds and in bytes. It offloads
+  // only what it must.
   struct Flat {
     CostGraph seconds;
     CostGraph bytes;
@@ -66,7 +92,7 @@ class StageSolver {
   // Whether that call would return at once.
   bool Knows(const StageShape& shape, double threshold, bool any);
   double last_price() const;
-  // Both ignore the memory limit.
+  // Both ignore the device's limit.
   StageSolution Fastest(const StageShape& shape);
   StageSolution Smallest(const StageShape& shape);
 
@@ -79,21 +105,48 @@ class StageSolver {
   struct ReducedPiece;
   struct Priced;
   struct Common;
+  struct Repacking;
+
+  // Over some terms, for a whole step, but whatever is in flight.
+  struct Sums {
+    double seconds = 0;
+    double bytes = 0;
+    double state_on_host = 0;
+    double saved_bytes = 0;
+    double fused_bytes = 0;
+    double dropped_bytes = 0;  // That it would save too, if it recomputed nothing.
+    double put_off_bytes = 0;
+  };
 
   ModeList ModesOf(const Piece& piece) const;
+  std::optional<double> CopySeconds(int piece, BlockMode mode);
+  // For each of a piece's modes, the use of the host that is best at these prices.
+  std::vector<BlockChoice> BlocksAt(int piece, BytePrices prices);
+  // The same for the terms outside all pieces.
+  BlockChoice OuterAt(BytePrices prices) const;
   std::vector<int> SizesOf(const std::vector<Variable>& variables, size_t modes);
-  Table Price(const Term& term, const std::vector<int>& sizes, const ModeList& modes,
-              const Weights& weights);
+  Table Price(const Term& term, const std::vector<int>& sizes,
+              const std::vector<BlockChoice>& blocks, const Weights& weights);
   Cost SecondsWeights(const Term& term, BlockMode mode) const;
-  // With the seconds of a whole step in `once_seconds`.
-  Cost CostOf(const std::vector<Term>& terms, const std::vector<int>& sizes,
-              const Assignment& choices, BlockMode mode);
-  void Add(const Cost& cost, StageSolution& total) const;
-  ReducedPiece& Reduce(int piece, double price);
-  Priced SolveAt(const StageShape& shape, double price);
+  Sums SumsOf(const std::vector<Term>& terms, const std::vector<int>& sizes,
+              const Assignment& choices, const BlockChoice& block);
+  Demand DemandOf(const Sums& sums, const BlockChoice& block) const;
+  // The solution becomes the best, if it fits and is faster.
+  void Offer(const StageSolution& solution, Result& result) const;
+  ReducedPiece& Reduce(int piece, BytePrices prices);
+  Priced SolveAt(const StageShape& shape, BytePrices prices);
+  double BoundOf(const Priced& priced) const;
   StageSolution Combine(const StageShape& shape, const Priced& front, const Priced& back,
                         size_t split);
-  StageSolution CrossOver(const StageShape& shape, const Priced& fits, const Priced& overflows);
+  void CrossOver(const StageShape& shape, const Priced& fits, const Priced& overflows,
+                 Result& result);
+  void MeetBothLimits(const StageShape& shape, const Priced& fits, Result& result);
+  // These three keep a solution's strategies and layouts, and open its blocks' choices again.
+  Repacking RepackingOf(const StageShape& shape, const StageSolution& solution);
+  StageSolution Leanest(const StageShape& shape, const StageSolution& solution);
+  // Returns the prices that bytes then have, unless nothing fits.
+  std::optional<BytePrices> Repack(const StageShape& shape, const StageSolution& solution,
+                                   Result& result);
   void CloseGap(const StageShape& shape, double price, Result& result);
   bool HasChoices(const StageShape& shape);
 

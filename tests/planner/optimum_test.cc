@@ -158,7 +158,8 @@ TEST(Optimum, OfATransformerAndItsBoundAgreeWithHighs) {
                      .microbatches = 1,
                      .schedule = ScheduleKind::k1F1B,
                      .memory_limit = 1e12,
-                     .time_limit_seconds = 1e6};
+                     .time_limit_seconds = 1e6,
+                     .offload = Offload()};
   const Shortlist free = Search(request);
   const double optimum = BestOfAll(request, {{2}}, SolveWithHighs);
   EXPECT_NEAR(free.candidates[0].solved.seconds, optimum, 1e-6 * optimum);

@@ -167,6 +167,8 @@ function drawStageTable({ stages }, placement) {
     ["Holds", "tight", holds],
     ["Time", "tight", times],
     ["What its mesh axes split", "text", axes],
+    ...(stages.some((stage) => stage.slices.length > 0)
+      ? [["Slices of the sequence", "text", (stage) => lines(stage.slices)]] : []),
   ], stages));
 }
 

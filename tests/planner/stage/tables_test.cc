@@ -75,7 +75,7 @@ class RandomJob {
   RandomJob(int seed, const std::vector<StepGraph>& models) : engine_(seed), models_(models) {}
 
   // The table cost over the simulated time, less 1.
-  double Difference(Choices choices) {
+  double Difference(Choices choices, bool offloads) {
     const StepGraph& step = models_[Below(models_.size())];
     const int stages = step.row_coupling.empty() ? OneOf({1, 2, 4}) : 1;
     const int ranks = OneOf({2, 4, 8, 16});
@@ -83,6 +83,8 @@ class RandomJob {
         RequestFor(step, OneOf({"h100", "a100-80gb", "a100-40gb"}), stages * ranks);
     request.options.recompute = OneOf({RecomputePolicy::kNone, RecomputePolicy::kNone,
                                        RecomputePolicy::kAttention, RecomputePolicy::kBlocks});
+    if (offloads)
+      request.options.offload = OneOf<Offload>({{true, false}, {false, true}, {true, true}});
     EXPECT_TRUE(request.cluster.overlaps);
     SearchSpace space(request);
 
@@ -158,11 +160,12 @@ class RandomJob {
   const std::vector<StepGraph>& models_;
 };
 
-void ExpectNearTheSimulator(Choices choices, const std::vector<StepGraph>& models = Models()) {
+void ExpectNearTheSimulator(Choices choices, const std::vector<StepGraph>& models = Models(),
+                            bool offloads = false) {
   std::vector<double> differences;
   for (int seed = 0; seed < kPlans; ++seed) {
     RandomJob job(static_cast<int>(choices) * kPlans + seed, models);
-    differences.push_back(std::abs(job.Difference(choices)));
+    differences.push_back(std::abs(job.Difference(choices, offloads)));
   }
   std::ranges::sort(differences);
   const double median = differences[kPlans / 2];
@@ -170,7 +173,8 @@ void ExpectNearTheSimulator(Choices choices, const std::vector<StepGraph>& model
   fmt::print(
       "The median difference is {:.1f}%, the ninth decile {:.1f}% and the largest {:.1f}%.\n",
       100 * median, 100 * ninth_decile, 100 * differences.back());
-  EXPECT_LE(median, 0.05);
+  // Most plans that offload at random spend half of their time on the link, so every byte shows.
+  EXPECT_LE(median, offloads ? 0.1 : 0.05);
   EXPECT_LE(ninth_decile, 0.15);
 }
 
@@ -182,6 +186,10 @@ TEST(Tables, PriceHiddenTensorTrafficAsTheSimulatorDoes) {
 }
 
 TEST(Tables, PriceFp8AsTheSimulatorDoes) { ExpectNearTheSimulator(Choices::kGrid, ModelsInFp8()); }
+
+TEST(Tables, PriceOffloadingAsTheSimulatorDoes) {
+  ExpectNearTheSimulator(Choices::kSearched, Models(), /*offloads=*/true);
+}
 
 TEST(Tables, PriceGridsOfExpertsAsTheSimulatorDoes) {
   ExpectNearTheSimulator(Choices::kGrid, RoutedModels());
