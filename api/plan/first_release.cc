@@ -125,7 +125,8 @@ std::vector<std::string> KeepFirstRelease(JobOptions& options, std::optional<int
     options = WithFirstImport(options, /*with_loss=*/false);
   }
   try {
-    const Job job = LoadJob(options, {}, microbatches);
+    // Both have that release's masks, so only the loss can make their operators differ.
+    const Job job = LoadJob(WithFirstImport(options, /*with_loss=*/false), {}, microbatches);
     if (!std::ranges::equal(job.step.operators, first.step.operators, {}, &Operator::name,
                             &Operator::name)) {
       notices.push_back(

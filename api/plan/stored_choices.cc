@@ -1,13 +1,15 @@
 #include "api/plan/stored_choices.h"
 
-#include <algorithm>
 #include <map>
+#include <optional>
 #include <string_view>
+#include <utility>
 
 #include "api/plan/first_release.h"
 #include "frontend/load.h"
 #include "io/file.h"
 #include "ops_info/step/balance.h"
+#include "ops_info/step/strategy.h"
 #include "planner/adapt_plan.h"
 #include "program/plan/plan_check.h"
 #include "program/plan/plan_file.h"
@@ -46,6 +48,26 @@ auto ReadOrCarry(const Job& job, const std::string& path, std::optional<int> mic
   }
 }
 
+// Cuts go by the inputs' dimensions, so they mean nothing for another shape or weight. But an input
+// that only follows the first, as attention's mask does, needs none.
+std::optional<Cuts> CarryCuts(const Cuts& cuts, const StepGraph& from, OperatorId old,
+                              const StepGraph& to, OperatorId op) {
+  const std::vector<TensorId>& before = from.operators[old].inputs;
+  const std::vector<TensorId>& now = to.operators[op].inputs;
+  Cuts carried(now.size());
+  for (int i = 0; i < std::ssize(now); ++i) {
+    const bool had_it = i < std::ssize(before);
+    const bool was_weight = had_it && from.IsParameter(before[i]);
+    if (had_it && from.tensor(before[i]).shape == to.tensor(now[i]).shape &&
+        (!was_weight || from.tensor(before[i]).name == to.tensor(now[i]).name)) {
+      carried[i] = cuts[i];
+    } else if (i == 0 || was_weight || !FollowsFirstInput(to.KindOf(op), i)) {
+      return std::nullopt;
+    }
+  }
+  return carried;
+}
+
 // A new operator runs where the one before it does.
 Pins CarryPins(const Pins& pins, const StepGraph& from, const StepGraph& to) {
   std::map<std::string_view, OperatorId> old_operators;
@@ -57,15 +79,9 @@ Pins CarryPins(const Pins& pins, const StepGraph& from, const StepGraph& to) {
     const auto known = old_operators.find(to.operators[op].name);
     if (known != old_operators.end()) old = known->second;
     if (pins.ranks.contains(old)) carried.ranks[op] = pins.ranks.at(old);
-    // Cuts go by the inputs' dimensions, so they mean nothing for another shape or weight.
-    const auto is_alike = [&](TensorId a, TensorId b) {
-      return from.tensor(a).shape == to.tensor(b).shape &&
-             (!from.IsParameter(a) || from.tensor(a).name == to.tensor(b).name);
-    };
-    if (known != old_operators.end() && pins.cuts.contains(old) &&
-        std::ranges::equal(from.operators[old].inputs, to.operators[op].inputs, is_alike)) {
-      carried.cuts[op] = pins.cuts.at(old);
-    }
+    if (known == old_operators.end() || !pins.cuts.contains(old)) continue;
+    if (auto cuts = CarryCuts(pins.cuts.at(old), from, old, to, op))
+      carried.cuts[op] = *std::move(cuts);
   }
   return carried;
 }

@@ -78,6 +78,17 @@ run 0 1 "${planning[@]}" --pins softmax.pins.textproto -o pinned.textproto
 lines 1 'carried over by name' err
 grep -m 1 '^  ranks:' pinned.textproto >first_stage
 lines 1 '\[1\]' first_stage
+# That release computed this model's window as a mask. Its plan and its pin split the queries.
+for _ in $(seq 90); do cat tokens.bin; done >long.bin
+window=(window.onnxtxt --dropout 0 --data long.bin --token-type uint16)
+carry_over plan window "${window[@]}"
+run 0 2 train "${window[@]}" --batch 4 --device cpu --lr 0.05 --steps 4 --json \
+  --plan window.plan.textproto --checkpoint window.checkpoint --resume
+holds "$(number steps_taken) == 3"
+near "$(number loss)" 1.2835898
+lines 0 'the loss now' err
+run 0 1 plan window.onnxtxt --batch 4 --devices 2 --pins window.pins.textproto -o pinned.textproto
+lines 1 'Attention" strategy: "(q)"' pinned.textproto
 sed 's/Softmax_1/Softmux_1/' softmax.pins.textproto >typo.textproto
 run 2 1 "${planning[@]}" --pins typo.textproto
 one_message "'Softmux_1' matches no operator"
