@@ -136,4 +136,10 @@ Replacement FoldLargeConstants(Rewriter& rewriter, const Site& site) {
   return Fold(rewriter, site, kMaxFoldedElements);
 }
 
+Replacement FoldLongVectors(Rewriter& rewriter, const Site& site) {
+  const int64_t size = SizeOf(site.outputs[0]);
+  if (size <= kSmallElements || std::ranges::count(site.outputs[0].shape(), size) == 0) return {};
+  return Fold(rewriter, site, size);
+}
+
 }  // namespace partita::frontend

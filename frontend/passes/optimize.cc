@@ -54,14 +54,16 @@ std::vector<Rule> SimplifyingRules() {
           DropIdentities, ShortenRearrangements, FoldTransposesIntoMatMul};
 }
 
-Graph Recognize(const Graph& graph, bool finds_windows) {
-  return Rewrite(Pruned(graph),
-                 {RecognizeActivations, RecognizeNorms, RecognizeRotary, RecognizeAttention,
-                  finds_windows ? SimplifyAttention : SimplifyAttentionButWindows});
+Graph Recognize(const Graph& graph, bool reads_all_masks) {
+  std::vector<Rule> rules = {RecognizeActivations, RecognizeNorms, RecognizeRotary,
+                             RecognizeAttention,
+                             reads_all_masks ? SimplifyAttention : SimplifyAttentionButWindows};
+  if (reads_all_masks) rules.push_back(FoldLongVectors);
+  return Rewrite(Pruned(graph), rules);
 }
 
-Graph Optimize(Graph graph, bool fuse_attention, bool finds_windows) {
-  graph = Recognize(graph, finds_windows);
+Graph Optimize(Graph graph, bool fuse_attention, bool reads_all_masks) {
+  graph = Recognize(graph, reads_all_masks);
   if (!fuse_attention) graph = Rewrite(std::move(graph), {UnfuseAttention});
   // Only now are the constants that remain known to be needed.
   graph = Rewrite(std::move(graph), {FoldLargeConstants, MoveTransposes});

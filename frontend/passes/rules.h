@@ -13,6 +13,8 @@ Replacement SinkExpands(Rewriter& rewriter, const Site& site);
 // recognition can read it.
 Replacement FoldSmallConstants(Rewriter& rewriter, const Site& site);
 Replacement FoldLargeConstants(Rewriter& rewriter, const Site& site);
+// A number for each token of a long row, such as a running sum, from which a mask may be made.
+Replacement FoldLongVectors(Rewriter& rewriter, const Site& site);
 
 // identities.cc: x * 1, x and true, and the like.
 Replacement DropIdentities(Rewriter& rewriter, const Site& site);

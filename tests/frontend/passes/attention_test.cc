@@ -132,7 +132,8 @@ TEST_F(AttentionTest, ABandOfPositionsIsAWindow) {
   const Graph graph = OptimizedAndChecked(traced);
   EXPECT_EQ(Settings(graph).Int("window"), 7);
   EXPECT_FALSE(Settings(graph).Flag("has_bias"));
-  EXPECT_TRUE(Settings(frontend::Optimize(traced, true, /*finds_windows=*/false)).Flag("has_bias"));
+  EXPECT_TRUE(
+      Settings(frontend::Optimize(traced, true, /*reads_all_masks=*/false)).Flag("has_bias"));
 }
 
 TEST_F(AttentionTest, AHugeWindowIsNeverBuilt) {
@@ -144,6 +145,17 @@ TEST_F(AttentionTest, AHugeWindowIsNeverBuilt) {
   for (const Tensor& tensor : graph.tensors) {
     EXPECT_LE(NumElements(tensor.shape), 3 * length_ * 4 * 6) << tensor.name;
   }
+}
+
+// transformers numbers a row's documents by a running sum, which is all zeros if none begins.
+TEST_F(AttentionTest, ALongRowOfOneDocumentNeedsNoMask) {
+  length_ = 100'000;
+  const Value documents = CumSum(Expand(builder_.Scalar(0, DType::kInt64), {length_}), 0);
+  const Value together = Binary("Equal", Reshape(documents, {length_, 1}), documents);
+  const Value mask = Binary("And", Causal(), together);
+  const Graph graph = frontend::Optimize(Attend(Softmax(Scores() + Bias(mask, kLowest), -1)));
+  EXPECT_EQ(CountOps(graph), (OpCounts{{"Attention", 1}}));
+  EXPECT_TRUE(Settings(graph).Flag("causal"));
 }
 
 TEST_F(AttentionTest, ABandThatWidensIsNoWindow) {
