@@ -91,7 +91,7 @@ Data StagesData(const PlanRequest& request, const PlanResult& result) {
                       {"layers", OrNull(facts.layers)},
                       {"blocks", facts.blocks},
                       {"recomputedBlocks", facts.recomputed_blocks},
-                      {"slices", DescribeSlices(request.step, result.plan, s)},
+                      {"slices", DescribeSlices(request, result.plan, s)},
                       {"times", TimesOf(rank)},
                       {"memory", memory},
                       {"peakBytes", rank.peak_bytes},

@@ -10,7 +10,8 @@
 
 namespace partita {
 
-std::vector<std::string> DescribeSlices(const StepGraph& step, const Plan& plan, int stage) {
+std::vector<std::string> DescribeSlices(const PlanRequest& request, const Plan& plan, int stage) {
+  const StepGraph& step = request.step;
   const StageSlices slices = FindSlices(step, plan, stage);
   std::map<int, std::set<int>> blocks;  // By their count of slices.
   int for_traffic = 0;
@@ -29,10 +30,13 @@ std::vector<std::string> DescribeSlices(const StepGraph& step, const Plan& plan,
     lines.push_back(fmt::format("{} for the token-wise part of {} block{}, to save memory", count,
                                 own.size(), own.size() == 1 ? "" : "s"));
   }
+  const bool overlaps = request.cluster.overlaps;
   if (for_traffic > 0) {
-    lines.push_back(
-        fmt::format("{} for tensor-parallel traffic, which runs under products", for_traffic));
-  } else if (blocks.empty() && plan.tp_overlap > 0 && IsTensorParallel(step, plan, stage)) {
+    lines.push_back(fmt::format(
+        "{} for tensor-parallel traffic, {}", for_traffic,
+        overlaps ? "which runs under products" : "but they hide none, as overlap is off"));
+  } else if (overlaps && blocks.empty() && plan.tp_overlap > 0 &&
+             IsTensorParallel(step, plan, stage)) {
     lines.emplace_back("none, but tensor-parallel traffic runs under the weights' gradients");
   }
   return lines;

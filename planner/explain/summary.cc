@@ -46,7 +46,7 @@ std::string DescribeStage(const PlanRequest& request, const PlanResult& result, 
     text += fmt::format("  axis {}  {} ways: {}\n", axis, mesh.shape()[axis],
                         fmt::join(facts.axis_uses[axis], "; "));
   }
-  for (const std::string& line : DescribeSlices(request.step, result.plan, s))
+  for (const std::string& line : DescribeSlices(request, result.plan, s))
     text += fmt::format("  slices  {}\n", line);
   const RankPrediction& rank = result.prediction.ranks[s];
   std::vector<std::string> memory;

@@ -219,7 +219,7 @@ class Reordering {
 
 void HideTraffic(const StepGraph& step, const std::vector<bool>& overlapping,
                  const Cluster& cluster, Program& program) {
-  if (std::ranges::count(overlapping, true) == 0) return;
+  if (!cluster.overlaps || std::ranges::count(overlapping, true) == 0) return;
   StepTimes times(program, cluster);
   for (Segment& segment : program.segments) {
     if (segment.phase == Phase::kForward || segment.phase == Phase::kBackward)

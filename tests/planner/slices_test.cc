@@ -92,6 +92,15 @@ TEST(TensorOverlap, AutoUsesItOnlyWhereItPays) {
   EXPECT_LE(PlanWith(RequestFor(small, "h100", 2), "auto").plan.tp_overlap, 1);
 }
 
+TEST(TensorOverlap, HidesNothingWhereOverlapIsOff) {
+  const StepGraph step = WideTransformer(1, 8192);
+  PlanRequest request = RequestFor(step, "h100", 8);
+  request.cluster.overlaps = false;
+  const PlanResult sliced = PlanWith(request, "grid:tp=8,sp=1,tp-overlap=1");
+  EXPECT_GE(SecondsOf(sliced), SecondsOf(PlanWith(request, "grid:tp=8,sp=1")));
+  EXPECT_THAT(Summarize(request, sliced), HasSubstr("but they hide none, as overlap is off"));
+}
+
 // Each rank orders its kernels by its own shards' times, which must leave the launches alike.
 TEST(TensorOverlap, UnevenRanksLaunchInOneOrder) {
   const StepGraph step = Transformer({.layers = 4, .batch = 6, .sequence = 1001, .width = 1024});
