@@ -21,8 +21,11 @@ std::shared_ptr<const TensorType> CheckedType(DType dtype, Shape shape) {
         "and 2^52 elements",
         ToString(shape), kMostDimensions);
   }
-  return std::make_shared<const TensorType>(TensorType{
-      IsFloat(dtype) || dtype == DType::kBool ? dtype : DType::kInt64, std::move(shape)});
+  return std::make_shared<const TensorType>(TensorType{dtype, std::move(shape)});
+}
+
+DType HeldAs(DType dtype) {
+  return IsFloat(dtype) || dtype == DType::kBool ? dtype : DType::kInt64;
 }
 
 Tensor NewOn(const std::optional<Device>& device, DType dtype, Shape shape) {
@@ -47,12 +50,12 @@ struct Held {
 }  // namespace
 
 Tensor::Tensor(const Array& values, const std::optional<Device>& device)
-    : Tensor(NewOn(device, values.dtype(), values.shape())) {
+    : Tensor(NewOn(device, HeldAs(values.dtype()), values.shape())) {
   Write(values);
 }
 
 Tensor Tensor::Filled(Shape shape, double value, DType dtype, const std::optional<Device>& device) {
-  const Tensor tensor = NewOn(device, dtype, std::move(shape));
+  const Tensor tensor = NewOn(device, HeldAs(dtype), std::move(shape));
   if (tensor.size() == 0) return tensor;
   const Held held(tensor);
   void* const address = AddressOf(tensor).get();

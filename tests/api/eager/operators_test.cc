@@ -13,6 +13,20 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using Values = std::vector<Value>;
 
+Tensor SomeCodes() {
+  const Sample sample = InfoOf("Quantize").Samples()[0];
+  return ApplyMany("Quantize", {Tensor(RandomInputs("Quantize", sample)[0])}, sample.attributes)[0];
+}
+
+// Tensor's constructor would make int64 of FP8's codes.
+Tensor OfTheSameType(const Array& array, const Device& device) {
+  if (array.dtype() != DType::kUInt8) return Tensor(array, device);
+  const Tensor codes = SomeCodes();
+  const Tensor part = codes.Reshaped({codes.size()}).Rows(0, array.size()).Reshaped(array.shape());
+  part.Write(array);
+  return part.Copy(device);
+}
+
 TEST_F(EagerTest, EveryOperatorAgreesWithItsCompiledFormAndItsReference) {
   for (const std::string& op : RegisteredOps()) {
     // They read private operands, which only the passes before them can make.
@@ -29,20 +43,29 @@ TEST_F(EagerTest, EveryOperatorAgreesWithItsCompiledFormAndItsReference) {
         const std::vector<Array> arrays = RandomInputs(op, *sample);
         std::vector<Tensor> inputs;
         for (const Array& array : arrays)
-          inputs.emplace_back(array, devices_[inputs.size() % devices_.size()]);
+          inputs.push_back(OfTheSameType(array, devices_[inputs.size() % devices_.size()]));
         const CheckResult result = Check(op, inputs, sample->attributes, {device});
         EXPECT_EQ(result.mismatch, "");
         std::vector<Array> expected = EvaluateReference(call, arrays);
         while (InfoOf(op).IsPrivate(expected.size() - 1)) expected.pop_back();
         ASSERT_EQ(result.outputs.size(), expected.size());
-        // Some samples have 16-bit operands of their own.
-        const double tolerance =
-            ToleranceOf(IsHalf(call.inputs[0].dtype) ? call.inputs[0].dtype : dtype);
+        // Some samples have 16-bit operands of their own, and FP8's codes are worked on as bf16.
+        const DType first = call.inputs[0].dtype;
+        const DType own = first == DType::kUInt8 ? DType::kBFloat16 : first;
+        const double tolerance = ToleranceOf(IsHalf(own) ? own : dtype);
         for (size_t i = 0; i < expected.size(); ++i)
           EXPECT_TRUE(ArraysNear(result.outputs[i].ToArray(), expected[i], tolerance));
       }
     }
   }
+}
+
+TEST_F(EagerTest, CopiesAndViewsOfCodesStayBytes) {
+  const Tensor codes = SomeCodes();
+  ASSERT_EQ(codes.dtype(), DType::kUInt8);
+  EXPECT_TRUE(SameBits(codes.Copy(), codes.ToArray()));
+  EXPECT_TRUE(SameBits(codes.Rows(0, codes.shape()[0]), codes.ToArray()));
+  EXPECT_EQ(codes.Reshaped({codes.size()}).bytes(), codes.bytes());
 }
 
 TEST_F(EagerTest, Add) {
