@@ -49,6 +49,13 @@ struct LinearAttentionRules {
        {"the tensor of rates", "b s hg", true}}};
   static constexpr int kResult = Description::kValues;
 
+  static void Check(const std::vector<TensorType>& inputs) {
+    const int64_t key_heads = inputs[Description::kQueries].shape[2];
+    const int64_t heads = inputs[Description::kValues].shape[2];
+    if (key_heads > 0 && heads % key_heads != 0)
+      throw InputError("{} heads of values cannot share {} of queries evenly", heads, key_heads);
+  }
+
   static std::vector<Factor> OwnFactors(const Description& sizes) {
     return {{"h", sizes.key_heads},
             {"g", sizes.group},
@@ -194,6 +201,7 @@ class ScanInfo : public OpInfo {
     for (size_t i = 0; i < inputs.size(); ++i)
       ExpectRank(inputs[i], std::ranges::count(operands[i].dims, ' ') + 1, operands[i].role);
     ExpectFloat(inputs[0], operands[0].role);
+    if constexpr (requires { Rules::Check(inputs); }) Rules::Check(inputs);
     const Signature signature = Factors({attributes, inputs});
     for (int i = 0; i < std::ssize(inputs); ++i) {
       const DType floats = operands[i].is_wide ? AccumulatorOf(inputs[0].dtype) : inputs[0].dtype;

@@ -216,8 +216,8 @@ void AddAttention(Samples& s) {
   }
 }
 
-// Long in the inner width, in the model's, and in one expert's rows; and with many experts.
-// Over several chunks, the last of them short, with a few documents to a row.
+// Over several chunks, the last of them short, with a few documents to a row. One case has more
+// heads than a GPU has workers, as every real model has more chunks.
 void AddScans(Samples& s) {
   const auto add = [&](const std::string& op, std::vector<Sample::Input> inputs,
                        const Sample::Input& dy, bool has_documents, const Attributes& attributes) {
@@ -238,6 +238,7 @@ void AddScans(Samples& s) {
        {Case{{1, 139, 1, 70}, 2, 67, 1, 1, -0.05, false},
         {{2, 135, 2, 9}, 2, 5, 1, 1, -0.1, true},
         {{2, 69, 2, 4}, 18, 3, 1, 0, -0.1, true},
+        {{1, 3, 259, 2}, 259, 2, 1, 0, -0.1, false},
         {{1, 133, 1, 19}, 2, 7, 19, 1, -0.1, true},
         {{1, 66, 1, 131}, 1, 3, 131, 0, -0.2, false},
         {{1, 130, 1, 8}, 2, 8, 1, 1, -200, false},
@@ -263,6 +264,7 @@ void AddScans(Samples& s) {
   }
 }
 
+// Long in the inner width, in the model's, and in one expert's rows; and with many experts.
 void AddExperts(Samples& s) {
   struct Case {
     int form;  // The operator's own sample that has the activation and the biases.

@@ -173,20 +173,21 @@ class ChunkGradients {
   }
 
   // A token's decay is a factor of a from that token on, and of e before it.
-  __device__ void StoreDecayGradients() const {
-    float* __restrict__ sums = of_erasing_;
-    const float* __restrict__ of_from_start = of_reading_;
-    const float* __restrict__ of_to_end = of_writing_;
-    for (int c = threadIdx.x; c < width_; c += kBlockSize) {
-      float later = 0;
-      for (int i = rows_ - 1; i >= 0; --i)
-        sums[i * width_ + c] = later += of_from_start[i * width_ + c];
-      float earlier = of_whole_[c];
-      for (int i = 0; i < rows_; ++i) {
-        sums[i * width_ + c] += earlier;
-        earlier += of_to_end[i * width_ + c];
-      }
+  // No barrier may lie in the scope of a restricted pointer, whose loads could move across it.
+  __device__ void SumDecayGradients(int c, float* __restrict__ sums) const {
+    float later = 0;
+    for (int i = rows_ - 1; i >= 0; --i)
+      sums[i * width_ + c] = later += of_reading_[i * width_ + c];
+    float earlier = of_whole_[c];
+    for (int i = 0; i < rows_; ++i) {
+      sums[i * width_ + c] += earlier;
+      earlier += of_writing_[i * width_ + c];
     }
+  }
+
+  __device__ void StoreDecayGradients() const {
+    float* sums = of_erasing_;
+    for (int c = threadIdx.x; c < width_; c += kBlockSize) SumDecayGradients(c, sums);
     __syncthreads();
     const float* own = chunk_.own_decays();
     for (int i = threadIdx.x / kWarpSize; i < rows_; i += kWarpsInBlock) {

@@ -5,6 +5,7 @@
 #include "ops_info/op_info.h"
 #include "ops_info/ops/experts.h"
 #include "ops_info/ops/functions.h"
+#include "ops_info/ops/scans.h"
 
 namespace partita {
 namespace {
@@ -135,6 +136,22 @@ TEST_F(RefusalTest, Layers) {
     EXPECT_REFUSED(attention(x, x, x, {.cap = -2}), "the cap on the scores is -2");
     EXPECT_REFUSED(attention(x, x, x, {.sinks = In({3})}), "sinks is float32[3]");
   }
+}
+
+TEST_F(RefusalTest, Scans) {
+  const Value keys = In({1, 5, 4, 8}), x = In({1, 5, 6}), states = In({1, 5, 2});
+  const auto attend = [&](int64_t heads, int64_t decays) {
+    return LinearAttention(keys, keys, In({1, 5, heads, 3}),
+                           {In({1, 5, heads, decays}), In({1, 5, heads})});
+  };
+  EXPECT_REFUSED(attend(2, 1), "2 heads of values cannot share 4 of queries evenly");
+  EXPECT_REFUSED(attend(6, 1), "6 heads of values cannot share 4 of queries evenly");
+  EXPECT_REFUSED(attend(4, 3), "the tensor of decays is float32[1,5,4,3]");
+  EXPECT_REFUSED(LinearAttention(keys, keys, keys, {}), "needs its decays and its rates");
+  EXPECT_REFUSED(SelectiveScan(x, x, In({5, 2}), states, states), "exponents is float32[5,2]");
+  EXPECT_REFUSED(CausalConv(x, In({6, 0})), "the weight has no taps");
+  EXPECT_REFUSED(CausalConv(x, In({6, 4}), 0), "the dilation is 0");
+  EXPECT_REFUSED(CausalConv(x, In({6, 4}), 1, Indices({1, 4})), "starts is int64[1,4]");
 }
 
 TEST_F(RefusalTest, ABackwardOperatorHasNoGradient) {
