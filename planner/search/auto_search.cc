@@ -26,11 +26,12 @@ constexpr double kCostOfRoom = 1.1;
 constexpr size_t kShortlisted = 4;
 constexpr int kMostRounds = 8;
 constexpr size_t kMostSmallestOutlines = 8;
-constexpr size_t kShortlistedOfEachKind = 2;
-// Where a plan fits without the host, the search for one with it may add this share to the work so
-// far, or so many entries of tables if that is more.
-constexpr double kShareOfWorkForHost = 0.05;
-constexpr double kLeastWorkForHost = 2e7;
+// Where a plan fits without the host, the search for one with it may take so many entries of
+// tables.
+constexpr double kMostWorkForHost = 2e7;
+// And if the first search took this many, only a large gain is worth a longer wait.
+constexpr double kLongSearch = 5e7;
+constexpr double kLargeGainOfHost = 1.1;
 
 std::vector<ScheduleKind> SchedulesFor(const PlanRequest& request, size_t stages) {
   if (request.options.schedule) return {*request.options.schedule};
@@ -117,29 +118,28 @@ class AutoSearch {
   }
 
   // Offloading can gain only what memory has cost. So it gets a second search, of the outlines that
-  // are clearly faster with unlimited memory. Each kind keeps places on the shortlist.
+  // are clearly faster with unlimited memory. Its best joins the shortlist, and displaces none.
   void SearchWithHost() {
-    std::vector<Candidate>& plain = list_.candidates;
-    AutoSearch search(space_, plain.empty() ? best_ : best_ / kGainOfHost);
+    const std::vector<Candidate>& plain = list_.candidates;
+    const double work = space_.Work();
+    const double gain = work > kLongSearch ? kLargeGainOfHost : kGainOfHost;
+    AutoSearch search(space_, plain.empty() ? best_ : best_ / gain);
     if (!plain.empty()) {
-      const double work = space_.Work();
-      search.most_work_ = work + std::max(kShareOfWorkForHost * work, kLeastWorkForHost);
+      search.most_work_ = work + kMostWorkForHost;
       Outline outline = OnItsMeshes(plain[0]);
       outline.may_offload = true;
       search.Keep(SolveOutline(space_, std::move(outline), search.best_));
     }
     for (auto& [likely, open] : unlimited_) open.outline.may_offload = true;
     search.SearchBestFirst(std::move(unlimited_));
-    Shortlist& offloading = search.list_;
-    if (offloading.candidates.empty()) return;
-    if (!plain.empty()) {
-      for (std::vector<Candidate>* kind : {&plain, &offloading.candidates}) {
-        while (kind->size() > kShortlistedOfEachKind) kind->pop_back();
-      }
+    std::vector<Candidate>& offloading = search.list_.candidates;
+    if (offloading.empty()) return;
+    list_.bound = std::min(list_.bound, search.list_.bound);
+    if (plain.empty()) {
+      list_.candidates = std::move(offloading);
+    } else {
+      list_.candidates.insert(list_.candidates.begin(), std::move(offloading[0]));
     }
-    for (Candidate& candidate : plain) search.Keep(std::move(candidate));
-    offloading.bound = std::min(offloading.bound, list_.bound);
-    list_ = std::move(offloading);
   }
 
   // In a large graph, once the simulator has a choice, only a clear gain is worth the search.
