@@ -35,7 +35,7 @@ Json ToJson(const CheckReport& report) {
           {"configurations", configurations}};
 }
 
-std::string ToText(const Verdict& verdict) {
+std::string ToText(const Verdict& verdict, bool fp8) {
   if (!verdict.skipped.empty())
     return fmt::format("{:<10} skipped: {}\n", verdict.configuration, verdict.skipped);
   std::string text =
@@ -46,10 +46,9 @@ std::string ToText(const Verdict& verdict) {
     text += fmt::format("  first to differ: {}: {} is off by {:.1e}\n", first->source,
                         first->tensor, first->error);
   } else if (const auto& plain = verdict.worst_with_other_branches) {
-    text += fmt::format(
-        "  rounding tipped near ties, and the truth follows; without that, {:.1e} "
-        "in {}\n",
-        plain->error, plain->tensor);
+    text += fmt::format("  {}, and the truth follows; without that, {:.1e} in {}\n",
+                        fp8 ? "factors are rounded to FP8" : "rounding tipped near ties",
+                        plain->error, plain->tensor);
   }
   return text;
 }
@@ -59,7 +58,7 @@ std::string ToText(const CheckReport& report, const JobOptions& job) {
       "{} against fp64 on one rank\nweights: {}\ninputs:  {}\n\n"
       "plan       result   tensors    error tolerance  worst tensor\n",
       PrecisionOf(job), report.weights, report.inputs);
-  for (const Verdict& verdict : report.verdicts) text += ToText(verdict);
+  for (const Verdict& verdict : report.verdicts) text += ToText(verdict, job.fp8);
   return text;
 }
 

@@ -120,7 +120,8 @@ void Judge(const Truth& truth, const Recording& tried, const Tolerances& toleran
            Verdict& verdict) {
   const std::vector<Difference> plain = Compare(truth.recording, tried, tolerances);
   Judge(plain, verdict);
-  if (!verdict.first_mismatch || !HasBranches(truth.recording.step)) return;
+  // The errors of FP8 would hide smaller faults, so the truth always follows them.
+  if (!tried.step.fp8 && (!verdict.first_mismatch || !HasBranches(truth.recording.step))) return;
   verdict.worst_with_other_branches = std::ranges::max(plain, {}, &Difference::error);
   Judge(Compare(FollowBranches(truth, tried), tried, tolerances), verdict);
 }

@@ -5,6 +5,8 @@
 #include <ranges>
 #include <utility>
 
+#include "ops_info/fp8/description.h"
+#include "ops_info/fp8/e4m3.h"
 #include "ops_info/op_info.h"
 #include "ops_info/step/balance.h"
 
@@ -30,6 +32,18 @@ Array Sum(const Array& a, const Array& b, double factor = 1) {
   const std::span<const double> added = b.values<double>();
   for (size_t i = 0; i < sum.size(); ++i) sum[i] += factor * added[i];
   return Array::FromDoubles(a.shape(), sum);
+}
+
+// What rounding a factor to FP8 adds to it. Scales are powers of two, so they matter only to the
+// numbers that are too small to count.
+Array RoundingOf(const Array& factor) {
+  std::vector<double> values = factor.CastTo(DType::kBFloat16).ToDoubles();
+  for (double& x : values) {
+    int exponent = 0;
+    const double fraction = std::frexp(x, &exponent);
+    x = std::isfinite(x) ? std::ldexp(fp8::Decode(fp8::Encode(fraction)) - fraction, exponent) : 0;
+  }
+  return Array::FromDoubles(factor.shape(), values);
 }
 
 // The tensors of one operator with its gradient.
@@ -62,7 +76,10 @@ class Locals {
 // Evaluates the truth's graph once, forward and backward. Without a guide, it goes its own way.
 class Replay {
  public:
-  Replay(const Truth& truth, const Recording* guide) : step_(truth.recording.step), guide_(guide) {
+  Replay(const Truth& truth, const Recording* guide)
+      : step_(truth.recording.step),
+        gradient_factor_(truth.recording.gradient_factor),
+        guide_(guide) {
     if (guide != nullptr) {
       for (const Operator& op : guide->step.operators) guides_[op.name] = &op;
     }
@@ -98,9 +115,31 @@ class Replay {
     return inputs;
   }
 
+  bool IsInFp8(const Operator& op) const {
+    return guides_.contains(op.name) &&
+           guide_->step.kinds[guides_.at(op.name)->kind]->node().attributes.Flag(fp8::kFlag);
+  }
+
+  // The truth's own factors, with the errors that rounding made in the guide's.
+  Operands FactorsOf(const Operator& op) const {
+    Operands factors = InputsOf(op, /*guided=*/false);
+    const Operands guides = InputsOf(op, /*guided=*/true);
+    for (size_t i = 0; i < factors.size(); ++i) factors[i] = Sum(factors[i], RoundingOf(guides[i]));
+    return factors;
+  }
+
+  Array OutputGradient(const Operator& op, int output) const {
+    Array own = gradient(op.outputs[output]);
+    if (!IsInFp8(op)) return own;
+    const auto seen =
+        guide_->gradients.find(guide_->step.tensor(guides_.at(op.name)->outputs[output]).name);
+    if (seen == guide_->gradients.end()) return own;
+    return Sum(own, RoundingOf(seen->second), guide_->gradient_factor / gradient_factor_);
+  }
+
   void Forward(const Operator& op) {
     const OperatorKind& kind = *step_.kinds[op.kind];
-    const Locals locals(kind, InputsOf(op, ValueJumps(kind)));
+    const Locals locals(kind, IsInFp8(op) ? FactorsOf(op) : InputsOf(op, ValueJumps(kind)));
     for (size_t i = 0; i < op.outputs.size(); ++i)
       values_[op.outputs[i]] = locals[kind.node().outputs[i]];
   }
@@ -108,10 +147,10 @@ class Replay {
   void Backward(const Operator& op) {
     const OperatorKind& kind = *step_.kinds[op.kind];
     if (kind.graph.nodes.size() == 1) return;
-    Locals locals(kind, InputsOf(op, GradientJumps(kind)));
+    Locals locals(kind, IsInFp8(op) ? FactorsOf(op) : InputsOf(op, GradientJumps(kind)));
     for (size_t i = 0; i < op.outputs.size(); ++i) {
       if (kind.output_gradients[i] != kNone)
-        locals.Set(kind.output_gradients[i], gradient(op.outputs[i]));
+        locals.Set(kind.output_gradients[i], OutputGradient(op, i));
     }
     for (const Node& node : kind.graph.nodes | std::views::drop(1)) locals.Evaluate(node);
     for (size_t i = 0; i < op.inputs.size(); ++i) {
@@ -121,6 +160,7 @@ class Replay {
   }
 
   const StepGraph& step_;
+  const double gradient_factor_;
   const Recording* guide_;
   std::map<std::string, const Operator*> guides_;
   Operands values_;

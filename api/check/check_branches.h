@@ -18,7 +18,8 @@ bool HasBranches(const StepGraph& step);
 
 // The truth as it would be had it taken `guide`'s side of each branch. Each side is decided anew,
 // by the reference, from the values that `guide` brought to the branch. So a kernel that decides
-// wrongly still differs from the result, and so do those values if they are wrong.
+// wrongly still differs from the result, and so do those values if they are wrong. In the same
+// way, it follows what rounding to FP8 does to the guide's factors.
 Recording FollowBranches(const Truth& truth, const Recording& guide);
 
 }  // namespace partita

@@ -48,11 +48,12 @@ class Comparison {
         tried_(tried),
         step_(truth.step),
         tolerances_(tolerances),
-        tolerance_(tried.step.fp8                        ? tolerances.fp8
-                   : tried.precision == DType::kFloat16  ? tolerances.float16
-                   : tried.precision == DType::kBFloat16 ? tolerances.bfloat16
-                   : tried.precision == DType::kFloat32  ? tolerances.float32
-                                                         : tolerances.float64),
+        // The truth can follow only the first micro-batch's rounding to FP8.
+        tolerance_(tried.step.fp8 && tried.is_first_of_several ? tolerances.fp8
+                   : tried.precision == DType::kFloat16        ? tolerances.float16
+                   : tried.precision == DType::kBFloat16       ? tolerances.bfloat16
+                   : tried.precision == DType::kFloat32        ? tolerances.float32
+                                                               : tolerances.float64),
         floor_(tolerances.floor.value_or(IsHalf(tried.precision) ? 1e-2 : 1e-3)) {}
 
   std::vector<Difference> Run() && {

@@ -443,10 +443,9 @@ Settings OfTolerances(Tolerances& tolerances) {
   };
   return {
       Custom("tolerance", set_all,
-             fmt::format("By default {:g} for fp8, {:g} for fp16, {:g} for bf16, {:g} for fp32 and "
-                         "{:g} for fp64",
-                         tolerances.fp8, tolerances.float16, tolerances.bfloat16,
-                         tolerances.float32, tolerances.float64))
+             fmt::format(
+                 "By default {:g} for fp16, {:g} for bf16 and fp8, {:g} for fp32 and {:g} for fp64",
+                 tolerances.float16, tolerances.bfloat16, tolerances.float32, tolerances.float64))
           .Takes(Form::kOne, "N")
           .Within(0, kHuge),
       Field("integer-tolerance", tolerances.integer,

@@ -224,6 +224,25 @@ TEST(Check, FollowsKinksThatRoundingTipped) {
   EXPECT_GT(report.verdicts[0].worst_with_other_branches.value_or(Difference{}).error, kTight);
 }
 
+TEST(Check, FollowsTheRoundingOfFp8) {
+  const auto deep = [](Network& net) {
+    Value x = net.Input({32});
+    for (const char* name : {"fc1", "fc2", "fc3"}) x = Unary("Gelu", net.Dense(name, x, 64));
+    return net.Dense("head", x, 10);
+  };
+  constexpr double kTight = 0.02;
+  const CheckOptions tight = {.tolerances = {.bfloat16 = kTight}};
+  RunOptions run = JobOf(deep, DType::kBFloat16);
+  run.job.fp8 = true;
+  const CheckReport report = CheckOn(3, run, tight);
+  ExpectAllPass(report);
+  for (const Verdict& verdict : report.verdicts) {
+    EXPECT_EQ(verdict.worst.tolerance, kTight);
+    EXPECT_GT(verdict.worst_with_other_branches.value_or(Difference{}).error, 2 * kTight);
+  }
+  EXPECT_THAT(Blamed(run, Replacing("GeluGrad", "Mul")).source, HasSubstr("(Gelu), backward"));
+}
+
 TEST(Check, PassesAMeanThatIsTrulyZero) {
   const auto centres_twice = [](Network& net) {
     Value x = net.Dense("fc", net.Input({16}), 10);
