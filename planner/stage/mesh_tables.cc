@@ -5,6 +5,7 @@
 
 #include "cost_model/kernel_cost.h"
 #include "ops_info/experts_description.h"
+#include "ops_info/fp8/matrix.h"
 #include "ops_info/op_info.h"
 #include "ops_info/op_names.h"
 #include "ops_info/step/update_kind.h"
@@ -51,6 +52,11 @@ double PutOffBytes(const OperatorKind& kind, Layout strategy, const Site& site) 
   double bytes = 0;
   for (const auto& [t, own] : read) bytes += own;
   return bytes;
+}
+
+// What is kept of a saved tensor's bytes. The key counts the copies in FP8 that take its place.
+double KeptShare(const TableKey& key) {
+  return key.count == 0 ? 1 : key.count * (1 + 1.0 * sizeof(float) / fp8::kBlock) / 2;
 }
 
 // Each copy has half of the weight's bytes. They are made together and kept, or else for each use.
@@ -262,7 +268,7 @@ std::vector<Cost> MeshTables::MakeTable(const TableKey& key) {
                        table.back());
         }
         break;
-      default: table.push_back({.saved_bytes = bytes});
+      default: table.push_back({.saved_bytes = KeptShare(key) * bytes});
     }
   }
   return table;
@@ -404,7 +410,7 @@ std::vector<double> MeshTables::SavedBytes(const TableKey& key, const EdgeEnd& f
   const auto saved_bytes = [&](const EdgeEnd& end) {
     std::vector<double> bytes;
     for (const Layout layout : end.values)
-      bytes.push_back(end.saves ? LocalBytes(type, layout, resharder_.site()) : 0);
+      bytes.push_back(end.saves ? KeptShare(key) * LocalBytes(type, layout, resharder_.site()) : 0);
     return bytes;
   };
   const std::vector<double> saved_from = saved_bytes(from);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops_info/fp8/description.h"
 #include "ops_info/step/blocks.h"
 
 namespace partita {
@@ -111,6 +112,17 @@ class PieceBuilder {
     return step_.IsParameter(t) || step_.uses[t].readers.size() > 1 || !IsInside(t);
   }
 
+  // The `count` of a tensor's tables of saved bytes: 1 if a copy in FP8 is kept in its place, else
+  // 0. What comes from outside stays wide, since a block is recomputed from it.
+  int KeptFp8Copies(TensorId t) const {
+    if (!step_.fp8 || step_.uses[t].producer.op == kNone || !IsInside(t) || ProducerSaves(t))
+      return 0;
+    const auto needs_it_wide = [&](Operand reader) {
+      return Saves(reader) && !step_.KindOf(reader.op).node().attributes.Flag(fp8::kFlag);
+    };
+    return std::ranges::none_of(step_.uses[t].readers, needs_it_wide) ? 1 : 0;
+  }
+
   int SharedVariable(TensorId t) {
     const auto [entry, is_new] = shared_.try_emplace(t);
     if (!is_new) return entry->second;
@@ -134,21 +146,22 @@ class PieceBuilder {
         IsShared(t) ? TableKey::End{piece_.variables[source]} : EndOf(producer);
     const int tensor_class = catalog_.ClassOfTensor(t);
     const auto held = [&](int mode) { return !IsDropped(t, mode); };
-    piece_.terms.push_back({{TableKey::Kind::kEdge, from, EndOf(reader), tensor_class},
-                            {source, VariableOf(reader.op)},
-                            ForModes([&](int mode) {
-                              return Reruns(reader.op)[mode] || (!held(mode) && Saves(reader));
-                            }),
-                            ForModes([&](int mode) {
-                              return held(mode) && !(IsShared(t) && IsRecomputed(reader.op, mode));
-                            }),
-                            Deferrable(reader.op)});
+    const int fp8_copies = KeptFp8Copies(t);
+    piece_.terms.push_back(
+        {{TableKey::Kind::kEdge, from, EndOf(reader), tensor_class, Saves(reader) ? fp8_copies : 0},
+         {source, VariableOf(reader.op)},
+         ForModes(
+             [&](int mode) { return Reruns(reader.op)[mode] || (!held(mode) && Saves(reader)); }),
+         ForModes([&](int mode) {
+           return held(mode) && !(IsShared(t) && IsRecomputed(reader.op, mode));
+         }),
+         Deferrable(reader.op)});
 
     const Operand first = step_.uses[t].readers[0];
     if (!IsShared(t) || step_.IsParameter(t) || first.op != reader.op ||
         first.index != reader.index || catalog_.tensor_class(tensor_class).is_logits)
       return;
-    piece_.terms.push_back({{TableKey::Kind::kSavedShared, from, {}, tensor_class},
+    piece_.terms.push_back({{TableKey::Kind::kSavedShared, from, {}, tensor_class, fp8_copies},
                             {source},
                             {},
                             ForModes([&](int mode) { return held(mode) && IsWanted(t, mode); })});

@@ -191,6 +191,24 @@ TEST(Tables, PriceOffloadingAsTheSimulatorDoes) {
   ExpectNearTheSimulator(Choices::kSearched, Models(), /*offloads=*/true);
 }
 
+TEST(Tables, CountWhatIsKeptInFp8AsTheSimulatorDoes) {
+  double by_tables = 0, simulated = 0;
+  for (const bool fp8 : {false, true}) {
+    const StepGraph step = StepOfConfig("llama3-8b", 2048, fp8);
+    const PlanRequest request = RequestFor(step, "h100", 1);
+    SearchSpace space(request);
+    Outline outline = RoundRobin({1}, 1, 1, ScheduleKind::k1F1B);
+    outline.minds_memory = false;
+    outline.bounds = BalancedCuts(space, outline);
+    outline.stages[0].meshes = space.FreeMeshes(1);
+    const PipelineSolver::Solved solved = SolveOutline(space, outline, kInfeasible).value().solved;
+    by_tables += (fp8 ? -1 : 1) * solved.bytes[0];
+    const MemoryByKind memory = Assess(request, solved.plan).prediction.ranks[0].memory;
+    simulated += (fp8 ? -1 : 1) * memory[static_cast<int>(MemoryKind::kActivations)];
+  }
+  EXPECT_NEAR(by_tables / simulated, 1, 0.1);
+}
+
 TEST(Tables, PriceGridsOfExpertsAsTheSimulatorDoes) {
   ExpectNearTheSimulator(Choices::kGrid, RoutedModels());
 }
