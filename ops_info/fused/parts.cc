@@ -181,6 +181,44 @@ void ComposeLayerNorm(Composer& c) {
   c.Run("LayerNorm", c.call.attributes, reads, {c.Output(1)});
 }
 
+void ComposeNormStatistics(Composer& c) {
+  const bool adds = c.call.inputs.size() == 2;
+  if (adds) c.Sum(0, 1, c.Output(0));
+  const Shape& shape = c.call.inputs[0].shape;
+  const TensorType& column = c.call.outputs.back();
+  const auto constant = [](Formula& formula, double value) {
+    return formula.Add({.kind = Formula::Instruction::Kind::kConstant, .constant = value});
+  };
+  const auto sums_of = [&](int operand) {
+    const int sums = c.Temporary(column);
+    c.Run("ReduceSum", {{"axes", Shape{1}}, {"wide", 1}}, {operand}, {sums});
+    return sums;
+  };
+
+  std::vector<int> reads = {adds ? c.Output(0) : 0};
+  std::vector<TensorType> types = {c.call.inputs[0]};
+  const int inverse_deviation = c.Output(adds ? 1 : 0);
+  const bool centres = !c.call.attributes.Flag("rms");
+  if (centres) {
+    Formula formula{{1, shape[0]}, 1};
+    const int mean = formula.Apply(kDiv, {0, constant(formula, shape[1])});
+    c.Run(formula, {mean}, {sums_of(reads[0])}, {inverse_deviation + 1});
+    reads.push_back(inverse_deviation + 1);
+    types.push_back(column);
+  }
+  Formula square{shape, static_cast<int>(reads.size())};
+  const int deviation = centres ? square.Apply(kSub, {0, 1}) : 0;
+  square.results = {{square.Apply(kMul, {deviation, deviation})}};
+  const int squares = c.Temporary({DType::kFloat32, shape});
+  c.Add({FusedCall(square, std::move(types)), reads, {squares}});
+
+  Formula root{{1, shape[0]}, 1};
+  const int variance = root.Apply(kDiv, {0, constant(root, shape[1])});
+  const int epsilon = constant(root, c.call.attributes.Float("epsilon"));
+  const int inverse = root.Apply(kRsqrt, {root.Apply(kAdd, {variance, epsilon})});
+  c.Run(root, {inverse}, {sums_of(squares)}, {inverse_deviation});
+}
+
 void ComposeLayerNormGrad(Composer& c) {
   const int dx = c.Temporary(c.call.outputs[0]);
   c.Run("LayerNormGrad", c.call.attributes, {0, 1, 2}, {dx, c.Output(1), c.Output(2)});
@@ -264,12 +302,19 @@ struct Recipe {
 };
 
 constexpr Recipe kRecipes[] = {
-    {"AddLayerNorm", ComposeLayerNorm},    {"AddLayerNormGrad", ComposeLayerNormGrad},
-    {"AttentionPacked", ComposeAttention}, {"AttentionPackedGrad", ComposeAttention},
-    {"BatchMoments", ComposeMoments},      {"FusedCrossEntropy", ComposeCrossEntropy},
-    {"FusedMatMul", ComposeMatMul},        {"FusedSquares", ComposeSquares},
-    {"FusedUpdate", ComposeUpdate},        {"GatherGradInto", ComposeGatherGrad},
-    {"Fp8MatMul", ComposeFp8MatMul},       {"FusedQuantize", ComposeQuantize},
+    {"AddLayerNorm", ComposeLayerNorm},
+    {"AddLayerNormGrad", ComposeLayerNormGrad},
+    {"AttentionPacked", ComposeAttention},
+    {"AttentionPackedGrad", ComposeAttention},
+    {"BatchMoments", ComposeMoments},
+    {"FusedCrossEntropy", ComposeCrossEntropy},
+    {"FusedMatMul", ComposeMatMul},
+    {"FusedSquares", ComposeSquares},
+    {"FusedUpdate", ComposeUpdate},
+    {"GatherGradInto", ComposeGatherGrad},
+    {"Fp8MatMul", ComposeFp8MatMul},
+    {"FusedQuantize", ComposeQuantize},
+    {"NormStatistics", ComposeNormStatistics},
 };
 
 }  // namespace

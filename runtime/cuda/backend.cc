@@ -122,6 +122,7 @@ class CudaBackend final : public Backend {
     if (call.op == "Fused") return generator_.Prepare(GenerateSource(call));
     if (call.op == "Quantize" || call.op == "FusedQuantize")
       return generator_.Prepare(GenerateQuantize(call));
+    if (call.op == "NormStatistics") return generator_.Prepare(GenerateNormStatistics(call));
     if (call.op == "Dequantize")
       return generator_.Prepare(GenerateDequantize(fp8::MatrixOf(call.attributes)));
     if (call.op == "Fp8MatMul" && Fp8PathOf(generator_.Capability()) != Fp8Path::kEmulated)

@@ -114,7 +114,7 @@ std::vector<Array> RunMovement(Backend& backend, const Trial& trial, const Movem
 // operator to an addition that is fused with it.
 bool MayRoundOnTheWay(const Call& call) {
   return InfoOf(call.op).WorkOf(call).products || call.op.starts_with("AddLayerNorm") ||
-         call.op == "GatherGradInto";
+         call.op == "GatherGradInto" || (call.op == "NormStatistics" && call.inputs.size() == 2);
 }
 
 // The distance between neighbouring values, relative to the smaller, at its largest.

@@ -145,6 +145,36 @@ TEST(Fp8, FormulasQuantiseTheirResultsAndLessIsKept) {
   EXPECT_LT(kept(program), kept(TrainOn(scenario, in_flight).ranks[0].program));
 }
 
+TEST(Fp8, NormsQuantiseTheirResultsIfNothingReadsThemWide) {
+  for (const bool rms : {true, false}) {
+    Scenario scenario = InFp8(Scenario([rms](GraphBuilder& b) {
+      const auto norm = [&](Value x, const std::string& name) {
+        const Value scale = b.Parameter(name + "scale", {48});
+        return rms ? RmsNorm(x, scale, 1e-5)
+                   : LayerNorm(x, scale, b.Parameter(name + "shift", {48}), 1e-5);
+      };
+      const Value x = Dense(FloatInput(b, {8, 19, 5}), "in", 48);
+      // A norm's result is no formula's, so the sum after it joins the next norm.
+      const Value read_wide = norm(Linear(norm(x, "plain"), "first", 48), "wide");
+      const Value second = Linear(norm(read_wide + x, "summed"), "second", 48);
+      b.Output(Dense((second + Linear(read_wide, "third", 48)) * 0.125, "head", 32));
+    }));
+    const Outcome fused = TrainAlone(scenario);
+    const Program& program = fused.ranks[0].program;
+    EXPECT_EQ(CountRuns(program, "NormStatistics"), 2);
+    const auto adds = [](const Call& call) { return call.inputs.size() == 2; };
+    EXPECT_EQ(CountRuns(program, "NormStatistics", adds), 1);
+    EXPECT_EQ(CountRuns(program, "LayerNorm"), 1);
+    const auto stores_no_bf16 = [](const Call& call) {
+      return call.inputs.size() > 2 && call.inputs[1].shape.back() == 1 &&
+             std::ranges::count(call.outputs, DType::kBFloat16, &TensorType::dtype) == 0;
+    };
+    EXPECT_EQ(CountRuns(program, "FusedQuantize", stores_no_bf16), 2);
+    scenario.run.job.fuse = false;
+    EXPECT_LT(WorstError(fused, TrainAlone(scenario)), 0.05);
+  }
+}
+
 TEST(Fp8, WeightsAreQuantisedOnceInEachStep) {
   Scenario scenario = Gated();
   scenario.steps = 3;

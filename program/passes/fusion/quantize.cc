@@ -13,6 +13,7 @@
 #include "ops_info/fp8/description.h"
 #include "ops_info/fused/formula.h"
 #include "program/passes/fusion/dataflow.h"
+#include "program/passes/fusion/quantized_norms.h"
 
 namespace partita {
 namespace {
@@ -53,12 +54,12 @@ struct Quantization {
 class Quantizer {
  public:
   Quantizer(Program& program, std::span<const BufferId> exposed, const std::set<BufferId>& steady)
-      : program_(program), flow_(program, exposed), steady_(steady) {
-    for (const Segment& segment : program.segments)
-      variant_of_.insert(variant_of_.end(), segment.steps.size(), segment.variant);
-  }
+      : program_(program), flow_(program, exposed), steady_(steady) {}
 
   void Run(bool fuse) {
+    if (fuse) fusion::SplitQuantizedNorms(flow_);
+    for (const Segment& segment : program_.segments)
+      variant_of_.insert(variant_of_.end(), segment.steps.size(), segment.variant);
     FindProducts();
     std::map<StepId, std::vector<BufferId>> reads;
     for (const auto& [s, factors] : products_) {

@@ -166,6 +166,55 @@ __device__ inline void QuantizeTile(const GeneratedArguments& a, const fp8::Matr
   }
 }
 
+// The mean over a row, from each lane's sum.
+__device__ inline float MeanOfRow(float sum, int64_t terms) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    sum += __shfl_xor_sync(~0u, sum, distance);
+  return sum / terms;
+}
+
+// The operator of that name, which leaves the rest of a norm to the kernel that quantises it. A
+// warp takes a row.
+template <bool kAdds, bool kRms, int kWidth>
+__device__ inline void NormStatistics(const GeneratedArguments& a, float epsilon) {
+  using stored::bfloat16;
+  constexpr int kInverseDeviation = kAdds ? 1 : 0;
+  ForEachItem(a.matrix_rows * kWarp, [&](int64_t item) {
+    const int64_t row = item / kWarp, lane = item % kWarp;
+    const int64_t first = row * a.matrix_terms + lane * kWidth, end = (row + 1) * a.matrix_terms;
+    float x[kWidth], sum = 0;
+    for (int64_t at = first; at < end; at += kWarp * kWidth) {
+      Load<bfloat16, true>(a.in[0], at, x);
+      if constexpr (kAdds) {
+        float addend[kWidth];
+        Load<bfloat16, true>(a.in[1], at, addend);
+        // The norm is of the rounded sum, which is what its gradient will read.
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) {
+          bfloat16 rounded;
+          Narrow(x[e] + addend[e], rounded);
+          x[e] = Widen(rounded);
+        }
+        Store<bfloat16>(a.out[0], at, x);
+      }
+#pragma unroll
+      for (int e = 0; e < kWidth; ++e) sum += kRms ? x[e] * x[e] : x[e];
+    }
+    if constexpr (!kRms) {
+      const float mean = MeanOfRow(sum, a.matrix_terms);
+      if (lane == 0) static_cast<float*>(a.out[kInverseDeviation + 1])[row] = mean;
+      sum = 0;
+      for (int64_t at = first; at < end; at += kWarp * kWidth) {
+        Load<bfloat16, true>(kAdds ? a.out[0] : a.in[0], at, x);
+#pragma unroll
+        for (int e = 0; e < kWidth; ++e) sum += (x[e] - mean) * (x[e] - mean);
+      }
+    }
+    const float inverse = scalar::Rsqrt(MeanOfRow(sum, a.matrix_terms) + epsilon);
+    if (lane == 0) static_cast<float*>(a.out[kInverseDeviation])[row] = inverse;
+  });
+}
+
 // From codes and scales to bf16.
 template <bool kSquare, int kWidth>
 __device__ inline void Dequantize(const GeneratedArguments& a) {

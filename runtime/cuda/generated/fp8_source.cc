@@ -95,6 +95,14 @@ GeneratedSource GenerateQuantize(const Call& call) {
                   matrix, matrix.blocks_down() * matrix.blocks_across(), source.arguments);
 }
 
+GeneratedSource GenerateNormStatistics(const Call& call) {
+  const fp8::Matrix x{call.inputs[0].shape[0], call.inputs[0].shape[1]};
+  return InBlocks(fmt::format("  NormStatistics<{}, {}, {}>(a, {});\n", call.inputs.size() == 2,
+                              call.attributes.Flag("rms"), std::gcd(kFullWidth, x.terms),
+                              call.attributes.Float("epsilon")),
+                  x, CeilDiv(x.rows * kWarp, kGeneratedThreads));
+}
+
 GeneratedSource GenerateDequantize(const fp8::Matrix& matrix) {
   const int64_t width = std::gcd(kFullWidth, matrix.terms);
   return OverItems(fmt::format("Dequantize<{}, {}>", matrix.square, width), matrix,

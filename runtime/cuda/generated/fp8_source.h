@@ -10,6 +10,7 @@ namespace partita::cuda {
 // For a call of Quantize or FusedQuantize.
 GeneratedSource GenerateQuantize(const Call& call);
 
+GeneratedSource GenerateNormStatistics(const Call& call);
 GeneratedSource GenerateDequantize(const fp8::Matrix& matrix);
 GeneratedSource GenerateScaleRows(const fp8::Matrix& matrix);
 GeneratedSource GenerateTileExponents(const fp8::Matrix& matrix);

@@ -152,6 +152,8 @@ TEST(Nvrtc, CompilesTheKernelsOfFp8) {
     for (const int i : {0, 1})
       sources.insert(GenerateQuantize(CallOf(op, InfoOf(op).Samples()[i])).text);
   }
+  for (const Sample& sample : InfoOf("NormStatistics").Samples())
+    sources.insert(GenerateNormStatistics(CallOf("NormStatistics", sample)).text);
   ExpectToCompile(sources);
 }
 
