@@ -29,7 +29,7 @@ constexpr size_t kMostSmallestOutlines = 8;
 // Where a plan fits without the host, the search for one with it may take so many entries of
 // tables.
 constexpr double kMostWorkForHost = 2e7;
-// And if the first search took this many, only a large gain is worth a longer wait.
+// And if the first search took this many, it goes on only if the best plan itself gains much.
 constexpr double kLongSearch = 5e7;
 constexpr double kLargeGainOfHost = 1.1;
 
@@ -129,6 +129,7 @@ class AutoSearch {
       Outline outline = OnItsMeshes(plain[0]);
       outline.may_offload = true;
       search.Keep(SolveOutline(space_, std::move(outline), search.best_));
+      if (work > kLongSearch && search.list_.candidates.empty()) return;
     }
     for (auto& [likely, open] : unlimited_) open.outline.may_offload = true;
     search.SearchBestFirst(std::move(unlimited_));
