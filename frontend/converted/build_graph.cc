@@ -50,7 +50,8 @@ Graph Lower(const GraphFile& file, const Shape& tokens, const ModelOptions& opti
   GraphBuilder builder;
   std::vector<frontend::Rule> rules = frontend::SimplifyingRules();
   rules.insert(rules.end(), {frontend::RecognizeRotary, frontend::RecognizeTurnedHalves,
-                             frontend::RecognizeTurnedPairs, frontend::RecognizeRotaryAngles});
+                             frontend::RecognizeTurnedPairs, frontend::RecognizeRotaryAngles,
+                             frontend::RecognizeUnitNorms});
   frontend::Rewriter rewriter(builder, rules);
   frontend::LoweringState state{builder, rewriter, options};
   state.tokens = tokens;
@@ -131,6 +132,22 @@ Graph WithMasksAsSettings(Graph graph) {
   return Pruned(builder.graph());
 }
 
+// Each node still has the name of the one in the file that it stands for. Products stay in 16 bits,
+// as under PyTorch's autocast, and norms and attention are float32 inside.
+void MarkWidened(const GraphFile& file, Graph& graph) {
+  // A norm's scale, such as 1 + w, is rounded as a weight is, or it would widen the activations.
+  std::vector<bool> is_scale(graph.tensors.size());
+  for (const Node& node : graph.nodes) {
+    if (node.op == ops::kLayerNorm) is_scale[node.inputs[1]] = true;
+  }
+  for (Node& node : graph.nodes) {
+    if (file.float32_nodes.contains(node.name) && !is_scale[node.outputs[0]] &&
+        (frontend::IsElementwise(node.op) || node.op == "Softmax" || node.op == "LogSoftmax")) {
+      node.attributes.Set(kFullPrecision, 1);
+    }
+  }
+}
+
 // A product of positions and frequencies is no layer, and 16 bits would lose the positions. Nor are
 // the parameters rounded that transformers keeps in float32, unless a larger kernel takes them.
 void MarkFullPrecision(const GraphFile& file, Graph& graph) {
@@ -160,6 +177,7 @@ Graph BuildGraph(const GraphFile& file, const Shape& tokens, const ModelOptions&
   Graph graph = Lower(file, tokens, options);
   if (!options.documents) FixPositions(graph);
   graph = WithMasksAsSettings(frontend::Recognize(graph));
+  MarkWidened(file, graph);
   graph = frontend::Optimize(std::move(graph), options.fuse_attention);
   MarkFullPrecision(file, graph);
   const std::vector<bool> reached = frontend::ReachedByGradient(graph, graph.outputs);

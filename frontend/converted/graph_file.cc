@@ -211,6 +211,7 @@ void ReadNotes(const std::string& config_path, const Json& config, GraphFile& fi
       file.most_packed_sequence = most.get<int64_t>();
     file.is_causal = notes.value("causal", true);
     file.balance_loss = notes.value("balance_loss", 0.0);
+    file.float32_nodes = notes.value("float32", file.float32_nodes);
     file.warnings = notes.value("warnings", file.warnings);
     if (const Json range = notes.value("sequences", Json()); !range.is_null()) {
       file.least_sequence = range.at(0).get<int64_t>();

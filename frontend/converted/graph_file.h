@@ -6,6 +6,7 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,7 @@ struct GraphFile {
   int64_t least_sequence = 1;
   int64_t most_sequence = std::numeric_limits<int64_t>::max();
   double balance_loss = 0;
+  std::set<std::string> float32_nodes;  // The model's code computes them so under any precision.
   std::vector<std::string> warnings;
   std::vector<std::string> code_files;
   std::string identity;  // The config's settings and the model's own code.

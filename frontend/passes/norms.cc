@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "frontend/passes/rules.h"
 #include "ops_info/ops/functions.h"
 
@@ -6,7 +8,7 @@ namespace {
 
 // Each of these gives the operand of the form that it names, or an empty value.
 
-Value MeanOverRows(Value value) {
+Value SumOverRows(Value value, bool is_mean) {
   Scaled sum = AllScales(value);
   // A mean may drop its axis and get it back.
   for (int i = 0; i < 2; ++i) {
@@ -19,7 +21,7 @@ Value MeanOverRows(Value value) {
   if (!site || sum.base.shape() != value.shape()) return {};
   const Value x = site->inputs[0];
   const bool is_last_axis = site->attributes.Ints("axes") == Shape{x.rank() - 1};
-  return is_last_axis && Near(sum.factor * x.dim(-1), 1) ? x : Value();
+  return is_last_axis && Near(sum.factor * (is_mean ? x.dim(-1) : 1), 1) ? x : Value();
 }
 
 Value Square(Value value) {
@@ -50,20 +52,22 @@ Value InverseRoot(Value value) {
 Value Centered(Value value) {
   const std::optional<Site> site = ProducerOf(value, "Sub");
   if (!site) return {};
-  const Value x = MeanOverRows(site->inputs[1]);
+  const Value x = SumOverRows(site->inputs[1], /*is_mean=*/true);
   return x && x.id() == site->inputs[0].id() ? x : Value();
 }
 
-// x / sqrt(radicand), which is the output of `site`, as a norm with a scale of 1.
-Replacement Normalize(const Site& site, Value x, Value radicand) {
+// x / sqrt(radicand), which is the output of `site`, as a norm without a learned scale.
+Replacement Normalize(const Site& site, Value x, Value radicand, bool by_mean) {
   if (x.shape() != site.outputs[0].shape()) return {};
   const std::optional<Site> sum = radicand ? ProducerOf(radicand, "Add") : std::nullopt;
   for (int i = 0; sum && i < 2; ++i) {
     const std::optional<double> epsilon = ScalarOf(sum->inputs[1 - i]);
-    const Value squares = MeanOverRows(sum->inputs[i]);
+    const Value squares = SumOverRows(sum->inputs[i], by_mean);
     const Value base = squares ? Square(squares) : Value();
     if (!(epsilon > 0) || !base || base.id() != x.id() || radicand.rank() != x.rank()) continue;
     const Value ones = Full(x.builder(), {x.dim(-1)}, 1, x.dtype());
+    const auto width = static_cast<double>(x.dim(-1));
+    if (!by_mean) return {RmsNorm(x, ones, *epsilon / width) * (1 / std::sqrt(width))};
     if (const Value raw = Centered(x)) return {LayerNorm(raw, ones, {}, *epsilon)};
     return {RmsNorm(x, ones, *epsilon)};
   }
@@ -92,16 +96,27 @@ Replacement Absorb(Rewriter& rewriter, const Site& site, Value normalized, Value
 
 Replacement RecognizeNorms(Rewriter& rewriter, const Site& site) {
   if (!IsFloat(site.outputs[0].dtype())) return {};
-  if (site.op == "Div") return Normalize(site, site.inputs[0], Root(site.inputs[1]));
+  if (site.op == "Div")
+    return Normalize(site, site.inputs[0], Root(site.inputs[1]), /*by_mean=*/true);
   if (site.op != "Mul" && site.op != "Add") return {};
   for (int i = 0; i < 2; ++i) {
     Replacement norm = Absorb(rewriter, site, site.inputs[i], site.inputs[1 - i]);
     if (norm.empty() && site.op == "Mul") {
-      norm = Normalize(site, site.inputs[i], InverseRoot(site.inputs[1 - i]));
+      norm = Normalize(site, site.inputs[i], InverseRoot(site.inputs[1 - i]), /*by_mean=*/true);
     }
     if (!norm.empty()) return norm;
   }
   return {};
+}
+
+Replacement RecognizeUnitNorms(Rewriter& rewriter, const Site& site) {
+  if (!IsFloat(site.outputs[0].dtype())) return {};
+  if (site.op == "Div")
+    return Normalize(site, site.inputs[0], Root(site.inputs[1]), /*by_mean=*/false);
+  Replacement norm;
+  for (int i = 0; site.op == "Mul" && i < 2 && norm.empty(); ++i)
+    norm = Normalize(site, site.inputs[i], InverseRoot(site.inputs[1 - i]), /*by_mean=*/false);
+  return norm;
 }
 
 }  // namespace partita::frontend

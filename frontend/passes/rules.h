@@ -40,6 +40,9 @@ Replacement RecognizeActivations(Rewriter& rewriter, const Site& site);
 
 // norms.cc: LayerNorm and RMSNorm.
 Replacement RecognizeNorms(Rewriter& rewriter, const Site& site);
+// A norm by the sum of the squares is a scaled RMSNorm. Only converted graphs take it, as stored
+// plans of exports name the parts.
+Replacement RecognizeUnitNorms(Rewriter& rewriter, const Site& site);
 
 // rotary.cc
 Replacement RecognizeRotary(Rewriter& rewriter, const Site& site);

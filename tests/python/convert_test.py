@@ -98,6 +98,8 @@ EXPRESSIONS = [
     lambda x: x[:, : math.ceil(x.shape[1] / 2)].repeat(1, 2, 1).repeat_interleave(2, -1),
     lambda x: x * ((places(x) - 4) // 3 + (places(x) - 4) % 3)[:, None] / x.shape[1],
     lambda x: x.cummax(1).values + x.cumsum(1) + x.flip(1) + x.roll(1, 2),
+    lambda x: x * (torch.tensor(0.37)[None].bfloat16() * (places(x) * 37))[:, None].float(),
+    lambda x: x * (places(x) * 0.37 - 2).half().float()[:, None] * 100,
     lambda x: x.unfold(1, 3, 2) * x.var(-1).std() + x.norm(),
     lambda x: x * torch.searchsorted(places(x) - 2, (x[..., 0] * 4).long())[..., None],
     lambda x: x * torch.bucketize(x.detach(), torch.tensor([-1.0, 0, 1]), right=True),
@@ -265,6 +267,24 @@ class ConvertTest(Folder):
         notes = self.convert(5)
         self.assertEqual((notes["sequences"], notes["causal"]), ([5, 5], True))
         self.assertIn("other logits in a packed row", notes["documents"])
+
+    def test_what_the_code_widens_is_noted(self):
+        # One casts with `.to(torch.float32)` and back with `.to(x.dtype)`, and one with methods.
+        for family, wide, narrow in [
+            ("arcee", {"Pow", "Mul"}, {"Mul_1"}),
+            ("vaultgemma", {"Pow", "Mul", "Add_1", "Mul_1"}, set()),
+        ]:
+            with self.subTest(family=family):
+                self.configure(family)
+                noted = [name.split("/") for name in self.convert()["float32"] if "layers." in name]
+                ops = {op for module, op in noted if module == "model.layers.1.input_layernorm"}
+                self.assertEqual((wide - ops, narrow & ops), (set(), set()))
+                self.assertEqual([module for module, _ in noted if "norm" not in module], [])
+
+    def test_a_bias_that_the_code_rounds_to_16_bits(self):
+        module = self.configure("falcon", alibi=True, max_position_embeddings=512)
+        self.assertNotEqual(self.convert()["documents"], "")
+        self.assert_same_logits(module, 400)
 
     def test_rows_of_one_token(self):
         module = self.configure("arcee")

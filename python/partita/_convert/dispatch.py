@@ -18,7 +18,8 @@ from partita._convert import segments
 from partita._convert.lowerings import LOWERINGS
 from partita._convert.lowerings.registry import cast, common_kind, shape_of
 from partita._convert.lowerings.views import overwrite
-from partita._convert.recorder import RECORDING, Traced, constant, detach, read
+from partita._convert.precision import in_type_of_operands
+from partita._convert.recorder import RECORDING, WIDE, Traced, constant, detach, read
 from partita._convert.run import evaluate
 from partita._convert.values import INPUT, PARAMETER, REFUSED, SIZES, Value, is_open, upstream
 from partita._errors import Error
@@ -83,6 +84,8 @@ class _Methods(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         first = args[0] if args else None
         if func is Tensor.contiguous:
             return args[0].clone()
+        if func is Tensor.float:
+            return args[0].to(WIDE)
         if func is Tensor.tolist and isinstance(first, Traced):
             are_counts = first.dim() == 1 and _is_of_data(read(first))
             return segments.Counts(first) if are_counts else _known(read(first))
@@ -119,6 +122,8 @@ class _Dispatcher(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
             if name.endswith("_") and not name.endswith("__"):
                 plain = LOWERINGS.get(name[:-1]) or getattr(torch.ops.aten, name[:-1])
                 return _assign(args[0], plain(*args, **kwargs), name)
+            if torch.Tag.pointwise in func.tags:
+                return in_type_of_operands(lambda x: _lower(func, name, tuple(x), kwargs), args)
             return _lower(func, name, args, kwargs)
 
     def _traced(self, x: Any) -> Any:

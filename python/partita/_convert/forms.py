@@ -20,7 +20,7 @@ from partita._errors import Error
 
 _loading: Any = core_model_loading
 
-# As the file's metadata gives it. docs/convert.md has the fields.
+# As the file's metadata gives it. docs/formats.md has the fields.
 Form = dict[str, Any]
 
 

@@ -18,7 +18,7 @@ from partita._convert.sizes import LONGEST
 from partita._convert.tokens import unmerge_tokens
 from partita._convert.tracing import Habits, SequenceNeeded, Trace, describe, trace
 from partita._convert.values import TOP_INDICES, reached_by_gradient, upstream
-from partita._convert.writer import write_graph
+from partita._convert.writer import IS_WIDE, write_graph
 from partita._errors import Error
 from partita._files import PathLike, staged
 from partita._state import random_state_kept
@@ -124,6 +124,7 @@ def _checked_graph(
         "causal": findings.is_causal,
         **documents,
         "balance_loss": skeleton.balance_loss,
+        "float32": [node.name for node in graph if node.meta.get(IS_WIDE)],
         "code": skeleton.code,
         "warnings": list(dict.fromkeys(traced.recording.warnings)),
     }

@@ -62,7 +62,7 @@ def longest_with_documents(trace: Trace, token: int, checked: int) -> int:
         is_division = value.op in ("Div", "Cast") and value.dtype == torch.int64
         if count and (value.op in _THRESHOLDS or is_division):
             thresholds.append(value)
-        elif count or _is_place(value, trace):
+        elif count or value.op == "CumSum" or _is_place(value, trace):
             places.add(value)
     first: list[Tensor] = []
 

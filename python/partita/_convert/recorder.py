@@ -11,6 +11,7 @@ from torch import Tensor
 from partita._convert.sizes import Sizes
 from partita._convert.values import (
     COMPLEX,
+    DOMAIN,
     INPUT,
     REFUSED,
     SIZES,
@@ -26,6 +27,9 @@ Layout = Callable[[Tensor], Tensor]
 
 # As many as partita reads.
 _MOST_VALUES = 1_000_000
+
+# A traced model is in float32, so this type stands for a float32 that its code names itself.
+WIDE = torch.float64
 
 UNROUTED = "its experts are of a kind that partita cannot route, so every token passes through all"
 
@@ -60,11 +64,12 @@ class Recording:
         shape: Sequence[Size],
         dtype: torch.dtype,
         attributes: dict[str, Any],
+        is_wide: bool,
     ) -> Value:
         self.count += 1
         if self.count > _MOST_VALUES:
             raise Error(f"unrolled, it passes the limit of {_MOST_VALUES:,} operators; lower `seq`")
-        return Value(op, inputs, tuple(shape), dtype, self.module, attributes)
+        return Value(op, inputs, tuple(shape), dtype, self.module, attributes, is_wide)
 
     def input(self, name: str) -> Tensor:
         if name not in self.inputs:
@@ -82,13 +87,15 @@ class Traced(Tensor):  # type: ignore[misc, unused-ignore]
     __torch_function__: Any = torch._C._disabled_torch_function_impl
     value: Value
     base: "Traced | None"
+    is_wide: bool  # As its value is, unless it has been cast since.
+    rounded_to: torch.dtype | None = None  # A type of 16 bits that the code has cast it to.
 
     def __new__(cls, value: Value, base: "Traced | None" = None) -> "Traced":
         zeros = [0] * len(value.shape)
         self: Traced = Tensor._make_wrapper_subclass(  # type: ignore[assignment, unused-ignore]
             cls, value.shape, zeros, dtype=value.dtype, device=torch.device("cpu"), storage_size=0
         )
-        self.value, self.base = value, base
+        self.value, self.base, self.is_wide = value, base, value.is_wide
         return self
 
     def __init__(self, value: Value, base: "Traced | None" = None) -> None:
@@ -131,7 +138,16 @@ def apply(
     **attributes: Any,
 ) -> Tensor:
     values = tuple(None if x is None else read(_as_read(x)) for x in inputs)
-    return Traced(RECORDING.get().add(op, values, shape, dtype, attributes))
+    is_wide = dtype.is_floating_point and _gives_wide(op, inputs, shape)
+    return Traced(RECORDING.get().add(op, values, shape, dtype, attributes, is_wide))
+
+
+def _gives_wide(op: str, inputs: Sequence[Any], shape: Sequence[Size]) -> bool:
+    """As in PyTorch, a single number does not widen a tensor."""
+    wide = [x.is_wide for x in inputs if x is not None and (x.dim() or not shape)]
+    if op in ("MatMul", "Einsum", "Conv"):
+        return all(wide)
+    return any(wide) and not op.startswith(DOMAIN)
 
 
 def view(op: str, x: Tensor, shape: Sequence[Size], **attributes: Any) -> Tensor:
@@ -139,7 +155,15 @@ def view(op: str, x: Tensor, shape: Sequence[Size], **attributes: Any) -> Tensor
         halves = [view(op, part, shape, **attributes) for part in parts(x)]
         return apply(COMPLEX, halves, shape, x.dtype)
     base: Any = x if op == STOP else _as_read(x)
-    return Traced(RECORDING.get().add(op, (read(base),), shape, x.dtype, attributes), base)
+    value = RECORDING.get().add(op, (read(base),), shape, x.dtype, attributes, base.is_wide)
+    return Traced(value, base)
+
+
+def alias(x: Any, is_wide: bool | None = None) -> Traced:
+    """The same value, which does not follow later changes of `x`."""
+    other = Traced(read(x))
+    other.is_wide = x.is_wide if is_wide is None else is_wide
+    return other
 
 
 def detach(x: Tensor) -> Tensor:

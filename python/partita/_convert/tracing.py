@@ -16,6 +16,7 @@ from partita._convert.attention import attention_operators
 from partita._convert.dispatch import recorded_calls
 from partita._convert.experts import experts_operators
 from partita._convert.model import Skeleton, holding, logits_of
+from partita._convert.precision import float32_told_apart
 from partita._convert.recorder import RECORDING, Recording, Traced, constant, kind_of, read, refused
 from partita._convert.recurrent import recurrent_operators
 from partita._convert.sizes import Sizes
@@ -26,6 +27,7 @@ from partita._errors import Error
 _REPLACEMENTS: list[Callable[[Any], AbstractContextManager[Any]]] = [
     lambda model: experts_operators(),
     recurrent_operators,
+    float32_told_apart,
 ]
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parent.parent)

@@ -30,6 +30,7 @@ class Value:
     dtype: torch.dtype
     module: str = ""
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    is_wide: bool = False  # The code computes it in float32, whatever the type of the model.
     order: int = field(init=False, default_factory=count().__next__)
     has_gradient: bool = field(init=False)
 

@@ -30,6 +30,7 @@ from partita._errors import Error
 from partita._notes import STOP_GRADIENT
 
 OPSETS = {"": 24, DOMAIN: 1}
+IS_WIDE = "is_wide"  # In a node's `meta`, which is not saved.
 
 _TYPES = {
     torch.float32: ir.DataType.FLOAT,
@@ -92,7 +93,9 @@ class _Writer:
             k = self._vector([value.shape[settings["axis"]]])
             return self._node("TopK", [*inputs, k], settings, outputs=2).outputs[1]
         inputs += self._operands_for(value, settings)
-        return self._node(op, inputs, settings).outputs[0]
+        node = self._node(op, inputs, settings)
+        node.meta[IS_WIDE] = value.is_wide
+        return node.outputs[0]
 
     def _operands_for(self, value: Value, settings: dict[str, Any]) -> list[ir.Value]:
         """Takes from the settings what ONNX has as further inputs, and adds what it lacks."""

@@ -494,6 +494,45 @@ TEST_F(ConvertedTest, WhatTransformersKeepsInFloat32IsNotRounded) {
   }
 }
 
+TEST_F(ConvertedTest, WhatTheCodeWidensIsComputedInFloat32) {
+  Convert(kOtherConfig, R"(
+    widened (int64[B, S] input_ids, float[5, 2] w, float[2] gain, float[2] shift, float[2, 2] mix)
+        => (float[B, S, 2] logits) <float one = {1}> {
+      x = Gather(w, input_ids)
+      [narrow] y = Add(x, shift)
+      [offset] scale = Add(gain, one)
+      [norm_offset] norm_scale = Add(shift, one)
+      normed = RMSNormalization(y, norm_scale)
+      z = Div(normed, scale)
+      [product] logits = MatMul(z, mix)
+    })",
+          Json::parse(R"({"w": {}, "gain": {}, "shift": {}, "mix": {}})"),
+          Json::parse(R"({"float32": ["offset", "norm_offset", "product"]})"));
+  const Graph graph = WithPrecision(Load().graph, DType::kBFloat16);
+  for (const TensorId t : graph.TensorsOfKind(TensorKind::kParameter)) {
+    const Tensor& parameter = graph.tensors[t];
+    EXPECT_EQ(parameter.dtype, parameter.name == "gain" ? DType::kFloat32 : DType::kBFloat16);
+  }
+}
+
+TEST_F(ConvertedTest, ANormByTheSumOfSquaresIsOneKernel) {
+  Convert(kOtherConfig, R"(
+    unit (int64[B, S] input_ids, float[5, 4] w) => (float[B, S, 4] logits)
+        <float epsilon = {0.5}, int64[1] last = {-1}> {
+      x = Gather(w, input_ids)
+      squares = Mul(x, x)
+      sum = ReduceSum(squares, last)
+      padded = Add(sum, epsilon)
+      length = Sqrt(padded)
+      logits = Div(x, length)
+    })",
+          {{"w", Json::object()}});
+  const Graph graph = Load().graph;
+  EXPECT_FALSE(CountOps(graph).contains("ReduceSum"));
+  EXPECT_EQ(OnlyNode(graph, "LayerNorm").attributes.Float("epsilon"), 0.125);
+  EXPECT_THAT(graph.tensors[OnlyNode(graph, "Mul").inputs[1]].value.ToDoubles(), ElementsAre(0.5));
+}
+
 TEST_F(ConvertedTest, ReadsAndSavesWeightsAsTheFolderHasThem) {
   Convert(kOtherConfig, R"(
     forms (int64[B, S] input_ids, float[6, 2] "model.w", float[6, 2] joined, float[2, 2] top,

@@ -15,22 +15,28 @@ from partita._convert.lowerings.registry import (
     shape_of,
 )
 from partita._convert.lowerings.views import expand
-from partita._convert.recorder import Traced, detach, read, refused
+from partita._convert.precision import rounded
+from partita._convert.recorder import WIDE, alias, detach, read, refused
 from partita._convert.values import Size, formula
 
 
 @lowers("clone contiguous lift_fresh_copy")
 def _clone(x: Tensor, **_: Any) -> Tensor:
-    return Traced(read(x if torch.is_grad_enabled() else detach(x)))
+    return alias(x if torch.is_grad_enabled() else detach(x))
 
 
 @lowers("to type_as")
-def _to(x: Tensor, *targets: Any, dtype: Any = None, copy: bool = False, **_: Any) -> Tensor:
+def _to(x: Any, *targets: Any, dtype: Any = None, copy: bool = False, **_: Any) -> Tensor:
     for target in targets:
         dtype = target if isinstance(target, torch.dtype) else getattr(target, "dtype", dtype)
+        dtype = WIDE if getattr(target, "is_wide", False) else dtype
     if dtype is not None and dtype.is_floating_point and dtype.itemsize == 1:
         return refused(shape_of(x), dtype, "its code rounds values to floats of 8 bits")
     copies = copy or [flag for flag in targets if isinstance(flag, bool)][1:] == [True]
+    if dtype in (torch.bfloat16, torch.float16) and not read(x).has_gradient:
+        return rounded(x, dtype)
+    if dtype is not None and dtype != WIDE and (x.is_wide or x.rounded_to):
+        x = alias(x, is_wide=False)
     return cast(_clone(x) if copies else x, dtype or x.dtype)
 
 

@@ -91,6 +91,7 @@ def _cummax(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 def _softmax(op: str, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    x = cast(x, dtype or x.dtype)
     return apply(op, [x], shape_of(x), x.dtype, axis=from_end(dim, x))
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from partita._convert.recorder import apply, kind_of, number, read
+from partita._convert.recorder import WIDE, alias, apply, kind_of, number, read
 from partita._convert.values import Size, formula, same
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -41,6 +41,8 @@ def with_extent(x: Tensor, axis: int, extent: Size) -> list[Size]:
 
 def cast(x: Any, dtype: torch.dtype) -> Tensor:
     """Takes a tensor or a number."""
+    if dtype == WIDE:
+        return alias(cast(x, torch.float32), is_wide=True)
     dtype = kind_of(dtype)
     if not isinstance(x, Tensor):
         return number(x, dtype)
