@@ -35,6 +35,7 @@ struct Tolerances {
   // The share of the largest gradient's norm below which an error's divisor does not fall. By
   // default 1e-3, or 1e-2 in 16 bits.
   std::optional<double> floor;
+  // In FP8, where coupled rows run in micro-batches. The truth cannot follow that rounding.
   double fp8 = 4e-1;
 };
 

@@ -82,9 +82,9 @@ Work WorkInBlocks(const Device& device, const AttentionBlocks& blocks, double op
 // estimate.
 KernelWork WorkInTiles(const AttentionDescription& sizes, Work work) {
   // For each score, in each kernel. A cap's tanh counts as a second softmax.
-  constexpr double kSoftmaxFlops = 280;
-  constexpr double kDrawFlops = 550;
-  constexpr double kProductSlowness = 1.5;
+  constexpr double kSoftmaxFlops = 255;
+  constexpr double kDrawFlops = 500;
+  constexpr double kProductSlowness = 1.37;
   const double scores = work.flops / FlopsPerScore(sizes, sizes.width, sizes.value_width);
   const int64_t padded = RoundUp(std::max(sizes.width, sizes.value_width), 64);
   // Each of the gradient's two kernels makes the scores and their weights' gradients.

@@ -17,8 +17,8 @@ namespace {
 // is a mark that no step keeps.
 std::vector<std::string> OpsOfModels() {
   const std::set<std::string> internal = {
-      "AdamWUpdate", "AddInto",      "AddSquares",  "BatchNormSums", "ConvGradWeight",
-      "GatherSum",   "LabelledRows", "RouteTokens", "Routing",       "SgdUpdate"};
+      "AdamWUpdate", "AddInto",      "AddSquares", "BatchNormSums", "ConvGradWeight", "Dequantize",
+      "GatherSum",   "LabelledRows", "Quantize",   "RouteTokens",   "Routing",        "SgdUpdate"};
   std::vector<std::string> ops = RegisteredOps();
   std::erase_if(ops, [&](const std::string& op) {
     return op.ends_with("Grad") || internal.contains(op) || op == "Fused" || HasParts(op);

@@ -78,8 +78,11 @@ routed_experts_follow_the_cpu() {
 }
 
 a_card_without_a_preset_is_named() {
+  SIMULATED_GPUS=B steps=1 train 0 1
+  said 'NVIDIA B200 has no preset of its own, .* h100 with 148 multiprocessors'
   SIMULATED_GPUS=L steps=1 train 0 1
-  said 'NVIDIA L40S has no preset of its own, .* a100-40gb with 142 multiprocessors'
+  said 'priced as l40s'
+  did_not_say 'no preset'
   SIMULATED_GPUS=8 steps=1 train 0 1
   said a100-40gb
   did_not_say 'no preset'
