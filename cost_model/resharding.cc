@@ -175,15 +175,8 @@ class Resharder::Routes {
 
   double Seconds(Layout from, Layout to) { return Seconds(IndexOf(from), IndexOf(to)); }
   double Seconds(int from, int to) {
-    std::vector<double>& known = seconds_[from];
-    if (known.empty()) known.assign(seconds_.size(), -1);
-    if (known[to] >= 0) return known[to];
-    const Tree tree = Search(from, FewestPieces(from, to));
-    for (int other = 0; other < std::ssize(known); ++other) {
-      if (FewestPieces(from, other) == FewestPieces(from, to) && tree.seconds[other] < kNever)
-        known[other] = tree.seconds[other];
-    }
-    return known[to] >= 0 ? known[to] : known[to] = Search(from, 1).seconds[to];
+    if (seconds_[from].empty() || seconds_[from][to] < 0) Explore(from, to);
+    return seconds_[from][to];
   }
 
   const std::vector<Move>& Path(Layout from, Layout to) {
@@ -220,9 +213,22 @@ class Resharder::Routes {
     return tree;
   }
 
-  std::vector<Move> FindPath(int from, int to) const {
+  // A tree that reaches `to`. Its seconds are kept for all the ends that it serves.
+  Tree Explore(int from, int to) {
+    std::vector<double>& known = seconds_[from];
+    if (known.empty()) known.assign(seconds_.size(), -1);
     Tree tree = Search(from, FewestPieces(from, to));
+    for (int other = 0; other < std::ssize(known); ++other) {
+      if (FewestPieces(from, other) == FewestPieces(from, to) && tree.seconds[other] < kNever)
+        known[other] = tree.seconds[other];
+    }
     if (tree.seconds[to] == kNever) tree = Search(from, 1);
+    known[to] = tree.seconds[to];
+    return tree;
+  }
+
+  std::vector<Move> FindPath(int from, int to) {
+    const Tree tree = Explore(from, to);
     const MoveGraph::Edges& graph = moves_.edges;
     std::vector<Move> path;
     for (size_t at = to; tree.previous[at] != at; at = tree.previous[at]) {

@@ -1,6 +1,7 @@
 #include "planner/search/tensor_overlap.h"
 
 #include <algorithm>
+#include <future>
 #include <map>
 #include <utility>
 
@@ -29,11 +30,13 @@ double TrafficToHide(const PlanRequest& request, const Assessment& assessment) {
   return seconds;
 }
 
-// True if so many slices are better, and are now the best's.
-bool TrySlices(const PlanRequest& request, int count, Assessment& best) {
-  Plan plan = best.plan;
+Assessment InSlices(const PlanRequest& request, Plan plan, int count) {
   plan.tp_overlap = count;
-  Assessment other = Assess(request, std::move(plan));
+  return Assess(request, std::move(plan));
+}
+
+// True if the other is better, and is now the best.
+bool Replaces(Assessment other, Assessment& best) {
   if (!other.fits || kLeastGain * SecondsOf(other) >= SecondsOf(best)) return false;
   best = std::move(other);
   return true;
@@ -45,16 +48,20 @@ Assessment WithMoreOverlapSlices(const PlanRequest& request, Assessment assessme
   bool pays =
       assessment.plan.tp_overlap >= kFewestOverlapSlices && TrafficToHide(request, assessment) > 0;
   while (pays && assessment.plan.tp_overlap < kMostOverlapSlices)
-    pays = TrySlices(request, 2 * assessment.plan.tp_overlap, assessment);
+    pays = Replaces(InSlices(request, assessment.plan, 2 * assessment.plan.tp_overlap), assessment);
   return assessment;
 }
 
 // Products that are too small to cut still have weights' gradients for traffic to run under.
 Assessment WithTrafficHidden(const PlanRequest& request, Assessment assessment) {
   if (TrafficToHide(request, assessment) == 0) return assessment;
-  if (assessment.plan.tp_overlap == 0) TrySlices(request, kFewestOverlapSlices, assessment);
+  // The last try is nearly always needed where the tables chose no slices, so there it starts now.
+  const bool is_uncut = assessment.plan.tp_overlap == 0;
+  std::future<Assessment> whole = std::async(is_uncut ? std::launch::async : std::launch::deferred,
+                                             InSlices, std::cref(request), assessment.plan, 1);
+  if (is_uncut) Replaces(InSlices(request, assessment.plan, kFewestOverlapSlices), assessment);
   assessment = WithMoreOverlapSlices(request, std::move(assessment));
-  if (assessment.plan.tp_overlap <= kFewestOverlapSlices) TrySlices(request, 1, assessment);
+  if (assessment.plan.tp_overlap <= kFewestOverlapSlices) Replaces(whole.get(), assessment);
   return assessment;
 }
 

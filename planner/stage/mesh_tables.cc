@@ -430,8 +430,9 @@ std::vector<double> MeshTables::SavedBytes(const TableKey& key, const EdgeEnd& f
 
 double MeshTables::BucketedSeconds(const FactoredType& type, Layout from, Layout to) {
   if (from == to) return 0;
-  const double seconds = resharder_.Seconds(type, from, to);
+  // The path comes first, as its search also finds the seconds.
   const double latency = resharder_.LatencySeconds(resharder_.Path(type, from, to));
+  const double seconds = resharder_.Seconds(type, from, to);
   if (seconds >= kSmallLatencies * latency) return seconds;
   const double packing = 2 * MemorySeconds(resharder_.links().device, 0);
   return std::min(seconds, packing + (seconds - latency) * (1 + 1 / kBucketLatencies));

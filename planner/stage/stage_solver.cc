@@ -68,7 +68,8 @@ struct StageSolver::Common {
   std::map<std::pair<int, BlockMode>, std::optional<double>> copy_seconds;
   std::map<const StageShape*, double> unlimited_bounds;
   std::map<std::pair<const StageShape*, bool>, EliminationOrder> orders;
-  std::map<int, bool> has_choices;  // By piece.
+  std::map<std::pair<int, size_t>, EliminationOrder> piece_orders;  // By piece and count of modes.
+  std::map<int, bool> has_choices;                                  // By piece.
   double last_price = 0;
 };
 
@@ -243,7 +244,9 @@ StageSolver::ReducedPiece& StageSolver::Reduce(int id, BytePrices prices) {
     graph.tables.push_back(Price(term, graph.sizes, blocks, {true, prices}));
   std::vector<bool> settled(graph.sizes.size());
   for (const int v : piece.outer) settled[v] = true;
-  const EliminationOrder order = FindOrder(graph, &settled);
+  // Prices change the tables' values, but not their scopes.
+  EliminationOrder& order = common_->piece_orders[{id, blocks.size()}];
+  if (order.empty()) order = FindOrder(graph, &settled);
 
   reduced =
       std::make_unique<ReducedPiece>(std::move(blocks), graph.sizes, Elimination(), piece.outer);
