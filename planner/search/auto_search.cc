@@ -77,6 +77,11 @@ class AutoSearch {
   AutoSearch(SearchSpace& space, double to_beat) : space_(space), best_(to_beat) {}
 
   Shortlist Run(std::vector<Outline> outlines) {
+    const PlanRequest& request = space_.request();
+    const bool may_choose_host =
+        request.step.training && !request.options.offload && HasHost(request.cluster.device) &&
+        std::ranges::none_of(outlines,
+                             [](const Outline& outline) { return outline.offload.has_value(); });
     // Best first. An outline's bound is at first its bare compute, and then its optimum with
     // unlimited memory, which is far quicker to find than the real one.
     std::multimap<double, Open> open;
@@ -86,9 +91,7 @@ class AutoSearch {
       open.emplace(least, Open{std::move(outline), least});
     }
     SearchBestFirst(std::move(open));
-    const PlanRequest& request = space_.request();
-    if (request.step.training && !request.options.offload && HasHost(request.cluster.device))
-      SearchWithHost();
+    if (may_choose_host) SearchWithHost();
     return std::move(list_);
   }
 
@@ -281,9 +284,11 @@ Shortlist SearchAll(SearchSpace& space) {
   return AutoSearch(space, kInfeasible).Run(AllOutlines(space));
 }
 
-std::vector<Candidate> SearchOneStage(SearchSpace& space, double seconds) {
+std::vector<Candidate> SearchOneStage(SearchSpace& space, double seconds,
+                                      std::optional<Offload> offload) {
   std::vector<Outline> outlines = AllOutlines(space);
   std::erase_if(outlines, [](const Outline& outline) { return outline.stages.size() > 1; });
+  for (Outline& outline : outlines) outline.offload = offload;
   return AutoSearch(space, seconds).Run(std::move(outlines)).candidates;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "planner/search/candidate.h"
@@ -19,7 +20,9 @@ struct Shortlist {
 Shortlist SearchAll(SearchSpace& space);
 
 // The same among plans of one stage, for those that the tables put below `seconds`.
-std::vector<Candidate> SearchOneStage(SearchSpace& space, double seconds);
+// `offload` stands in for the request's setting.
+std::vector<Candidate> SearchOneStage(SearchSpace& space, double seconds,
+                                      std::optional<Offload> offload = std::nullopt);
 
 // The outlines in which plans can hold the least, with their cuts, and with no room in any stage.
 std::vector<Outline> SmallestOutlines(SearchSpace& space);

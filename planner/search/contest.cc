@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
+#include <iterator>
 #include <utility>
 
 #include "cost_model/host_link.h"
 #include "planner/baselines/baselines.h"
 #include "planner/search/auto_search.h"
+#include "planner/search/host_rivals.h"
 #include "planner/search/routed_outlines.h"
 #include "planner/search/smallest.h"
 #include "planner/search/tensor_overlap.h"
@@ -98,10 +100,17 @@ PlanResult HoldContest(const PlanRequest& request) {
   realize(space);
 
   std::vector<std::pair<std::string, size_t>> shown_entrants;
+  std::vector<Outline> grids;
   for (auto& [name, grid, shown] : helped.get()) {
+    grids.push_back(BaselineOutline(request, name, grid.assessment.plan));
     if (shown) shown_entrants.emplace_back(ToString(name), entrants.size());
     entrants.push_back(std::move(grid.assessment));
     table_seconds = std::min(table_seconds, grid.table_seconds);
+  }
+  if (!entrants.empty()) {
+    const Assessment& leader = *std::ranges::min_element(entrants, {}, SecondsOf);
+    std::ranges::move(RivalsOnHost(space, other_space, leader, grids),
+                      std::back_inserter(entrants));
   }
   AddEntrantsThatHideTraffic(space, entrants);
   if (favours_pipeline) AddOneStageIfMisled(space, table_seconds, entrants);

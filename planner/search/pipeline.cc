@@ -102,7 +102,8 @@ bool PipelineSolver::TakesTurns() const {
 HostLoad PipelineSolver::HostLoadOf(int stage) const {
   const PlanRequest& request = space_.request();
   const Device& device = stages_[stage].device;
-  const std::optional<Offload>& asked = request.options.offload;
+  const std::optional<Offload>& asked =
+      outline_.offload ? outline_.offload : request.options.offload;
   const bool may_choose = outline_.may_offload && outline_.minds_memory && HasHost(device);
   if (!request.step.training || (asked ? *asked == Offload() : !may_choose)) return {};
   const auto use = [&](bool Offload::* what) {

@@ -31,6 +31,7 @@ struct Outline {
   bool may_slice = false;
   bool may_offload = false;
   bool overlaps_exchange = false;  // As in ExchangePlan.
+  std::optional<Offload> offload;  // In place of the request's setting.
 };
 
 // An outline with a stage of each size, from rank 0 on, and chunks that go round them `rounds`

@@ -164,6 +164,21 @@ struct Attempt {
   }
 };
 
+TEST(Tight, ChoosingWhatToOffloadIsNoWorseThanOffloadingAll) {
+  Attempt attempt;
+  attempt.job.model = {.batch = 8, .sequence = 1 << 15};
+  attempt.planning.cluster = "l40s";
+  attempt.planning.devices = 8;
+  const Job job = LoadJob(attempt.job);
+  const auto predict = [&] {
+    return PlanJob(job, attempt.planning, ChooseCluster(attempt.planning)).prediction;
+  };
+  const Prediction chosen = predict();
+  EXPECT_GT(chosen.HostBytes(), 0);
+  attempt.planning.search.offload = {.activations = true};
+  EXPECT_LE(chosen.step_seconds, 1.01 * predict().step_seconds);
+}
+
 TEST(Remedies, MoreDevicesOrAdaptersAreNamedAndDoFit) {
   Attempt attempt;
   attempt.planning.search.microbatches = 8;
