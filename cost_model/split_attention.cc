@@ -55,8 +55,8 @@ int SlicesOf(const SplitAttention& split, int wanted) {
   const AttentionDescription& sizes = split.sizes;
   // Their results must not outweigh the keys by much.
   const double affordable = 4.0 * split.members / sizes.group;
-  const unsigned slices =
-      std::min<double>(std::min(wanted, kMostKeySlices) / split.head_rounds, affordable);
+  const int64_t for_each_round = std::min(wanted, kMostKeySlices) / split.head_rounds;
+  const unsigned slices = std::min<double>(for_each_round, affordable);
   if (slices < 2 || split.blocks % split.members != 0) return 1;
   return std::gcd<int64_t>(std::bit_floor(slices), sizes.queries);
 }

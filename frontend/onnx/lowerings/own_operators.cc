@@ -20,7 +20,8 @@ Values LowerOwnAttention(NodeContext& node) {
   const Value query = operand(0);
   const Value key = operand(1);
   const Value value = operand(2);
-  if (static_cast<double>(SizeOf(query) / query.dim(3)) * key.dim(1) > kMaxScores) {
+  const int64_t queries = SizeOf(query) / query.dim(3);
+  if (static_cast<double>(queries) * key.dim(1) > kMaxScores) {
     throw InputError("attention over {} is past the limit of 2^56 scores; lower `seq`",
                      ToString(query.shape()));
   }
