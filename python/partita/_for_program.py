@@ -16,7 +16,9 @@ def _convert(args: argparse.Namespace) -> str:
     print(f"Converting {printable(args.model)}, which is needed only once", file=sys.stderr)
     if args.output:
         Path(args.output).parent.mkdir(parents=True, exist_ok=True)
-    return str(partita.convert(args.model, args.seq, trust_remote_code=args.code, output=args.output))
+    return str(
+        partita.convert(args.model, args.seq, trust_remote_code=args.code, output=args.output)
+    )
 
 
 def main() -> int:
