@@ -6,7 +6,14 @@ simulator=$built/tests/runtime/cuda/simulator
 cd "$TEST_TMPDIR"
 mkdir bin && cp "$built/bin/partita" "$simulator"/lib{cuda.so.1,partita_cuda.so} bin
 export LD_LIBRARY_PATH=$PWD/bin XDG_CACHE_HOME=$PWD TMPDIR=$PWD
-cp "$built/docs/architecture.md" data.txt
+# Words in a seeded order. On a text that changes, some day a step would magnify the rounding.
+awk 'BEGIN {
+  count = split("each rank holds a part of the model and runs its own program over one arena", words)
+  for (state = i = 1; i <= 8000; ++i) {
+    state = state * 75 % 65537
+    printf "%s%s", words[state % count + 1], i % 12 ? " " : ".\n"
+  }
+}' >data.txt
 
 fail() {
   echo "FAILED in ${FUNCNAME[*]:1}, at lines ${BASH_LINENO[*]}: $*"
