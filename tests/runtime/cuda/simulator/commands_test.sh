@@ -93,7 +93,7 @@ the_plan_counts_what_others_hold() {
   holds "$(field predicted_peak_bytes out) >= $(field peak_bytes out) && $(field peak_bytes out) > 70e9"
   # A cluster that is named gets no more memory than there is.
   gpt2 24 2048
-  SIMULATED_TAKEN_BYTES=70000000000 run 3 1 bench config.json --batch 2 --seq 4 --cluster h100
+  SIMULATED_TAKEN_BYTES=70000000000 run 3 1 bench config.json --batch 2 --seq 4 --cluster h100 --offload none
   gpt2 1 16
   SIMULATED_TAKEN_BYTES=84500000000 train 1 1
   said "end the GPU's other processes"
