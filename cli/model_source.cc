@@ -59,17 +59,13 @@ class Loader {
     try {
       return load_(options);
     } catch (const NeedsConversion& need) {
-      options.converted_graph = CachedGraphOf(need.folder());
-      if (options.converted_graph.empty()) {
+      const std::string cached = CachedGraphOf(need.folder());
+      if (cached == options.converted_graph) {
         need_ = need;
         throw;
       }
-    }
-    try {
-      return load_(options);
-    } catch (const NeedsConversion& need) {
-      need_ = need;
-      throw;
+      options.converted_graph = cached;
+      return Load(options);
     }
   }
 
